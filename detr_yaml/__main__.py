@@ -1,0 +1,5 @@
+import sys
+
+from detr_yaml.cli import main
+
+sys.exit(main())

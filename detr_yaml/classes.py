@@ -1,0 +1,33 @@
+"""Class names, and matching one list of them to another."""
+
+import re
+
+COCO = (
+    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,stop sign,parking meter,"
+    "bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,backpack,umbrella,handbag,tie,suitcase,frisbee,"
+    "skis,snowboard,sports ball,kite,baseball bat,baseball glove,skateboard,surfboard,tennis racket,bottle,wine glass,"
+    "cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake,chair,couch,"
+    "potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,keyboard,cell phone,microwave,oven,toaster,sink,"
+    "refrigerator,book,clock,vase,scissors,teddy bear,hair drier,toothbrush"
+).split(",")
+
+# Pascal VOC's names for COCO's classes, which the published RT-DETR weights use.
+_SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
+
+
+def _loosely(name: str) -> str:
+    squeezed = re.sub(r"[\s_-]", "", name.casefold())
+    return _SYNONYMS.get(squeezed, squeezed)
+
+
+def are_numbers(names: list[str]) -> bool:
+    return names == [str(index) for index in range(len(names))]
+
+
+def match_classes(wanted: list[str], offered: list[str]) -> list[int | None]:
+    """Each wanted class's place among the offered ones. Lists of one length pair in order if one has no real names."""
+    if wanted == offered or (len(wanted) == len(offered) and (are_numbers(wanted) or are_numbers(offered))):
+        return list(range(len(wanted)))
+    exact = {name: place for place, name in enumerate(offered)}
+    loose = {_loosely(name): place for place, name in enumerate(offered) if name not in wanted}
+    return [exact.get(name, loose.get(_loosely(name))) for name in wanted]

@@ -1,0 +1,57 @@
+"""Mistakes that the user can mend, and the wording they share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import ModuleType
+
+
+class UserError(Exception):
+    """Bad input. The command prints the message alone and exits with status 2."""
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of a user's file."""
+
+    file: str
+    line: int
+    text: str = ""
+
+    def error(self, message: str, *details: str, hint: str = "") -> UserError:
+        lines = [f"{self.file}:{self.line}: {message}"]
+        if self.text:
+            lines.append(f"  {self.line} | {self.text.strip()[:160]}")
+        lines += [f"  {detail}" for detail in details]
+        if hint:
+            lines.append(f"hint: {hint}")
+        return UserError("\n".join(lines))
+
+
+def nearest(word: object, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
+    """The known names most like `word`, whatever their case."""
+    by_lower = {name.lower(): name for name in reversed(list(known))}
+    return [by_lower[match] for match in difflib.get_close_matches(str(word).lower(), by_lower, 3, cutoff)]
+
+
+def did_you_mean(word: object, known: Iterable[str]) -> str:
+    """A clause to close a message about an unknown name; empty if nothing is near."""
+    names = nearest(word, known)
+    return f"; did you mean {' or '.join(names)}?" if names else ""
+
+
+def listing(items: Iterable[object], most: int = 20) -> str:
+    """Indented lines, cut short where there are too many to read."""
+    lines = [f"\n  {item}" for item in items]
+    return "".join(lines[:most]) + (f"\n  and {len(lines) - most} more" if len(lines) > most else "")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f'{purpose} needs {error.name}: run `pip install {error.name}`, or `pip install ".[{extra}]"` in a clone'
+        ) from None

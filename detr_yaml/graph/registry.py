@@ -1,0 +1,105 @@
+"""What a module's name means."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import detr_yaml.nn as built_in
+from detr_yaml.config.rows import names_a_pyramid
+from detr_yaml.errors import Location, UserError, did_you_mean, import_extra
+from detr_yaml.nn.backbones import Timm
+from detr_yaml.nn.protocol import Factory
+
+
+def _is_module_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, nn.Module)
+
+
+BUILT_IN: dict[str, Factory] = {name: getattr(built_in, name) for name in built_in.__all__}
+TORCH: dict[str, Factory] = {name: value for name, value in vars(nn).items() if _is_module_class(value)}
+
+
+class Registry:
+    """Names resolve in the imports, the built-ins, `torch.nn`, and then as dotted paths into torchvision and timm."""
+
+    def __init__(self, imports: Iterable[Path] = ()) -> None:
+        self.files = list(imports)
+        self.imported: dict[str, Factory] = {}
+        for path in self.files:
+            if not path.is_file():
+                raise UserError(f"imports: no such file: {path}")
+            self.imported |= _load(path.resolve(), path.stat().st_mtime_ns)
+        self.used: dict[str, str] = {}  # the drop-ins asked for so far, and their files' names
+
+    def find(self, name: str) -> Factory | None:
+        if name in self.imported:
+            self.used[name] = Path(inspect.getfile(self.imported[name])).name
+            return self.imported[name]
+        if name in BUILT_IN:
+            return BUILT_IN[name]
+        if name.startswith(("torchvision.", "timm.")):
+            return _library_class(name)
+        return TORCH.get(name.removeprefix("torch.").removeprefix("nn."))
+
+    def resolve(self, name: str, first_row: bool = False) -> Factory:
+        if factory := self.find(name):
+            return factory
+        known = [*self.imported, *BUILT_IN, *(f"nn.{name}" for name in TORCH)]
+        if first_row and names_a_pyramid(name) and name not in map(str.lower, known):
+            timm = import_extra("timm", "timm", f"looking up the backbone {name}")
+            if timm.is_model(name):
+                return functools.partial(Timm, name)
+            known += timm.list_models()
+        raise LookupError(f"unknown module {name!r}{did_you_mean(name, known)}")
+
+    def blame(self, error: BaseException) -> list[str]:
+        """The line of the user's own code, if any, that an error came through last."""
+        files = {str(path.resolve()) for path in self.files}
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+        return [f"raised at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:]]
+
+
+def _library_class(path: str) -> Factory | None:
+    """Classes only: a model file must not be able to call a library's functions."""
+    package, _, name = path.rpartition(".")
+    if path.startswith("timm."):
+        import_extra("timm", "timm", path)
+    with contextlib.suppress(ImportError):
+        value = getattr(importlib.import_module(package), name, None)
+        return value if _is_module_class(value) else None
+    return None
+
+
+@functools.cache
+def _load(path: Path, modified: int) -> dict[str, Factory]:
+    """The modules that a Python file offers. `modified` makes an edited file load again."""
+    spec = importlib.util.spec_from_file_location(f"detr_yaml_drop_in_{zlib.crc32(bytes(path)):x}", path)
+    if spec is None or spec.loader is None:
+        raise UserError(f"imports: {path} is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # for the file's own neighbours
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = (lines[-1] if lines else getattr(error, "lineno", 1)) or 1
+        raise Location(str(path), line).error(f"importing this file failed: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(path.parent))
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if not name.startswith("_")
+        and (_is_module_class(value) or (inspect.isfunction(value) and value.__module__ == spec.name))
+        and not value.__module__.startswith(("detr_yaml.", "torch."))
+    }

@@ -1,0 +1,76 @@
+"""Deformable sampling on a CPU, as a sparse matrix times the values.
+
+Each (query, head) is one row, with an entry for each corner of each point. Nothing is transposed, and no
+(queries x points x channels) tensor is ever made.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def sample_by_gather(values: Tensor, locations: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
+    """As `sample_by_grid`, with `levels` from `point_levels`."""
+    return _Sample.apply(values, locations, weights, levels)
+
+
+def _neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Along one axis, for the cells on either side: (2, N) indices, shares, and whether each is inside the map."""
+    # Anything further out reads only zeros; the clamp also keeps a diverged step's indices valid.
+    position = (position * size).sub_(0.5).nan_to_num_(-2.0).clamp_(-2.0, 1e6)
+    low = position.floor()
+    cells = torch.stack([low, low + 1])
+    kept = cells.clamp(min=0).minimum(size - 1)
+    inside = cells.eq_(kept)  # in place, it stays a float
+    far = position.sub_(low)
+    return kept, torch.stack([1 - far, far]).mul_(inside), inside
+
+
+class _Sample(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, locations: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
+        batch, cells, heads, depth = values.shape
+        queries, points = weights.shape[1], weights.shape[3]
+        height, width, start = levels.float().repeat(1, heads)
+        x, y = locations.view(batch, queries, heads * points, 2).movedim(3, 0).contiguous()
+        columns, x_shares, x_inside = _neighbours(x, width)
+        rows, y_shares, y_inside = _neighbours(y, height)
+        weights = weights.view_as(x)
+
+        head = torch.arange(heads).repeat_interleave(points)
+        first = (torch.arange(batch)[:, None, None] * (cells * heads) + head + start.long() * heads).int()
+        index = (rows.mul_(width * heads).int() + first)[:, None] + columns.mul_(heads).int()  # (2, 2, B, Q, heads P)
+        shares = (y_shares * weights)[:, None] * x_shares
+        index, shares = (part.view(4, -1, points).transpose(0, 1).reshape(-1, 4 * points) for part in (index, shares))
+
+        table = values.reshape(-1, depth).float()
+        ctx.save_for_backward(table, index, shares, weights, x_shares, y_shares, x_inside, y_inside, width, height)
+        ctx.shape, ctx.dtype = values.shape, values.dtype
+        return F.embedding_bag(index, table, mode="sum", per_sample_weights=shares).view(batch, queries, -1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        from scipy.sparse import csc_array
+
+        table, index, shares, weights, x_shares, y_shares, x_inside, y_inside, width, height = ctx.saved_tensors
+        bags, entries = index.shape
+        gradient = gradient.reshape(bags, -1).float().contiguous()
+        index, starts = index.flatten(), torch.arange(0, (bags + 1) * entries, entries, dtype=torch.int32)
+
+        # scipy scatters column by column; torch would sort the indices first.
+        transposed = csc_array((shares.flatten().numpy(), index.numpy(), starts.numpy()), shape=(len(table), bags))
+        to_values = torch.from_numpy(np.asarray(transposed @ gradient.numpy())).to(ctx.dtype).view(ctx.shape)
+
+        bag = torch.arange(bags, dtype=torch.int32)[:, None].expand(-1, entries).flatten()
+        dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(gradient, table, index, starts[:-1], bag, 0)
+        dots = dots.view(bags, 4, -1).transpose(0, 1).reshape(2, 2, *weights.shape)  # (y, x, B, Q, heads P)
+        by_row = torch.addcmul(dots[:, 0] * x_shares[0], dots[:, 1], x_shares[1])
+        by_column = torch.addcmul(dots[0] * y_shares[0], dots[1], y_shares[1])
+        to_weights = torch.addcmul(by_row[0] * y_shares[0], by_row[1], y_shares[1])
+        to_x = by_column.mul_(x_inside).diff(dim=0)[0].mul_(weights).mul_(width)
+        to_y = by_row.mul_(y_inside).diff(dim=0)[0].mul_(weights).mul_(height)
+        shape = (*weights.shape[:2], ctx.shape[2], -1)
+        return to_values, torch.stack([to_x.view(shape), to_y.view(shape)], -1), to_weights.view(shape), None

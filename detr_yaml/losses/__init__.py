@@ -1,0 +1,1 @@
+"""Matching and set losses, over padded targets and stacked layers."""

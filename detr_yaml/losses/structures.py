@@ -1,0 +1,39 @@
+"""What passes between the loader, a head and its criterion.
+
+B images, Q queries, C classes, M box slots, L supervised layers. Boxes are (cx, cy, w, h) in [0, 1], fp32.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Targets(NamedTuple):
+    """Each image's boxes come first in its slots; the rest hold class 0 and a harmless box."""
+
+    labels: Tensor  # (B, M) int64
+    boxes: Tensor  # (B, M, 4)
+    mask: Tensor  # (B, M) true where a slot holds a box
+    normalizer: Tensor  # () boxes in the batch, averaged over ranks, at least 1
+
+
+class Output(NamedTuple):
+    logits: Tensor  # (B, Q, C)
+    boxes: Tensor  # (B, Q, 4)
+
+
+class DenoisingPlan(NamedTuple):
+    """Which box each of S positive queries was made from. Their S negatives follow them."""
+
+    targets: Targets  # (B, S)
+    live: Tensor  # (2 S) false for the slots left over after the last whole group
+
+
+class TrainingOutput(NamedTuple):
+    """The final layer's prediction, then all that the loss supervises."""
+
+    logits: Tensor
+    boxes: Tensor
+    layers: Output  # (L, B, Q, ...)
+    denoised: Output | None = None  # (decoder layers, B, 2 S, ...)
+    plan: DenoisingPlan | None = None

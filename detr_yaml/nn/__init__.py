@@ -1,0 +1,23 @@
+"""The built-in layers. Everything exported here can be named in a row, and imported by a drop-in module."""
+
+from torch.nn import MaxPool2d, Upsample
+
+from detr_yaml.nn.backbones import Normalize, TorchVision
+from detr_yaml.nn.conv import Conv, ConvNormLayer, DWConv, RepConv, SPDConv
+from detr_yaml.nn.csp import C3, SPPF, Bottleneck, C2f, C3k2, RepC3, RepNCSPELAN4
+from detr_yaml.nn.detr import DETRDecoder, DETREncoder, LearnedPosition, SinePosition
+from detr_yaml.nn.dla import IDA, DLABasic, DLABottleneck, DLABottleneckX, Root, Tree
+from detr_yaml.nn.hgnet import HGBlock, HGStem
+from detr_yaml.nn.merge import Add, Concat, Fusion, Index, Multiply
+from detr_yaml.nn.resnet import BasicBlock, Blocks, BottleNeck, ResNetLayer
+from detr_yaml.nn.rtdetr import RTDETRDecoder
+from detr_yaml.nn.spatial_attention import C2PSA, CBAM
+from detr_yaml.nn.transformer import AIFI
+from detr_yaml.nn.upsample import DySample
+
+__all__ = [
+    "AIFI", "Add", "BasicBlock", "Blocks", "BottleNeck", "Bottleneck", "C2PSA", "C2f", "C3", "C3k2", "CBAM", "Concat", "Conv",
+    "ConvNormLayer", "DETRDecoder", "DETREncoder", "DLABasic", "DLABottleneck", "DLABottleneckX", "DWConv", "DySample", "Fusion",
+    "HGBlock", "HGStem", "IDA", "Index", "LearnedPosition", "MaxPool2d", "Multiply", "Normalize", "RTDETRDecoder", "RepC3", "RepConv", "RepNCSPELAN4",
+    "ResNetLayer", "Root", "SPDConv", "SPPF", "SinePosition", "TorchVision", "Tree", "Upsample",
+]

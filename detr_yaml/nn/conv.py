@@ -1,0 +1,120 @@
+"""Convolutions with batch norm.
+
+Submodule names (`conv`, `bn`, `cv1`, `m` and so on) here and in the other layer files are those of the state
+dicts that users already have, so that these load without a table for each module.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from detr_yaml.nn.activations import Activation, activation_after_norm
+
+Size = int | tuple[int, int] | list[int]
+
+
+def _same_padding(kernel: Size, dilation: int = 1) -> tuple[int, int]:
+    height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
+    return (dilation * (height - 1) + 1) // 2, (dilation * (width - 1) + 1) // 2
+
+
+class FusedConv(nn.Module):
+    """What a convolution, its batch norm and its activation become for deployment."""
+
+    def __init__(self, conv: nn.Conv2d, act: nn.Module) -> None:
+        super().__init__()
+        self.conv, self.act = conv, act
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.conv(x))
+
+
+class Conv(nn.Module):
+    """Convolution, batch norm and activation (SiLU unless the model sets another)."""
+
+    def __init__(
+        self, c1: int, c2: int, k: Size = 1, s: Size = 1, p: Size | None = None, g: int = 1, d: int = 1, act: Activation = True
+    ) -> None:
+        super().__init__()
+        padding = _same_padding(k, d) if p is None else p
+        self.conv = nn.Conv2d(c1, c2, k, s, padding, dilation=d, groups=g, bias=False)  # type: ignore[arg-type]
+        self.bn = nn.BatchNorm2d(c2)
+        self.act = activation_after_norm(act)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.bn(self.conv(x)))
+
+    def fuse(self) -> nn.Module:
+        if type(self).forward is not Conv.forward:  # a subclass that computes something else
+            return self
+        return FusedConv(fuse_conv_bn_eval(self.conv, self.bn), self.act)
+
+
+class DWConv(Conv):
+    """Depthwise Conv."""
+
+    def __init__(self, c1: int, c2: int, k: Size = 1, s: Size = 1, d: int = 1, act: Activation = True) -> None:
+        super().__init__(c1, c2, k, s, g=math.gcd(c1, c2), d=d, act=act)
+
+
+class ConvNormLayer(nn.Module):
+    """The official RT-DETR's convolution and batch norm; no activation unless one is named."""
+
+    def __init__(
+        self,
+        ch_in: int,
+        ch_out: int,
+        kernel: int,
+        stride: int,
+        padding: int | None = None,
+        bias: bool = False,
+        act: Activation = None,
+    ) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(ch_in, ch_out, kernel, stride, (kernel - 1) // 2 if padding is None else padding, bias=bias)
+        self.norm = nn.BatchNorm2d(ch_out)
+        self.act = activation_after_norm(act)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.norm(self.conv(x)))
+
+    def fuse(self) -> nn.Module:
+        if type(self).forward is not ConvNormLayer.forward:
+            return self
+        return FusedConv(fuse_conv_bn_eval(self.conv, self.norm), self.act)
+
+
+class RepConv(nn.Module):
+    """A RepVGG block: parallel 3x3 and 1x1 convolutions that deploy as one 3x3."""
+
+    def __init__(self, c1: int, c2: int, k: int = 3, s: int = 1, act: Activation = "silu") -> None:
+        super().__init__()
+        self.conv1 = Conv(c1, c2, k, s, act=False)
+        self.conv2 = Conv(c1, c2, 1, s, act=False)
+        self.act = activation_after_norm(act)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.conv1(x) + self.conv2(x))
+
+    def fuse(self) -> nn.Module:
+        if type(self).forward is not RepConv.forward:
+            return self
+        wide, point = (fuse_conv_bn_eval(branch.conv, branch.bn) for branch in (self.conv1, self.conv2))
+        assert wide.bias is not None and point.bias is not None
+        wide.weight.data += F.pad(point.weight.data, [wide.kernel_size[0] // 2] * 4)
+        wide.bias.data += point.bias.data
+        return FusedConv(wide, self.act)
+
+
+class SPDConv(nn.Module):
+    """Halve the resolution without discarding pixels: 2x2 space-to-depth, then a 3x3 Conv."""
+
+    def __init__(self, c1: int, c2: int) -> None:
+        super().__init__()
+        self.conv = Conv(4 * c1, c2, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], 1))

@@ -1,0 +1,78 @@
+"""Rows that join several maps, or pick one."""
+
+import functools
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from detr_yaml.nn.conv import Conv
+
+
+class Concat(nn.Module):
+    """Concatenate maps; along the channels by default."""
+
+    def __init__(self, dimension: int = 1) -> None:
+        super().__init__()
+        self.dimension = dimension
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return torch.cat(maps, self.dimension)
+
+
+def _total(maps: list[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, maps)
+
+
+class Add(nn.Module):
+    """The sum of maps."""
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return _total(maps)
+
+
+class Multiply(nn.Module):
+    """The product of maps."""
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return functools.reduce(torch.mul, maps)
+
+
+class Fusion(nn.Module):
+    """Blend maps of one shape: by learned scalars, by 1x1 convolutions, by a softmax at each pixel, or not at all."""
+
+    def __init__(self, in_channels: list[int], mode: Literal["bifpn", "weight", "adaptive", "concat"] = "bifpn") -> None:
+        super().__init__()
+        self.mode = mode
+        if mode == "bifpn":
+            self.fusion_weight = nn.Parameter(torch.ones(len(in_channels)))
+        else:  # `concat` never runs these, but the files and state dicts that use it count them
+            self.fusion_conv = nn.ModuleList(Conv(width, width) for width in in_channels)
+        if mode == "adaptive":
+            self.fusion_adaptive = Conv(sum(in_channels), len(in_channels))
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        if self.mode == "concat":
+            return torch.cat(maps, 1)
+        if self.mode == "bifpn":
+            shares = self.fusion_weight.relu()
+            return _total([share * x for share, x in zip(shares / (shares.sum() + 1e-4), maps)])
+        maps = [conv(x) for conv, x in zip(self.fusion_conv, maps)]
+        if self.mode == "weight":
+            return _total(maps)
+        shares = self.fusion_adaptive(torch.cat(maps, 1)).softmax(1)
+        return _total([share * x for share, x in zip(shares.split(1, 1), maps)])
+
+
+class Index(nn.Module):
+    """Pick one map from a row that returns several. `c_out` states its width, which is checked."""
+
+    def __init__(self, c_out: int, index: int = 0) -> None:
+        super().__init__()
+        self.c_out, self.index = c_out, index
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        picked = maps[self.index]
+        if picked.shape[1] != self.c_out:
+            raise ValueError(f"c_out is {self.c_out}, but item {self.index} has {picked.shape[1]} channels")
+        return picked

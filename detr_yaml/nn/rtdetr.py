@@ -1,0 +1,201 @@
+"""RT-DETR's head (Zhao et al., 2024): query selection and the deformable decoder."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from detr_yaml.losses.boxes import inverse_sigmoid
+from detr_yaml.losses.criteria import QualityCriterion
+from detr_yaml.losses.structures import Output, Targets, TrainingOutput
+from detr_yaml.nn.activations import Activation
+from detr_yaml.nn.constants import shape_constant
+from detr_yaml.nn.conv import Conv
+from detr_yaml.nn.deformable import DeformableAttention, Shapes
+from detr_yaml.nn.denoising import noised_queries
+from detr_yaml.nn.head import Criterion, Heritage, check_cut, inherit_classes, pick
+from detr_yaml.nn.transformer import MLP, DecoderLayer, PreciseLinear, to_tokens
+
+_FAR = 1e4  # stands for an infinite logit: its sigmoid is exactly 1, and every runtime can add to it
+
+
+@shape_constant
+def _anchor_logits(shapes: Shapes) -> Tensor:
+    """(cells, 4): a box at each cell's centre, as logits; `_FAR` where it touches the border."""
+    levels = []
+    for level, (height, width) in enumerate(shapes):
+        x, y = torch.meshgrid((torch.arange(width) + 0.5) / width, (torch.arange(height) + 0.5) / height, indexing="xy")
+        side = torch.full_like(x, 0.05 * 2**level)
+        levels.append(torch.stack([x, y, side, side], -1).flatten(0, 1))
+    anchors = torch.cat(levels)
+    valid = ((anchors > 0.01) & (anchors < 0.99)).all(1, keepdim=True)
+    return torch.where(valid, (anchors / (1 - anchors)).log(), _FAR)
+
+
+def _take(tokens: Tensor, chosen: Tensor) -> Tensor:
+    """(B, N, C), (B, Q) -> (B, Q, C)."""
+    return tokens.gather(1, chosen[..., None].expand(-1, -1, tokens.shape[2]))
+
+
+class RTDETRDecoder(nn.Module):
+    """Pick the best cells of all levels as queries, and refine their boxes layer by layer.
+
+    `points` may be a list with a count for each level. `eval_idx` is the layer read at inference; a fraction in
+    its place is `dropout`, as Ultralytics' files write it.
+    """
+
+    one_class_per_query = False
+
+    def __init__(
+        self,
+        in_channels: list[int],
+        nc: int = 80,
+        hidden: int = 256,
+        queries: int = 300,
+        points: int | list[int] = 4,
+        heads: int = 8,
+        layers: int = 6,
+        ffn_width: int = 1024,
+        eval_idx: int | float = -1,
+        *,
+        dropout: float = 0.0,
+        act: Activation = "relu",
+        denoising: int = 100,
+        label_noise: float = 0.5,
+        box_noise: float = 1.0,
+    ) -> None:
+        super().__init__()
+        if isinstance(eval_idx, float):
+            eval_idx, dropout = -1, eval_idx
+        counts = (points,) * len(in_channels) if isinstance(points, int) else tuple(points)
+        if len(counts) != len(in_channels):
+            raise ValueError(f"points has {len(counts)} counts for {len(in_channels)} levels")
+        if min(nc, hidden, queries, heads, layers, *counts) < 1:
+            raise ValueError("nc, hidden, queries, points, heads and layers must all be at least 1")
+        if not -layers <= eval_idx < layers:
+            raise ValueError(f"eval_idx is {eval_idx}, but there are {layers} layers")
+        self.nc, self.queries, self.points, self.heads = nc, queries, counts, heads
+        self.eval_layers = eval_idx % layers + 1
+        self.denoising, self.label_noise, self.box_noise = denoising, label_noise, box_noise
+        self.deployed = False
+
+        self.input_proj = nn.ModuleList(Conv(width, hidden, act=False) for width in in_channels)
+        self.enc_output = nn.Sequential(nn.Linear(hidden, hidden), nn.LayerNorm(hidden))
+        self.enc_score_head = PreciseLinear(hidden, nc)
+        self.enc_bbox_head = MLP(hidden, hidden, hidden, 4)
+        self.denoising_class_embed = nn.Embedding(nc + 1, hidden, padding_idx=nc)
+        self.query_pos_head = MLP(4, 2 * hidden, hidden)
+        self.layers = nn.ModuleList(
+            DecoderLayer(DeformableAttention(hidden, heads, counts), hidden, ffn_width, heads, dropout, act)
+            for _ in range(layers)
+        )
+        self.dec_score_head = nn.ModuleList(PreciseLinear(hidden, nc) for _ in range(layers))
+        self.dec_bbox_head = nn.ModuleList(MLP(hidden, hidden, hidden, 4) for _ in range(layers))
+        self._initialise()
+
+    def _initialise(self) -> None:
+        for score_head in (self.enc_score_head, *self.dec_score_head):
+            nn.init.constant_(score_head.get_parameter("bias"), -math.log(99))
+        for box_head in (self.enc_bbox_head, *self.dec_bbox_head):
+            for parameter in box_head.get_submodule("layers.2").parameters():
+                nn.init.zeros_(parameter)
+        for name in ("enc_output.0", "query_pos_head.layers.0", "query_pos_head.layers.1"):
+            nn.init.xavier_uniform_(self.get_parameter(f"{name}.weight"))
+
+    def forward(self, maps: list[Tensor], targets: Targets | None = None) -> Output | TrainingOutput:
+        shapes = tuple((x.shape[2], x.shape[3]) for x in maps)
+        memory = torch.cat([to_tokens(project(x)) for project, x in zip(self.input_proj, maps)], 1)
+        content, box_logits = self._select_queries(memory, shapes)
+        if not self.training or targets is None:
+            boxes = box_logits.sigmoid()
+            for layer in range(self.eval_layers):
+                content, change = self._refine(layer, content, boxes, None, memory, shapes)
+                boxes = (change + inverse_sigmoid(boxes)).sigmoid()
+            return Output(self.dec_score_head[self.eval_layers - 1](content), boxes)
+        return self._supervised(content, box_logits, targets, memory, shapes)
+
+    def _select_queries(self, memory: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
+        """(B, cells, C) -> the best cells' content (B, Q, C) and box logits (B, Q, 4)."""
+        if memory.shape[1] < self.queries:
+            raise ValueError(f"its inputs have {memory.shape[1]} cells, fewer than its {self.queries} queries")
+        anchors = _anchor_logits(memory, shapes)
+        valid = (anchors[:, :1] < _FAR).to(memory.dtype)
+        with torch.no_grad():
+            encoded = self.enc_output(memory * valid)
+            chosen = self.enc_score_head(encoded).amax(2).topk(self.queries).indices
+        if self.training:  # only the chosen cells receive a gradient, so only they need a record of the way there
+            content = self.enc_output(_take(memory, chosen) * valid[chosen])
+        else:
+            content = _take(encoded, chosen)
+        # Plain evaluation gives every cell a box, as the published network does: that is what `info` counts.
+        lean = self.training or self.deployed
+        offsets = self.enc_bbox_head(content) if lean else _take(self.enc_bbox_head(encoded), chosen)
+        return content.float(), offsets + anchors[chosen]
+
+    def _refine(
+        self, layer: int, content: Tensor, boxes: Tensor, visible: Tensor | None, memory: Tensor, shapes: Shapes
+    ) -> tuple[Tensor, Tensor]:
+        """One layer's new content, and its change to the boxes' logits."""
+        content = self.layers[layer](content, self.query_pos_head(boxes), visible, boxes, memory, shapes)
+        return content, self.dec_bbox_head[layer](content)
+
+    def _supervised(
+        self, content: Tensor, box_logits: Tensor, targets: Targets, memory: Tensor, shapes: Shapes
+    ) -> TrainingOutput:
+        proposals = Output(self.enc_score_head(content), box_logits.sigmoid())
+        content, box_logits = content.detach(), box_logits.detach()
+        visible = plan = None
+        if self.denoising:
+            labels, noised_logits, visible, plan = noised_queries(
+                targets, self.nc, self.queries, self.denoising, self.label_noise, self.box_noise
+            )
+            content = torch.cat([self.denoising_class_embed(labels), content], 1)
+            box_logits = torch.cat([noised_logits, box_logits], 1)
+
+        # Each layer starts from the last one's box, detached; yet its loss reaches that box too ("look forward twice").
+        boxes, all_logits, all_boxes = box_logits.sigmoid(), [], []
+        for layer, score_head in enumerate(self.dec_score_head):
+            content, change = self._refine(layer, content, boxes.detach(), visible, memory, shapes)
+            start = inverse_sigmoid(boxes)
+            all_logits.append(score_head(content))
+            all_boxes.append((change + start).sigmoid())
+            boxes = (change + start.detach()).sigmoid()
+
+        sizes = [content.shape[1] - self.queries, self.queries]
+        denoised, matching = map(Output._make, zip(*(torch.stack(part).split(sizes, 2) for part in (all_logits, all_boxes))))
+        layers = Output._make(torch.cat([decoded, proposed[None]]) for decoded, proposed in zip(matching, proposals))
+        return TrainingOutput(matching.logits[-1], matching.boxes[-1], layers, denoised if plan else None, plan)
+
+    def criterion(self, class_loss: str | None, triton: bool) -> Criterion:
+        return QualityCriterion(matchability=class_loss == "mal", triton=triton)
+
+    def probabilities(self, output: Output) -> Tensor:
+        return output.logits.sigmoid()
+
+    def shorten(self, layers: int | None, queries: int | None) -> None:
+        check_cut("layers", layers, len(self.layers))
+        check_cut("queries", queries, self.queries)
+        self.eval_layers, self.queries = layers or self.eval_layers, queries or self.queries
+
+    def fuse(self) -> nn.Module:
+        self.deployed = True
+        return self
+
+    def inherit(self, tensors: dict[str, Tensor], heritage: Heritage) -> dict[str, Tensor]:
+        """Carry classes over by name and levels by stride."""
+        own = self.state_dict()
+        by_class = {key: value for key, value in own.items() if "score_head" in key or "class_embed" in key}
+        result = {key: value for key, value in tensors.items() if not key.startswith("input_proj.")}
+        result |= inherit_classes(tensors, by_class, heritage)
+        for level, place in enumerate(heritage.inputs):
+            prefix = f"input_proj.{place}."
+            result |= {f"input_proj.{level}.{k.removeprefix(prefix)}": v for k, v in tensors.items() if k.startswith(prefix)}
+        if len(set(self.points)) > 1:
+            return result
+        for key, fresh in own.items():
+            if key in tensors and ("sampling_offsets" in key or "attention_weights" in key):
+                by_level = fresh.view(self.heads, len(self.points), -1)
+                if tensors[key].numel() == by_level[:, 0].numel() * heritage.stored_inputs:
+                    stored = tensors[key].reshape(self.heads, heritage.stored_inputs, -1)
+                    result[key] = pick(stored, by_level, heritage.inputs, dim=1).view_as(fresh)
+        return result

@@ -1,0 +1,154 @@
+"""The parts that every transformer here is made of, and RT-DETR's AIFI."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from detr_yaml.nn.activations import Activation, make_activation
+from detr_yaml.nn.constants import shape_constant
+
+
+class PreciseLinear(nn.Linear):
+    """Stays in fp32 under mixed precision. In bf16, a coordinate near 1 is rounded by 2.5 pixels of 640."""
+
+    keeps_precision = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(input.device.type):
+            return super().forward(input)
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float())
+
+
+class MLP(nn.Module):
+    """Linear layers with ReLU between them. Those that read or write a box stay in fp32."""
+
+    def __init__(self, *widths: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            (PreciseLinear if 4 in pair else nn.Linear)(*pair) for pair in zip(widths, widths[1:])  # noqa: RUF007
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        *hidden, last = self.layers
+        for layer in hidden:
+            x = F.relu(layer(x), inplace=True)
+        return last(x)
+
+
+class Attention(nn.Module):
+    """Multi-head attention over (B, N, C), with the parameters of `nn.MultiheadAttention` and none of its transposes."""
+
+    def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        if heads < 1 or width % heads:
+            raise ValueError(f"{width} channels do not divide among {heads} heads")
+        self.heads, self.dropout = heads, dropout
+        self.in_proj_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(3 * width, width)))
+        self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
+        self.out_proj = nn.Linear(width, width)
+        nn.init.zeros_(self.out_proj.bias)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
+        """`visible` broadcasts to (B, heads, queries, keys), and is true where attention is allowed."""
+        q, k, v = (
+            F.linear(tokens, weight, bias).unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for tokens, weight, bias in zip((query, key, value), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3))
+        )
+        attended = F.scaled_dot_product_attention(q, k, v, visible, self.dropout if self.training else 0.0)
+        return self.out_proj(attended.transpose(1, 2).flatten(2))
+
+
+def to_tokens(x: Tensor) -> Tensor:
+    """(B, C, H, W) -> (B, H W, C); a view when the map is channels-last."""
+    return x.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def to_map(tokens: Tensor, like: Tensor) -> Tensor:
+    """(B, H W, C) -> (B, C, H, W), channels-last."""
+    return tokens.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)
+
+
+class EncoderLayer(nn.Module):
+    """Self-attention and an MLP. The position is added to queries and keys only."""
+
+    def __init__(
+        self, width: int, ffn_width: int, heads: int, dropout: float, act: Activation, normalize_before: bool = False
+    ) -> None:
+        super().__init__()
+        self.ma = Attention(width, heads, dropout)
+        self.fc1 = nn.Linear(width, ffn_width)
+        self.fc2 = nn.Linear(ffn_width, width)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.act = make_activation(act)
+        self.dropout = nn.Dropout(dropout)
+        self.normalize_before = normalize_before
+
+    def attend(self, tokens: Tensor, position: Tensor, visible: Tensor | None) -> Tensor:
+        placed = tokens + position
+        return self.dropout(self.ma(placed, placed, tokens, visible))
+
+    def feed_forward(self, tokens: Tensor) -> Tensor:
+        return self.dropout(self.fc2(self.dropout(self.act(self.fc1(tokens)))))
+
+    def encode(self, tokens: Tensor, position: Tensor, visible: Tensor | None = None) -> Tensor:
+        if self.normalize_before:
+            tokens = tokens + self.attend(self.norm1(tokens), position, visible)
+            return tokens + self.feed_forward(self.norm2(tokens))
+        tokens = self.norm1(tokens + self.attend(tokens, position, visible))
+        return self.norm2(tokens + self.feed_forward(tokens))
+
+
+@shape_constant
+def sine_grid(height: int, width: int, channels: int) -> Tensor:
+    """(H W, C): sin and cos of the row, then sin and cos of the column."""
+    frequencies = 10000.0 ** -(torch.arange(channels // 4) / (channels // 4))
+    rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+    rows, columns = rows.reshape(-1, 1) * frequencies, columns.reshape(-1, 1) * frequencies
+    return torch.cat([rows.sin(), rows.cos(), columns.sin(), columns.cos()], 1)
+
+
+class AIFI(EncoderLayer):
+    """RT-DETR's intra-scale attention: one transformer layer over a map's cells."""
+
+    def __init__(
+        self,
+        c1: int,
+        ffn_width: int = 2048,
+        heads: int = 8,
+        dropout: float = 0.0,
+        act: Activation = "gelu",
+        normalize_before: bool = False,
+    ) -> None:
+        if c1 % 4:
+            raise ValueError(f"the sine encoding needs a multiple of 4 channels, not {c1}")
+        super().__init__(c1, ffn_width, heads, dropout, act, normalize_before)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(B, C, H, W) -> (B, C, H, W)."""
+        _, channels, height, width = x.shape
+        return to_map(self.encode(to_tokens(x), sine_grid(x, height, width, channels)), x)
+
+
+class DecoderLayer(nn.Module):
+    """Self-attention, the given cross-attention and an MLP, each followed by a norm."""
+
+    def __init__(self, cross_attn: nn.Module, width: int, ffn_width: int, heads: int, dropout: float, act: Activation) -> None:
+        super().__init__()
+        self.self_attn = Attention(width, heads, dropout)
+        self.norm1 = nn.LayerNorm(width)
+        self.cross_attn = cross_attn
+        self.norm2 = nn.LayerNorm(width)
+        self.linear1 = nn.Linear(width, ffn_width)
+        self.linear2 = nn.Linear(ffn_width, width)
+        self.norm3 = nn.LayerNorm(width)
+        self.act = make_activation(act)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, content: Tensor, position: Tensor, visible: Tensor | None, *memory: object) -> Tensor:
+        """(B, Q, C) -> (B, Q, C). `memory` is whatever the cross-attention takes after its queries."""
+        placed = content + position
+        content = self.norm1(content + self.dropout(self.self_attn(placed, placed, content, visible)))
+        content = self.norm2(content + self.dropout(self.cross_attn(content + position, *memory)))
+        return self.norm3(content + self.dropout(self.linear2(self.dropout(self.act(self.linear1(content))))))

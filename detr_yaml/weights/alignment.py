@@ -1,0 +1,85 @@
+"""Which stored row belongs to which of a model's rows. Numbers shift with every edit, so they only break ties."""
+
+from collections import Counter
+from collections.abc import Hashable
+
+import numpy as np
+
+from detr_yaml.weights.stored import StoredRow
+
+_LEAST_FIT = 0.05  # below this share of a row's values, a match of keys and shapes is chance
+
+
+def align(own: list[StoredRow], stored: list[StoredRow]) -> dict[int, int]:
+    """Positions in `own` -> positions in `stored`: the best pairing in order, then rows that changed places."""
+    wired = all(row.parents is not None for row in stored)
+    own_facts, stored_facts = _Facts(own, wired), _Facts(stored, wired)
+    fits = np.array([[own_facts.fit(i, stored_facts, j) for j in range(len(stored))] for i in range(len(own))])
+    scores = np.zeros((len(own), len(stored)))
+    for i, j in zip(*np.nonzero(fits.reshape(scores.shape) >= _LEAST_FIT)):
+        row, other = own[i], stored[j]
+        likeness = (
+            (2.0 if row.name == other.name else -0.5) * bool(row.name and other.name)
+            + 0.4 * (row.stride == other.stride)
+            + 0.2 * _overlap(own_facts.before[i], stored_facts.before[j])
+            + 0.1 * _overlap(own_facts.after[i], stored_facts.after[j])
+            + 0.1 * (row.recipe == other.recipe)
+            + 0.01 * (row.index == other.index)
+        )
+        # A row that an edit inserted is known to be new, so it yields to any other claimant.
+        scores[i, j] = fits[i, j] * (1 + likeness) * (0.1 if row.inserted else 1)
+
+    pairs = _best_in_order(scores)
+    for i, j in sorted(zip(*np.nonzero(scores)), key=lambda pair: -scores[pair]):
+        same = fits[i, j] == 1 and stored[j].stride in (None, own[i].stride) and not own[i].inserted
+        if same and i not in pairs and j not in pairs.values():
+            pairs[int(i)] = int(j)
+    return pairs
+
+
+class _Facts:
+    """For each row, the sizes of its tensors and what its neighbours look like."""
+
+    def __init__(self, rows: list[StoredRow], wired: bool) -> None:
+        self.sizes = []
+        for row in rows:
+            # Vectors fit by accident wherever two layers are equally wide, so they count only in rows of nothing else.
+            matrices = {key: value for key, value in row.tensors.items() if value.dim() > 1} or row.tensors
+            self.sizes.append({(key, value.shape): value.numel() for key, value in matrices.items()})
+        self.totals = [max(sum(sizes.values()), 1) for sizes in self.sizes]
+        looks = [(frozenset(sizes), row.stride if wired else None) for sizes, row in zip(self.sizes, rows)]
+        positions = {row.index: position for position, row in enumerate(rows)}
+        self.before: list[Counter[Hashable]] = [Counter() for _ in rows]
+        self.after: list[Counter[Hashable]] = [Counter() for _ in rows]
+        for position, row in enumerate(rows):
+            parents = [positions[p] for p in row.parents or [] if p in positions] if wired else [position - 1][:position]
+            for parent in parents:
+                self.before[position][looks[parent]] += 1
+                self.after[parent][looks[position]] += 1
+
+    def fit(self, position: int, other: "_Facts", other_position: int) -> float:
+        sizes = self.sizes[position]
+        shared = sum(sizes[tensor] for tensor in sizes.keys() & other.sizes[other_position].keys())
+        return shared / max(self.totals[position], other.totals[other_position])
+
+
+def _overlap(first: Counter[Hashable], second: Counter[Hashable]) -> float:
+    return (first & second).total() / max((first | second).total(), 1)
+
+
+def _best_in_order(scores: np.ndarray) -> dict[int, int]:
+    """The pairing with the highest total in which no two pairs cross."""
+    best = np.zeros((scores.shape[0] + 1, scores.shape[1] + 1))
+    for i, row in enumerate(scores):
+        best[i + 1, 1:] = np.maximum.accumulate(np.maximum(best[i, 1:], best[i, :-1] + row))
+    pairs = {}
+    i, j = scores.shape
+    while i and j:
+        if best[i, j] == best[i - 1, j]:
+            i -= 1
+        elif best[i, j] == best[i, j - 1]:
+            j -= 1
+        else:
+            i, j = i - 1, j - 1
+            pairs[i] = j
+    return pairs

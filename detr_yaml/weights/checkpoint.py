@@ -1,0 +1,85 @@
+"""Our checkpoint format: tensors and plain data only. docs/weights.md lists the fields."""
+
+import pickle
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from detr_yaml import __version__
+from detr_yaml.errors import UserError
+from detr_yaml.files import atomic_write
+from detr_yaml.graph import Graph
+from detr_yaml.weights.stored import StoredRow, Weights, rows_of
+
+FORMAT, FORMAT_VERSION = "detr-yaml", 1
+_ROW_FIELDS = [field.name for field in fields(StoredRow) if field.name != "inserted"]
+
+
+def checkpoint_of(graph: Graph) -> dict[str, Any]:
+    """The model as it is now. The tensors are compact copies on the CPU."""
+    rows = [{name: getattr(row, name) for name in _ROW_FIELDS} for row in rows_of(graph)]
+    for row in rows:
+        row["tensors"] = {key: value.to("cpu", copy=True).contiguous() for key, value in row["tensors"].items()}
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "written_by": __version__,
+        "model": graph.spec.name,
+        "config": {key: value for key, value in graph.spec.to_dict().items() if key not in ("imports", "pretrained")},
+        "drop_ins": graph.drop_ins,
+        "names": graph.class_names,
+        "rows": rows,
+    }
+
+
+def save_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    try:
+        with atomic_write(path) as file:
+            torch.save(checkpoint, file)
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise UserError(f"could not write {path}: {cause}; the earlier file, if any, is whole") from error
+
+
+def load_file(path: Path) -> Any:
+    """Whatever a torch file holds, provided that it is tensors and plain data."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if "GLOBAL" not in str(error):
+            raise UserError(f"{path} is not a weights file") from None
+        raise UserError(
+            f"{path} is a pickle that holds code, which is never run here. If you trust it, save its state dict in "
+            "the environment that made it, and load that:\n"
+            f"  ckpt = torch.load({str(path)!r}, weights_only=False)\n"
+            '  torch.save((ckpt.get("ema") or ckpt["model"]).float().state_dict(), "state_dict.pt")'
+        ) from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except Exception:  # a damaged archive fails in many ways
+        raise UserError(f"{path} is not a weights file, or is cut short") from None
+
+
+def is_checkpoint(content: Any, path: Path) -> bool:
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        return False
+    if content.get("format_version") != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has checkpoint format {content.get('format_version')}, and this release reads format "
+            f"{FORMAT_VERSION}: upgrade detr-yaml"
+        )
+    return True
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    content = load_file(path)
+    if not is_checkpoint(content, path):
+        raise UserError(f"{path} holds weights but no model: name a model file, and add pretrained={path}")
+    return content
+
+
+def checkpoint_weights(checkpoint: dict[str, Any], path: Path) -> Weights:
+    rows = [StoredRow(**row) for row in checkpoint["rows"]]
+    return Weights(str(path), rows, checkpoint["config"]["nc"], checkpoint["names"])

@@ -1,0 +1,196 @@
+"""Other projects' key names. Each reader gives every way in which a file might be meant."""
+
+import re
+from typing import Any
+
+import torch
+
+from detr_yaml.classes import COCO
+from detr_yaml.weights.stored import StoredRow, Tensors, Weights, renamed, under
+
+
+def read_layout(origin: str, tensors: Tensors, config: dict[str, Any]) -> list[Weights]:
+    """`config` is the config.json beside a Hugging Face file, or empty."""
+    labels = config.get("id2label")
+    names = [str(labels[key]) for key in sorted(labels, key=int)] if labels else None
+    if names and all(name.startswith("LABEL_") for name in names):
+        names = None
+    if "model.enc_score_head.weight" in tensors:
+        return [_official(origin, renamed(_pack_attention(tensors), _HUB_RTDETR), names)]
+    if "class_labels_classifier.weight" in tensors:
+        return [_hub_detr(origin, _pack_attention(tensors), names)]
+    if "decoder.enc_score_head.weight" in tensors:
+        return [_official(origin, tensors, names)]
+    if "conv1.conv1_1.conv.weight" in tensors:
+        return [_official(origin, renamed(tensors, [("^", "backbone.")]), None)]
+    if any(re.match(r"(model\.){1,2}\d+\.", key) for key in tensors):
+        return _numbered_rows(origin, tensors)
+    return _classifier(origin, tensors, config.get("pretrained_cfg", {}))
+
+
+# The official RT-DETR's modules as the rows of cfg/rtdetr-r18.yaml: number, prefix, stride, the rows that feed it.
+_OFFICIAL_ROWS = [
+    (0, "backbone.conv1.conv1_1.", 2, []),
+    (1, "backbone.conv1.conv1_2.", 2, [0]),
+    (2, "backbone.conv1.conv1_3.", 2, [1]),
+    (4, "backbone.res_layers.0.", 4, [2]),
+    (5, "backbone.res_layers.1.", 8, [4]),
+    (6, "backbone.res_layers.2.", 16, [5]),
+    (7, "backbone.res_layers.3.", 32, [6]),
+    (8, "encoder.input_proj.2.", 32, [7]),
+    (9, "encoder.encoder.0.layers.0.", 32, [8]),
+    (10, "encoder.lateral_convs.0.", 32, [9]),
+    (12, "encoder.input_proj.1.", 16, [6]),
+    (14, "encoder.fpn_blocks.0.", 16, [10, 12]),
+    (15, "encoder.lateral_convs.1.", 16, [14]),
+    (17, "encoder.input_proj.0.", 8, [5]),
+    (19, "encoder.fpn_blocks.1.", 8, [15, 17]),
+    (20, "encoder.downsample_convs.0.", 16, [19]),
+    (22, "encoder.pan_blocks.0.", 16, [15, 20]),
+    (23, "encoder.downsample_convs.1.", 32, [22]),
+    (25, "encoder.pan_blocks.1.", 32, [10, 23]),
+    (26, "decoder.", None, [19, 22, 25]),
+]
+_PROJECTIONS = [(r"(input_proj\.\d)\.0\.", r"\1.conv."), (r"(input_proj\.\d)\.(1|norm)\.", r"\1.bn.")]
+_OFFICIAL_NECK = [
+    *_PROJECTIONS,
+    (r"^(encoder\..*)\.norm\.", r"\1.bn."),
+    (r"(_blocks\.\d)\.conv(\d)\.", r"\1.cv\2."),
+    (r"\.bottlenecks\.", ".m."),
+    (r"^(encoder\..*)\.self_attn\.", r"\1.ma."),
+    (r"^(encoder\..*)\.linear(\d)\.", r"\1.fc\2."),
+]
+_DECODER = [
+    *_PROJECTIONS,
+    (r"^decoder\.layers\.", "layers."),
+    (r"^enc_output\.proj\.", "enc_output.0."),
+    (r"^enc_output\.norm\.", "enc_output.1."),
+]
+
+
+def _class_count(decoder: Tensors) -> int | None:
+    return len(decoder["enc_score_head.weight"]) if "enc_score_head.weight" in decoder else None
+
+
+def _as_decoder(row: StoredRow) -> None:
+    row.tensors = renamed(row.tensors, _DECODER)
+    levels = len({key.split(".")[1] for key in row.tensors if key.startswith("input_proj.")})
+    # No layout records strides. Pyramids end at stride 32 far more often than anywhere else.
+    row.input_strides = [32 >> level for level in reversed(range(levels))]
+
+
+def _official(origin: str, tensors: Tensors, names: list[str] | None) -> Weights:
+    tensors = renamed(tensors, _OFFICIAL_NECK)
+    rows = [
+        StoredRow(index, own, stride=stride, parents=parents)
+        for index, prefix, stride, parents in _OFFICIAL_ROWS
+        if (own := under(tensors, prefix))
+    ]
+    if nc := _class_count(rows[-1].tensors):
+        _as_decoder(rows[-1])
+    return Weights(origin, rows, nc, names or (COCO if nc == len(COCO) else None))
+
+
+_HUB_LAYERS = [
+    (r"\.self_attn_layer_norm\.", ".norm1."),
+    (r"\.encoder_attn_layer_norm\.", ".norm2."),
+    (r"^(decoder\..*)\.final_layer_norm\.", r"\1.norm3."),
+    (r"\.final_layer_norm\.", ".norm2."),
+    (r"\.encoder_attn\.", ".cross_attn."),
+    (r"^(decoder\..*)\.fc(\d)\.", r"\1.linear\2."),
+]
+_HUB_RTDETR: list[tuple[str, Any]] = [
+    (r"^model\.", ""),
+    *_HUB_LAYERS,
+    (r"\.convolution\.", ".conv."),
+    (r"\.normalization\.", ".norm."),
+    (r"^backbone\.model\.embedder\.embedder\.(\d)", lambda match: f"backbone.conv1.conv1_{int(match[1]) + 1}"),
+    (r"^backbone\.model\.encoder\.stages\.(\d)\.layers\.", r"backbone.res_layers.\1.blocks."),
+    (r"\.layer\.(\d)\.", lambda match: f".branch2{'abc'[int(match[1])]}."),
+    (r"\.shortcut\.1\.", ".short.conv."),
+    (r"\.shortcut\.", ".short."),
+    (r"^(en|de)coder_input_proj\.", r"\1coder.input_proj."),
+    (r"^(decoder\.)?class_embed\.", "decoder.dec_score_head."),
+    (r"^(decoder\.)?bbox_embed\.", "decoder.dec_bbox_head."),
+    (r"^(enc_|denoising_)", r"decoder.\1"),
+]
+
+
+def _pack_attention(tensors: Tensors) -> Tensors:
+    """Separate query, key and value projections, joined as `nn.MultiheadAttention` keeps them."""
+    packed = {key: value for key, value in tensors.items() if not re.search(r"\.[qkv]_proj\.", key)}
+    for key in tensors:
+        if match := re.fullmatch(r"(.*)\.q_proj\.(weight|bias)", key):
+            packed[f"{match[1]}.in_proj_{match[2]}"] = torch.cat([tensors[f"{match[1]}.{p}_proj.{match[2]}"] for p in "qkv"])
+    return packed
+
+
+def _hub_detr(origin: str, tensors: Tensors, names: list[str] | None) -> Weights:
+    rules = [
+        (r"^model\.", ""),
+        *_HUB_LAYERS,
+        (r"^(encoder\..*)\.self_attn\.", r"\1.ma."),
+        (r"^decoder\.layernorm\.", "decoder.norm."),
+        (r"^query_position_embeddings\.", "decoder.query_embed."),
+        (r"^class_labels_classifier\.", "decoder.class_head."),
+        (r"^bbox_predictor\.", "decoder.box_head."),
+        (r"^(?:backbone\.)?position_embedding\.(row|column)_embeddings\.", r"position.\1s."),
+    ]
+    tensors = renamed(tensors, rules)
+    rows = _resnet_rows(under(tensors, "backbone.conv_encoder.model."))
+    for index, prefix in enumerate(["input_projection.", "position.", "encoder.", "decoder."], start=6):
+        rows += [StoredRow(index, own)] if (own := under(tensors, prefix)) else []
+    return Weights(origin, rows, len(tensors["decoder.class_head.weight"]) - 1, names)
+
+
+def _numbered_rows(origin: str, tensors: Tensors) -> list[Weights]:
+    """An Ultralytics or fork model's state dict, whose batch norms were all run with an eps of 1e-3."""
+    by_number: dict[int, Tensors] = {}
+    for key, value in tensors.items():
+        if match := re.fullmatch(r"(?:model\.){1,2}(\d+)\.(.*)", key):
+            by_number.setdefault(int(match[1]), {})[match[2]] = value
+
+    def reading(first_row_prefix: str) -> Weights:
+        rows = [StoredRow(number, own) for number, own in sorted(by_number.items())]
+        rows[0].tensors = renamed(rows[0].tensors, [("^", first_row_prefix)])
+        if nc := _class_count(rows[-1].tensors):
+            _as_decoder(rows[-1])
+        for row in rows:
+            norms = [key.removesuffix("running_var").rstrip(".") for key in row.tensors if key.endswith("running_var")]
+            row.norm_eps = dict.fromkeys(norms, 1e-3)
+        return Weights(origin, rows, nc, raw_input=True)
+
+    return [reading(""), reading("m.")]  # the second for a timm model as the first row
+
+
+def _classifier(origin: str, tensors: Tensors, settings: dict[str, Any]) -> list[Weights]:
+    """A timm model's state dict: for a timm row, however timm wraps it, or for a backbone written out as rows."""
+    statistics = {f"input_{key}": torch.tensor(settings[key]).view(-1, 1, 1) for key in ("mean", "std") if key in settings}
+    wrappings = [[("^", "m.")], [("^", "m.model.")], [(r"^(\w+)\.(\d+)\.", r"\1_\2."), ("^", "m.")]]
+    whole = [[StoredRow(0, renamed(tensors, rules) | statistics)] for rules in wrappings]
+    return [Weights(origin, rows) for rows in (*whole, _resnet_rows(tensors), _dla_rows(tensors))]
+
+
+def _resnet_rows(tensors: Tensors) -> list[StoredRow]:
+    rules = [
+        (r"^conv1\.", "layer0.0.conv."),
+        (r"^bn1\.", "layer0.0.bn."),
+        (r"\.(conv|bn)(\d)\.", r".cv\2.\1."),
+        (r"\.downsample\.0\.", ".shortcut.0.conv."),
+        (r"\.downsample\.1\.", ".shortcut.0.bn."),
+        (r"^layer(\d)\.", r"\1.layer."),
+    ]
+    tensors = renamed(tensors, rules)
+    return [StoredRow(stage + 1, own) for stage in range(5) if (own := under(tensors, f"{stage}."))]
+
+
+def _dla_rows(tensors: Tensors) -> list[StoredRow]:
+    rules: list[tuple[str, Any]] = [
+        (r"(^base_layer|^level[01]|\.project)\.0\.", r"\1.conv."),
+        (r"(^base_layer|^level[01]|\.project)\.1\.", r"\1.bn."),
+        (r"\.root\.", ".root.mix."),
+        (r"\.(conv|bn)(\d)\.", lambda match: f".convs.{int(match[2]) - 1}.{match[1]}."),
+    ]
+    tensors = renamed(tensors, rules)
+    prefixes = ["base_layer.", *(f"level{level}." for level in range(6))]
+    return [StoredRow(index, own) for index, prefix in enumerate(prefixes, start=1) if (own := under(tensors, prefix))]

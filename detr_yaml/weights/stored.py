@@ -1,0 +1,74 @@
+"""Weights from anywhere, as rows of tensors under our own key names."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from detr_yaml.config import IMAGE
+from detr_yaml.graph import Graph
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class StoredRow:
+    """Whatever a layout does not record is None."""
+
+    index: int
+    tensors: Tensors
+    name: str | None = None
+    stride: int | None = None
+    parents: list[int] | None = None  # the nearest rows with tensors that feed it, by index
+    input_strides: list[int | None] | None = None
+    recipe: str | None = None  # its module and arguments
+    norm_eps: dict[str, float] = field(default_factory=dict)  # by submodule
+    inserted: bool = False
+
+
+@dataclass
+class Weights:
+    origin: str
+    rows: list[StoredRow]
+    nc: int | None = None  # None for a backbone
+    names: list[str] | None = None
+    raw_input: bool = False  # trained with no normalisation of the image, whatever the backbone
+
+
+def renamed(tensors: Tensors, rules: Iterable[tuple[str, Any]]) -> Tensors:
+    """Apply each (pattern, replacement) to every key, in order."""
+    for pattern, replacement in rules:
+        tensors = {re.sub(pattern, replacement, key): value for key, value in tensors.items()}
+    return tensors
+
+
+def under(tensors: Tensors, prefix: str) -> Tensors:
+    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+def batch_norms(module: nn.Module) -> dict[str, nn.modules.batchnorm._BatchNorm]:
+    return {name: child for name, child in module.named_modules() if isinstance(child, nn.modules.batchnorm._BatchNorm)}
+
+
+def rows_of(graph: Graph) -> list[StoredRow]:
+    """The rows that hold tensors. The tensors are the model's own, not copies."""
+    rows = []
+    feeders: dict[int, list[int]] = {IMAGE: []}
+    strides: dict[int, int | None] = {IMAGE: 1}
+    for trace, module in zip(graph.traces, graph.rows):
+        row = trace.row
+        tensors = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
+        parents = sorted({parent for source in row.sources for parent in feeders[source]})
+        feeders |= dict.fromkeys(row.numbers, [row.index] if tensors else parents)
+        strides |= {number: shape.stride for number, shape in zip(reversed(row.numbers), reversed(trace.outputs))}
+        if tensors:
+            eps = {name: norm.eps for name, norm in batch_norms(module).items()}
+            inputs, recipe = [strides[source] for source in row.sources], f"{row.module} {row.args} {row.kwargs}"
+            rows.append(StoredRow(row.index, tensors, row.name, trace.stride, parents, inputs, recipe, eps, row.inserted))
+    return rows
+
+
+def weights_of(graph: Graph) -> Weights:
+    return Weights(graph.spec.name, rows_of(graph), graph.head.nc if graph.has_head else None, graph.class_names)

@@ -1,0 +1,113 @@
+"""Put stored weights into a model, row by row, and say what became of each row."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from detr_yaml.classes import match_classes
+from detr_yaml.config import Row
+from detr_yaml.errors import UserError
+from detr_yaml.graph import Graph
+from detr_yaml.nn.head import Heritage
+from detr_yaml.weights.alignment import align
+from detr_yaml.weights.stored import StoredRow, Weights, batch_norms, rows_of
+
+
+@dataclass(frozen=True)
+class RowReport:
+    row: Row
+    status: str  # loaded, moved (whole, from another number), partial or new
+    source: int | None
+    loaded: int  # values
+    values: int
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class TransferReport:
+    origin: str
+    rows: list[RowReport]
+    unused: list[int]  # the stored rows that found no place
+
+    @property
+    def complete(self) -> bool:
+        return all(row.status in ("loaded", "moved") for row in self.rows)
+
+    def __str__(self) -> str:
+        share = sum(row.loaded for row in self.rows) / sum(row.values for row in self.rows)
+        lines = [f"weights from {self.origin}: {'all' if self.complete else f'{share:.1%}'} of the model's values"]
+        if any(row.status != "loaded" for row in self.rows):
+            for report in self.rows:
+                moved = f"from row {report.source}" if report.source not in (None, report.row.index) else ""
+                note = "; ".join(filter(None, [moved, report.note]))
+                lines.append(f"  {report.row.index:>3} {report.row.module:<16} {report.status:<8} {note}".rstrip())
+        if self.unused:
+            lines.append(f"  stored rows not used: {', '.join(map(str, self.unused))}")
+        return "\n".join(lines)
+
+
+def transfer(readings: list[Weights], graph: Graph, *, backbone_only: bool = False) -> TransferReport:
+    """Load whichever reading of a file fits the model best."""
+    own = rows_of(graph)
+
+    def fitting_values(weights: Weights, pairs: dict[int, int]) -> int:
+        return sum(
+            tensor.numel()
+            for i, j in pairs.items()
+            for key, tensor in weights.rows[j].tensors.items()
+            if key in own[i].tensors and own[i].tensors[key].shape == tensor.shape
+        )
+
+    weights, pairs = max(((w, align(own, w.rows)) for w in readings), key=lambda pair: fitting_values(*pair))
+    if backbone_only:
+        pairs = {i: j for i, j in pairs.items() if graph.spec.rows[graph.position_of(own[i].index)].section == "backbone"}
+    if not pairs:
+        part = "the backbone" if backbone_only else "any row"
+        raise UserError(f"nothing in {weights.origin} fits {part} of {graph.spec.name}")
+
+    reports = []
+    for i, target in enumerate(own):
+        position = graph.position_of(target.index)
+        row = graph.spec.rows[position]
+        if i in pairs:
+            stored = weights.rows[pairs[i]]
+            reports.append(_load_row(row, graph.rows[position], target, stored, _heritage(graph, target, weights, stored)))
+        else:
+            reports.append(RowReport(row, "new", None, 0, sum(t.numel() for t in target.tensors.values())))
+    unused = [row.index for j, row in enumerate(weights.rows) if j not in pairs.values() and not backbone_only]
+    return TransferReport(weights.origin, reports, unused)
+
+
+def _heritage(graph: Graph, target: StoredRow, weights: Weights, stored: StoredRow) -> Heritage:
+    stored_names = weights.names or [str(index) for index in range(weights.nc or 0)]
+    classes = match_classes(graph.names, stored_names) if graph.has_head else []
+    strides = target.input_strides or []
+    count = len(stored.input_strides or strides)
+    if count == len(strides) or stored.input_strides is None:
+        inputs: list[int | None] = list(range(count))
+    else:
+        inputs = [stored.input_strides.index(s) if s in stored.input_strides else None for s in strides]
+    return Heritage(classes, len(stored_names), inputs, count, weights.raw_input)
+
+
+@torch.no_grad()
+def _load_row(row: Row, module: nn.Module, target: StoredRow, stored: StoredRow, heritage: Heritage) -> RowReport:
+    inherit = getattr(module, "inherit", None)
+    tensors = inherit(stored.tensors, heritage) if inherit else stored.tensors
+    fitting = {key for key, own in target.tensors.items() if key in tensors and tensors[key].shape == own.shape}
+    for key in fitting:
+        target.tensors[key].copy_(tensors[key])
+    for name, norm in batch_norms(module).items():
+        if name in stored.norm_eps and f"{name}.running_var".lstrip(".") in fitting:
+            norm.eps = stored.norm_eps[name]
+
+    sizes = {key: own.numel() for key, own in target.tensors.items() if not key.endswith("num_batches_tracked")}
+    notes = [f"{len(missing)} of {len(sizes)} tensors are new"] if (missing := sizes.keys() - fitting) else []
+    if hasattr(module, "nc") and None in heritage.classes:
+        notes.append(f"{heritage.classes.count(None)} of {len(heritage.classes)} classes are new")
+    if inherit and None in heritage.inputs:
+        notes.append(f"{heritage.inputs.count(None)} of {len(heritage.inputs)} levels are new")
+    status = "partial" if notes else "loaded" if stored.index == row.index else "moved"
+    loaded = sum(size for key, size in sizes.items() if key in fitting)
+    return RowReport(row, status, stored.index, loaded, sum(sizes.values()), "; ".join(notes))
