@@ -1,0 +1,188 @@
+"""The `detr-yaml` command. Heavy imports wait until a command runs, so that --help and mistakes are instant."""
+
+import json
+import os
+import shutil
+import sys
+import textwrap
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from detr_yaml import __version__, options
+from detr_yaml.errors import UserError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[..., None]
+    options: type[options.Options]
+    operands: str
+    summary: str
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def _command(kind: type[options.Options], operands: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def register(run: Callable[..., None]) -> Callable[..., None]:
+        COMMANDS[run.__name__] = Command(run, kind, operands, run.__doc__ or "")
+        return run
+
+    return register
+
+
+def _show(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, Any]], str]) -> None:
+    print(json.dumps(result, indent=2) if as_json else as_text(result))
+
+
+@_command(options.InfoOptions, "MODEL")
+def info(chosen: options.InfoOptions, model: str) -> None:
+    """Show each row's arguments, shape, stride, parameters and FLOPs."""
+    from detr_yaml.engine.source import ModelSource
+    from detr_yaml.graph.summary import summarise
+    from detr_yaml.report.text import model_text
+
+    if chosen.yaml and chosen.json:
+        raise UserError("choose --yaml or --json, not both")
+    graph, _ = ModelSource.open(model, chosen).build()
+    if chosen.yaml:
+        print(graph.spec.to_yaml(), end="")
+    else:
+        _show(summarise(graph), chosen.json, model_text)
+
+
+@_command(options.ImportOptions, "")
+def modules(chosen: options.ImportOptions) -> None:
+    """List the modules that rows can use, with their arguments."""
+    from detr_yaml.graph.catalogue import catalogue
+
+    print(catalogue(chosen.imports))
+
+
+@_command(options.CheckOptions, "")
+def check(chosen: options.CheckOptions) -> None:
+    """Describe a data set, and find what is wrong with it."""
+    from detr_yaml.engine.check import check
+    from detr_yaml.report.text import dataset_text
+
+    report = check(chosen)
+    _show(report, chosen.json, dataset_text)
+    if report["faults"]:
+        raise UserError("\n".join(report["faults"]))
+
+
+@_command(options.TrainOptions, "MODEL")
+def train(chosen: options.TrainOptions, model: str) -> None:
+    """Train a model; with no data=, on a generated demo set."""
+    started = time.time()
+    from detr_yaml.engine.job import with_recipe
+    from detr_yaml.engine.source import ModelSource
+    from detr_yaml.engine.train import train
+
+    chosen = with_recipe(chosen)
+    train(ModelSource.open(model, chosen), chosen, started=started)
+
+
+@_command(options.ValOptions, "MODEL")
+def val(chosen: options.ValOptions, model: str) -> None:
+    """Score a model with COCO's metrics."""
+    from detr_yaml.engine.runtimes import open_runner
+    from detr_yaml.engine.val import validate
+    from detr_yaml.report.text import metrics_text
+
+    _show(validate(open_runner(model, chosen), chosen), chosen.json, metrics_text)
+
+
+@_command(options.PredictOptions, "MODEL")
+def predict(chosen: options.PredictOptions, model: str) -> None:
+    """Detect objects in images and video."""
+    from detr_yaml.engine.predict import predict_and_report
+    from detr_yaml.engine.runtimes import open_runner
+
+    predict_and_report(lambda: open_runner(model, chosen), chosen)
+
+
+def _split_arguments(words: list[str], kind: type[options.Options]) -> tuple[list[str], dict[str, str]]:
+    """Operands, and options written as key=value, --key value, --key=value or --flag."""
+    switches = {field.name for field in kind.described() if field.type in (bool, bool | None)}
+    operands: list[str] = []
+    values: dict[str, str] = {}
+    queue = list(reversed(words))
+    while queue:
+        word = queue.pop()
+        key, equals, value = word.removeprefix("--").partition("=")
+        key = key.replace("-", "_")
+        if not word.startswith("--") and not (equals and key.isidentifier()):
+            if word.startswith("=") or word.startswith("-"):
+                raise UserError(f"cannot read {word!r}: write options as key=value, with no spaces, or as --key value")
+            operands.append(word)
+            continue
+        if not equals:
+            follows = bool(queue) and not queue[-1].startswith("--") and not (queue[-1].partition("=")[0].isidentifier() and "=" in queue[-1])
+            value = queue.pop() if follows and (key not in switches or queue[-1].lower() in ("true", "false")) else "true"
+            if value == "true" and not follows and key not in switches and key in {f.name for f in kind.described()} - {"pretrained"}:
+                raise UserError(f"--{key} needs a value")
+        if key == "model":
+            operands.append(value)
+        elif values.setdefault(key, value) != value:
+            raise UserError(f"{key} is given twice: as {values[key]} and as {value}")
+    return operands, values
+
+
+def default_text(value: Any) -> str:
+    return "" if value in (None, ()) else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _help(name: str | None) -> str:
+    if name is None:
+        lines = ["usage: detr-yaml COMMAND [MODEL] [key=value ...]", "", "Detection transformers described as YAML rows.", ""]
+        lines += [f"  {name:<10} {command.summary}" for name, command in COMMANDS.items()]
+        lines += ["", "MODEL is a model file, a bundled one's name (cfg/rtdetr-r18.yaml) or a checkpoint."]
+        return "\n".join([*lines, "`detr-yaml COMMAND --help` lists a command's options."])
+    command, width = COMMANDS[name], max(shutil.get_terminal_size().columns, 60)
+    lines = [f"usage: detr-yaml {name} {command.operands} [key=value ...]".replace("  ", " "), "", command.summary, ""]
+    for field in command.options.described():
+        start = f"  {field.name}={default_text(field.default)}".ljust(24)
+        lines += textwrap.wrap(field.metadata["help"], width, initial_indent=start, subsequent_indent=" " * 24)
+    return "\n".join(lines)
+
+
+def _run(words: list[str]) -> None:
+    if words[:1] == ["--version"]:
+        return print(f"detr-yaml {__version__}")
+    if not words or words[0] in ("-h", "--help", "help"):
+        return print(_help(None))
+    name, *words = words
+    if name not in COMMANDS:
+        raise UserError(f"unknown command {name!r}{did_you_mean(name, COMMANDS) or '; choose ' + ', '.join(COMMANDS)}")
+    if {"-h", "--help"} & set(words):
+        return print(_help(name))
+    command = COMMANDS[name]
+    operands, values = _split_arguments(words, command.options)
+    chosen, wanted = command.options.parse(values), command.operands.split()
+    least = sum(not operand.startswith("[") for operand in wanted)
+    if len(operands) < least:
+        raise UserError(f"{name} needs {command.operands}; see `detr-yaml {name} --help`")
+    if len(operands) > len(wanted) and "..." not in command.operands:
+        raise UserError(f"unexpected {operands[len(wanted)]!r}: options are written as key=value")
+    return command.run(chosen, *operands)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a class name must not crash a console that cannot show it
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        _run(sys.argv[1:] if arguments is None else arguments)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        if os.environ.get("DETR_YAML_TRACEBACK"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,86 @@
+"""A whole data set: its splits under one list of classes, and the checks that come before using it."""
+
+import filecmp
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from detr_yaml import limits
+from detr_yaml.data.cache import read_source
+from detr_yaml.data.discovery import UNSPLIT, Layout
+from detr_yaml.data.repair import place_boxes, repair
+from detr_yaml.data.table import Annotations, DataSet, Split
+from detr_yaml.errors import UserError, listing
+
+_ORDER = ("train", UNSPLIT, "val", "test")
+HOLD_OUT_SHARE, HOLD_OUT_MOST = 0.2, 5_000
+
+
+def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) -> DataSet:
+    """Classes are matched across splits by name, and ordered as the first split lists them."""
+    read = {name: read_source(layout.sources[name]) for name in _ORDER if name in splits and name in layout.sources}
+    categories = [category for annotations, _ in read.values() for category in annotations.categories]
+    names = list(dict.fromkeys(name for _, name in categories))
+    if all(identifier is None for identifier, _ in categories):
+        names.sort()
+    if len(names) > limits.CLASSES:
+        raise UserError(f"{origin} has {len(names):,} classes, past the limit of {limits.CLASSES:,}")
+    notes = layout.notes + [note for annotations, _ in read.values() for note in annotations.notes]
+    for annotations, _ in read.values():
+        listed = Counter(name for _, name in annotations.categories)
+        notes += [f"{count} classes are named {name!r}; they count as one" for name, count in listed.items() if count > 1]
+    built = {name: _split(name, *found, names) for name, found in read.items()}
+    return DataSet(origin, next(iter(layout.sources.values())).format, names, built, list(dict.fromkeys(notes)))
+
+
+def _split(name: str, annotations: Annotations, facts: np.ndarray, names: list[str]) -> Split:
+    repairs: Counter[str] = Counter()
+    classes = {name: place for place, name in enumerate(names)}
+    written = place_boxes(annotations, facts, repairs)
+    to_class = np.array([classes[name] for _, name in annotations.categories], np.int32)
+    sound = np.ones(len(written), bool)
+    sound[list(annotations.problems)] = False
+    written = replace(written, labels=to_class[written.labels]).keep_images(sound)
+    samples = repair(written, repairs)
+    ids = {name: classes[name] if identifier is None else identifier for identifier, name in annotations.categories}
+    problems = [annotations.problems[place] for place in sorted(annotations.problems)]
+    truth = written if annotations.scored_as_written else samples
+    return Split(name, samples, truth, [ids.get(name) for name in names], facts[sound, 3], repairs, problems)
+
+
+def faults(dataset: DataSet, skip_bad: bool = False) -> list[str]:
+    """What stands in the way of training or scoring on these splits."""
+    found = []
+    if not skip_bad and (problems := [problem for split in dataset.splits.values() for problem in split.problems]):
+        found.append(
+            f"{len(problems)} images of {dataset.origin} cannot be used:{listing(problems, 1000)}\n"
+            "hint: mend or remove them, or go on without them with skip_bad=true"
+        )
+    for split in dataset.splits.values():
+        if not len(split.samples) and (skip_bad or not split.problems):
+            found.append(f"the {split.name} split of {dataset.origin} has no images")
+        elif len(split.samples) and not split.samples.counts().any() and (split.name != "test" or len(dataset.splits) == 1):
+            found.append(f"the {split.name} split of {dataset.origin} has {len(split.samples)} images but no labels at all")
+    return found
+
+
+def shared_images(first: Split, second: Split) -> list[tuple[str, str]]:
+    """Pairs of identical files, one from each split."""
+    known = dict(zip(first.fingerprints.tolist(), first.samples.paths))
+    pairs = [(known[mark], path) for mark, path in zip(second.fingerprints.tolist(), second.samples.paths) if mark in known]
+    return [(one, other) for one, other in pairs if one == other or filecmp.cmp(one, other, shallow=False)]
+
+
+def hold_out(split: Split) -> tuple[Split, Split]:
+    """Training and validation splits from one. The draw ignores the run's seed, so that runs can be compared."""
+    labelled = split.samples.counts() > 0
+    if labelled.sum() < 2:
+        return replace(split, name="train"), replace(split, name="val")
+    held = np.zeros(len(labelled), bool)
+    random = np.random.default_rng(0)
+    for group, least in ((np.flatnonzero(labelled), 1), (np.flatnonzero(~labelled), 0)):
+        count = round(len(group) * min(HOLD_OUT_SHARE, HOLD_OUT_MOST / len(labelled)))
+        held[random.permutation(group)[: max(count, least)]] = True
+    return split.keep_images("train", ~held), split.keep_images("val", held)

@@ -1,0 +1,106 @@
+"""A data.yaml: class names, and where each split lies."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from detr_yaml.config.document import Mapping, read_yaml
+from detr_yaml.data.coco import CocoSource
+from detr_yaml.data.paths import ImageFinder, images_under, parts_of, read_lines, split_named
+from detr_yaml.data.yolo import YoloSource
+from detr_yaml.errors import Location, did_you_mean
+
+_ABSENT = ("", "null", "None", "~")
+
+
+def read_description(file: Path, notes: list[str]) -> dict[str, CocoSource | YoloSource]:
+    document = read_yaml(file, as_text=True)
+    names = _names(document)
+    sources: dict[str, CocoSource | YoloSource] = {}
+    for key, value in document.items():
+        split, location = split_named(key) if key.isalpha() else None, document.locations[key]
+        if split is None or not value or value in _ABSENT:
+            continue
+        if split in sources:
+            raise location.error(f"`{key}` gives the {split} split a second time")
+        try:
+            places = [_locate(file, document, entry, location, notes) for entry in (value if isinstance(value, list) else [value])]
+        except FileNotFoundError as error:
+            if split != "test":  # exports often list a test split that they do not hold
+                raise location.error(f"cannot find the {split} split; tried:", *error.args) from None
+            notes.append(f"{file} lists a test split that is not there")
+            continue
+        if len(places) == 1 and places[0].suffix.lower() == ".json":
+            sources[split] = CocoSource(places[0], file.parent)
+        else:
+            sources[split] = yolo_source(places, file.parent, split, names, "kpt_shape" in document)
+    if not sources:
+        raise document.location.error("a data.yaml needs `train:` or `val:`, and this has neither")
+    return sources
+
+
+def yolo_source(
+    places: list[Path], root: Path, split: str, names: dict[int, str] | None, has_keypoints: bool = False
+) -> YoloSource:
+    """From folders, text files that list images, and single images."""
+    images, missing = [], []
+    for place in places:
+        if place.is_dir():
+            images += images_under(place / "images" if (place / "images").is_dir() else place)
+        elif place.suffix.lower() != ".txt":
+            images.append(str(place))
+        else:
+            finder = ImageFinder(root, [place.parent, root], split)
+            for line in filter(str.strip, read_lines(place)):
+                try:
+                    images.append(finder.find(line))
+                except LookupError as error:
+                    missing.append(str(error))
+    return YoloSource(list(dict.fromkeys(images)), names, tuple(missing), all(map(Path.is_dir, places)), has_keypoints)
+
+
+def _names(document: Mapping) -> dict[int, str] | None:
+    written, count = document.get("names"), document.get("nc", "")
+    if count not in _ABSENT and not (isinstance(count, str) and count.strip().isdecimal() and len(count) < 6):
+        raise document.locations["nc"].error(f"`nc` must be the number of classes, not {count!r}")
+    if not written:
+        if meant := [key for key in document if key != "names" and did_you_mean(key, ["names"]) and document[key]]:
+            if isinstance(document[meant[0]], list | dict):
+                raise document.locations[meant[0]].error(f"unknown key {meant[0]!r}; did you mean names?")
+        return {index: str(index) for index in range(int(count))} if count not in _ABSENT else None
+    location = document.locations["names"]
+    pairs = written.items() if isinstance(written, dict) else ((str(i), name) for i, name in enumerate(written))
+    names = {int(key) if key.strip().isdecimal() else -1: name for key, name in pairs}
+    if isinstance(written, str) or -1 in names or not all(isinstance(name, str) and name.strip() for name in names.values()):
+        raise location.error("`names` is a list of class names, or a mapping from class numbers to names")
+    if count not in _ABSENT and int(count) != len(names):
+        raise location.error(f"`nc` is {count}, but `names` has {len(names)} classes")
+    return {index: name.strip() for index, name in names.items()}
+
+
+def _locate(file: Path, document: Mapping, entry: Any, location: Location, notes: list[str]) -> Path:
+    """Where it says; or else beside the file, under the longest tail of what it says."""
+    if not isinstance(entry, str):
+        raise location.error("a split is a path, or a list of paths")
+    here, base = file.parent, document.get("path")
+    base = base if isinstance(base, str) and base not in _ABSENT else ""
+    literal = here / Path(base.replace("\\", "/")).expanduser() / Path(entry.strip().replace("\\", "/")).expanduser()
+    parts = [part for part in parts_of(f"{base}/{entry}") if part != ".."]
+    # A tail must keep the part that tells the splits apart, or `valid/images` would settle for `images`.
+    last = max((at for at, part in enumerate(parts) if split_named(part)), default=len(parts) - 1)
+    tails = [here.joinpath(*parts[at:]) for at in range(last + 1)]
+    # Roboflow writes ../train/images for a folder that is beside the file; another set's may lie where that points.
+    beside = [here.joinpath(*parts)] if entry.lstrip().startswith("..") and not base else []
+    tried = [Path(os.path.normpath(path)) for path in (*beside, literal, *tails)]
+    tried += [path.parent / twin for path in tried if (twin := _twin(path.name))]
+    tried += [path.parents[1] / twin / path.name for path in tried if (twin := _twin(path.parent.name))]
+    found = next((path for path in tried if os.path.exists(path)), None)  # noqa: PTH110
+    if found is None:
+        raise FileNotFoundError(*dict.fromkeys(map(str, tried)))
+    if found != Path(os.path.normpath(literal)):
+        notes.append(f"{file.name} says {entry}; using {found}")
+    return found
+
+
+def _twin(name: str) -> str | None:
+    return {"val": "valid", "valid": "val"}.get(name)

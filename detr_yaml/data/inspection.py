@@ -1,0 +1,67 @@
+"""Each image file's size and soundness, found without decoding it where that would take long."""
+
+import os
+import warnings
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from PIL import Image
+
+from detr_yaml import limits
+from detr_yaml.data.images import read_image
+from detr_yaml.errors import UserError
+
+_ORIENTATION = 0x0112
+_SAMPLE = 2048  # bytes from each end of a file that make its fingerprint
+_DECODE_ALL_FILES, _DECODE_ALL_BYTES = 2_000, 200_000_000
+
+Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, limits.IMAGE_PIXELS)  # aerial images pass Pillow's own limit
+
+
+def inspect_images(paths: list[str], problems: dict[int, str]) -> np.ndarray:
+    """(N, 4): upright width and height, EXIF orientation, fingerprint. Unreadable files are added to `problems`."""
+    facts = np.zeros((len(paths), 4), np.int64)
+    places = [place for place in range(len(paths)) if place not in problems]
+    sizes = (os.path.getsize(paths[place]) for place in places if os.path.exists(paths[place]))  # noqa: PTH110, PTH202
+    decode = len(places) <= _DECODE_ALL_FILES and sum(sizes) <= _DECODE_ALL_BYTES
+
+    def inspect_many(chunk: list[int]) -> None:
+        for place in chunk:
+            try:
+                facts[place] = _inspect(paths[place], decode)
+            except UserError as error:
+                problems[place] = str(error)
+            except FileNotFoundError:
+                problems[place] = f"{paths[place]}: missing"
+            except Exception as error:  # Pillow's parsers fail in many ways
+                reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else f"damaged ({error})"
+                problems[place] = f"{paths[place]}: {reason}"
+
+    # Threads hide a slow disk, but on a fast one they only contend for the interpreter.
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(max((os.cpu_count() or 1) // 4, 1 + decode)) as pool:
+        list(pool.map(inspect_many, (places[start : start + 64] for start in range(0, len(places), 64))))
+    return facts
+
+
+def _inspect(path: str, decode: bool) -> tuple[int, int, int, int]:
+    with open(path, "rb") as file:  # noqa: PTH123
+        head, length = file.read(_SAMPLE), file.seek(0, os.SEEK_END)
+        file.seek(max(length - _SAMPLE, 0))
+        tail = file.read()
+        image = Image.open(file)
+        width, height = image.size
+        if width * height > limits.IMAGE_PIXELS:
+            raise UserError(f"{path}: {width} x {height} is past the limit of {limits.IMAGE_PIXELS:,} pixels")
+        orientation = image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
+        orientation = orientation if orientation in range(1, 9) else 1
+        if image.format == "PNG":
+            image.verify()
+        elif image.format not in ("JPEG", "MPO") or not tail.endswith(b"\xff\xd9"):
+            image.load()  # raises if the file is cut short, which OpenCV would fill with grey
+            decode = True
+    if decode:
+        height, width = read_image(path).shape[:2]
+    elif orientation >= 5:
+        width, height = height, width
+    return width, height, orientation, (length % 2**31) << 32 | zlib.crc32(head + tail)

@@ -1,0 +1,175 @@
+"""Training batches. Each is a pure function of the seed and its number, which is what makes resuming exact.
+
+The work is done by threads: OpenCV releases the interpreter, and threads share one copy of the annotations and of
+the image cache, write straight into pinned memory, and leave nothing behind when the run is killed.
+"""
+
+import functools
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detr_yaml.data.colour import draw_colour_map
+from detr_yaml.data.geometry import choose_window, draw_window, flip, mosaic_tiles
+from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding_mask, read_image
+from detr_yaml.data.table import Samples
+from detr_yaml.options import TrainOptions
+
+Item = TypeVar("Item")
+Made = TypeVar("Made")
+
+
+class Batch(NamedTuple):
+    pixels: Tensor  # (B, H, W, 3) uint8 RGB
+    colour: Tensor  # (B, 4, 3)
+    labels: Tensor  # these four are a `Targets`
+    boxes: Tensor
+    mask: Tensor
+    normalizer: Tensor
+    padding_mask: Tensor | None  # (B, H, W)
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch._make(None if part is None else part.to(device, non_blocking=True) for part in self)
+
+
+@dataclass(frozen=True)
+class InputShape:
+    imgsz: int
+    keep_aspect: bool = False
+    step: int = 32  # sides must be multiples of this
+    static: bool = False  # few distinct shapes matter more than little padding, as for a captured or compiled step
+
+
+def prefetched(make: Callable[[Item], Made], items: Iterable[Item], workers: int) -> Iterator[Made]:
+    """`map`, with a bounded number of results made ahead by threads."""
+    if not workers:
+        yield from map(make, items)
+        return
+    pool = ThreadPoolExecutor(workers, "loader")
+    pending: deque[Future[Made]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(make, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def memory_bytes() -> int:
+    """What this machine, or the container on it, may use."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 << 30
+    limit = Path("/sys/fs/cgroup/memory.max")
+    return min(total, int(text)) if limit.is_file() and (text := limit.read_text().strip()).isdigit() else total
+
+
+class Loader:
+    """`batch` images a step over all ranks. An epoch's last batch is filled from its first, so shapes never vary."""
+
+    def __init__(
+        self,
+        samples: Samples,
+        options: TrainOptions,
+        shape: InputShape,
+        batch: int,
+        *,
+        rank: int = 0,
+        ranks: int = 1,
+        pinned: bool = False,
+    ) -> None:
+        samples = samples.keep_boxes(~samples.crowd)
+        self.paths, self.sizes, self.labels, self.starts = samples.paths, samples.sizes, samples.labels, samples.starts()
+        self.boxes = (samples.boxes / np.tile(samples.sizes[samples.owners], 2)).astype(np.float32)
+        self.options, self.shape, self.batch, self.pinned = options, shape, batch, pinned
+        self.slots = range(rank, batch, ranks)
+        self.batches_per_epoch = math.ceil(len(samples) / batch / options.accumulate) * options.accumulate
+        decoded_bytes = 3 * np.minimum(self.sizes, 2 * shape.imgsz).prod(1, dtype=np.int64).sum()
+        cache = decoded_bytes * ranks < memory_bytes() / 4 if options.cache is None else options.cache
+        self.cache: dict[int, np.ndarray] | None = {} if cache else None
+        self.order = functools.lru_cache(2)(
+            lambda epoch: np.random.default_rng([options.seed, epoch]).permutation(len(samples))
+        )
+
+    def make(self, number: int, mosaic: bool = True) -> Batch:
+        epoch, place = divmod(number, self.batches_per_epoch)
+        chosen = self.order(epoch).take([place * self.batch + slot for slot in self.slots], mode="wrap").tolist()
+        imgsz, shape = self._size_of_batch(number), self.shape
+        sizes = [input_size(*self.sizes[index].tolist(), imgsz, shape.keep_aspect) for index in chosen]
+        canvas = canvas_for(sizes, shape.step * (4 if shape.static else 1) if shape.keep_aspect else 1)
+        pixels = torch.empty((len(chosen), *canvas, 3), dtype=torch.uint8, pin_memory=self.pinned)
+
+        colours, targets = [], []
+        for slot, index, (width, height), image in zip(self.slots, chosen, sizes, pixels.numpy()):
+            random = np.random.default_rng([self.options.seed, number, slot, 1])
+            image.fill(0)
+            targets.append(self._draw(index, image[:height, :width], mosaic, random))
+            colours.append(draw_colour_map(image[:height, :width], self.options.photometric, self.options.channel_shuffle, random))
+
+        counts = np.array([len(labels) for labels, _ in targets])
+        slots = self._box_slots(int(counts.max()))
+        mask = np.arange(slots) < counts[:, None]
+        labels, boxes = np.zeros(mask.shape, np.int64), np.full((*mask.shape, 4), 0.5, np.float32)
+        labels[mask], corners = map(np.concatenate, zip(*targets))
+        boxes[mask] = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
+        parts = [np.stack(colours), labels, boxes, mask, np.array(max(counts.sum(), 1), np.float32)]
+        parts += [padding_mask(sizes, canvas)] if shape.keep_aspect else []
+        tensors = [torch.from_numpy(part).pin_memory() if self.pinned else torch.from_numpy(part) for part in parts]
+        return Batch._make([pixels, *tensors, None][: len(Batch._fields)])
+
+    def _box_slots(self, most: int) -> int:
+        if not self.shape.static:
+            return max(most, 1)
+        return 100 * 2 ** max(math.ceil(math.log2(max(most, 1) / 100)), 0)
+
+    def _size_of_batch(self, number: int) -> int:
+        imgsz, step = self.shape.imgsz, self.shape.step
+        if not self.options.multi_scale:
+            return imgsz
+        reach = imgsz // 4 // step * step
+        sizes = [*range(imgsz - reach, imgsz + reach + 1, step), imgsz, imgsz]  # the paper's list has 640 three times
+        return sizes[np.random.default_rng([self.options.seed, number, 0, 2]).integers(len(sizes))]
+
+    def _source(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        image = None if self.cache is None else self.cache.get(index)
+        if image is None:
+            size = input_size(*self.sizes[index].tolist(), self.shape.imgsz, self.shape.keep_aspect)
+            image = halve_towards(read_image(self.paths[index]), size)
+            if self.cache is not None:
+                self.cache[index] = image
+        own = slice(self.starts[index], self.starts[index + 1])
+        return image, self.labels[own], self.boxes[own]
+
+    def _draw(self, index: int, canvas: np.ndarray, mosaic: bool, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Fill the canvas; return its labels, and its boxes as corners in shares of it."""
+        options, (height, width) = self.options, canvas.shape[:2]
+        if mosaic and random.random() < options.mosaic:
+            parts = []
+            others = random.integers(len(self.paths), size=3).tolist()
+            tiles = mosaic_tiles(width, height, options.zoom, random)
+            for source, (left, top, right, bottom, window) in zip(random.permutation([index, *others]).tolist(), tiles):
+                image, labels, boxes = self._source(source)
+                boxes, kept = draw_window(image, boxes, window, canvas[top:bottom, left:right])
+                parts.append((labels[kept], boxes[kept] + (left, top, left, top)))
+            labels, boxes = map(np.concatenate, zip(*parts))
+        else:
+            image, labels, boxes = self._source(index)
+            window, cropped = choose_window(boxes, image.shape[1] / image.shape[0], options, random)
+            boxes, kept = draw_window(image, boxes, window, canvas, cropped)
+            labels, boxes = labels[kept], boxes[kept]
+        boxes = boxes / (width, height, width, height)
+        for axis, chance in enumerate((options.fliplr, options.flipud)):
+            if random.random() < chance:
+                flip(canvas, boxes, axis)
+        order = random.permutation(len(labels))  # where denoising must leave boxes out, it is not always the same ones
+        return labels[order], boxes[order]

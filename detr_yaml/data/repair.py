@@ -1,0 +1,67 @@
+"""From annotations as written to samples that are safe to train on, counting every change."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from detr_yaml import limits
+from detr_yaml.data.table import Annotations, Samples
+
+_ROUNDING = 0.51  # pixels by which a box may pass the edge without being counted as overhanging
+
+
+def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[str]) -> Samples:
+    """Boxes in the pixels of the upright image. An image whose size cannot be squared with its label's is a problem."""
+    table = annotations.boxes[np.argsort(annotations.boxes[:, 0], kind="stable")]
+    owners, boxes, areas = table[:, 0].astype(np.int32), table[:, 2:6].copy(), table[:, 7].copy()
+    actual, stated = facts[:, :2], annotations.sizes
+    starts = np.searchsorted(owners, np.arange(len(actual) + 1))
+    if annotations.normalised:
+        boxes *= np.tile(actual[owners], 2)
+    for image in np.flatnonzero((stated > 0).all(1) & (actual > 0).all(1) & (stated != actual).any(1)):
+        own = slice(starts[image], starts[image + 1])
+        shares, ratios = boxes[own] / np.tile(stated[image], 2), actual[image] / stated[image]
+        if facts[image, 2] >= 5 and (stated[image] == actual[image, ::-1]).all():
+            shares = _turn_upright(shares, facts[image, 2])
+            repairs["images labelled before their EXIF rotation (boxes turned)"] += 1
+        elif abs(ratios[0] / ratios[1] - 1) < 0.02:
+            areas[own] *= ratios.prod()
+            repairs["images whose size disagrees with their annotation's (boxes scaled)"] += 1
+        else:
+            sizes = [f"{width:g} x {height:g}" for width, height in (actual[image], stated[image])]
+            annotations.problems[image] = f"{annotations.paths[image]}: its size is {sizes[0]}, but its annotation says {sizes[1]}"
+        boxes[own] = shares * np.tile(actual[image], 2)
+    for image in np.flatnonzero(np.diff(starts) > limits.BOXES_IN_IMAGE):
+        annotations.problems[image] = f"{annotations.paths[image]}: more than the limit of {limits.BOXES_IN_IMAGE:,} boxes"
+    areas = np.where(np.isnan(areas), (boxes[:, 2:] - boxes[:, :2]).prod(1), areas)
+    labels = table[:, 1].astype(np.int32)
+    return Samples(annotations.paths, annotations.ids, actual.astype(np.int32), owners, labels, boxes, table[:, 6] > 0, areas)
+
+
+def _turn_upright(shares: np.ndarray, orientation: int) -> np.ndarray:
+    """EXIF's orientations 5 to 8 all transpose the image; 6 and 7 then mirror x, and 7 and 8 mirror y."""
+    shares = shares[:, [1, 0, 3, 2]]
+    for axis, mirrored in enumerate((orientation in (6, 7), orientation in (7, 8))):
+        if mirrored:
+            shares[:, [axis, axis + 2]] = 1 - shares[:, [axis + 2, axis]]
+    return shares
+
+
+def repair(samples: Samples, repairs: Counter[str]) -> Samples:
+    clipped = samples.boxes.clip(0, np.tile(samples.sizes[samples.owners], 2))
+    solid = (clipped[:, 2:] - clipped[:, :2] > 1e-6).all(1)
+    overhanging = solid & (np.abs(clipped - samples.boxes) > _ROUNDING).any(1)
+    areas = np.where(overhanging, (clipped[:, 2:] - clipped[:, :2]).prod(1), samples.areas)
+
+    # Equal boxes have equal sums, so sorting by one brings them together at the cost of a single key.
+    order = np.lexsort((clipped @ [1, np.pi, np.e, 2**0.5] + samples.labels * 7**0.5, samples.owners))
+    this, last = order[1:], order[:-1]
+    same = (samples.owners[this] == samples.owners[last]) & (samples.labels[this] == samples.labels[last])
+    same &= (samples.crowd[this] == samples.crowd[last]) & (clipped[this] == clipped[last]).all(1)
+    duplicate = np.zeros(len(order), bool)
+    duplicate[this[same]] = True
+
+    counts = {"zero-area boxes dropped": ~solid, "duplicate boxes dropped": duplicate & solid, "overhanging boxes clipped": overhanging}
+    repairs.update({what: int(mask.sum()) for what, mask in counts.items() if mask.any()})
+    return replace(samples, boxes=clipped, areas=areas).keep_boxes(solid & ~duplicate)

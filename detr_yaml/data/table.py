@@ -1,0 +1,88 @@
+"""Annotations as arrays, whatever format they came in."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Samples:
+    """N images and their K boxes, which are ordered by image."""
+
+    paths: list[str]
+    ids: list[Any]  # what saved predictions call each image
+    sizes: np.ndarray  # (N, 2) upright width and height
+    owners: np.ndarray  # (K,) each box's image
+    labels: np.ndarray  # (K,)
+    boxes: np.ndarray  # (K, 4) x1, y1, x2, y2 in pixels
+    crowd: np.ndarray  # (K,)
+    areas: np.ndarray  # (K,) what COCO's size ranges go by
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def starts(self) -> np.ndarray:
+        """(N + 1,): image i has the boxes from starts[i] to starts[i + 1]."""
+        return np.searchsorted(self.owners, np.arange(len(self) + 1))
+
+    def counts(self) -> np.ndarray:
+        """(N,) boxes in each image, crowds aside."""
+        return np.bincount(self.owners[~self.crowd], minlength=len(self))
+
+    def keep_boxes(self, kept: np.ndarray) -> "Samples":
+        return replace(self, **{name: getattr(self, name)[kept] for name in ("owners", "labels", "boxes", "crowd", "areas")})
+
+    def keep_images(self, kept: np.ndarray) -> "Samples":
+        """`kept` is an (N,) mask."""
+        boxes, places = self.keep_boxes(kept[self.owners]), np.flatnonzero(kept).tolist()
+        paths, ids = [self.paths[i] for i in places], [self.ids[i] for i in places]
+        return replace(boxes, paths=paths, ids=ids, sizes=self.sizes[kept], owners=(kept.cumsum() - 1)[boxes.owners])
+
+    def digest(self) -> str:
+        """Equal for the same file names and labels, wherever the folder has been moved."""
+        names = "\0".join(PurePath(path).name for path in self.paths) if len(self) < 10_000 else str(len(self))
+        parts = (names.encode(errors="replace"), self.owners.astype(np.int64), self.labels.astype(np.int64), self.boxes)
+        return hashlib.sha256(b"".join(bytes(np.ascontiguousarray(part).data) for part in parts)).hexdigest()[:16]
+
+
+@dataclass
+class Annotations:
+    """One split as its files state it. Readers fill this in; sizes are 0 where the files give none."""
+
+    categories: list[tuple[Any, str]] = field(default_factory=list)  # the id and name that each label stands for
+    paths: list[str] = field(default_factory=list)
+    ids: list[Any] = field(default_factory=list)
+    sizes: Any = field(default_factory=list)  # (N, 2)
+    boxes: Any = field(default_factory=list)  # (K, 8) image, label, x1, y1, x2, y2, crowd, area or NaN
+    normalised: bool = False
+    scored_as_written: bool = False  # a benchmark's figures depend on its labels, faults included
+    problems: dict[int, str] = field(default_factory=dict)  # by image
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    samples: Samples  # repaired
+    truth: Samples  # what AP is scored against
+    category_ids: list[Any]  # by class; None for a class that this split does not list
+    fingerprints: np.ndarray  # (N,) equal for identical files
+    repairs: Counter[str]
+    problems: list[str]  # the images that had to be left out, and why
+
+    def keep_images(self, name: str, kept: np.ndarray) -> "Split":
+        samples, truth = self.samples.keep_images(kept), self.truth.keep_images(kept)
+        return replace(self, name=name, samples=samples, truth=truth, fingerprints=self.fingerprints[kept])
+
+
+@dataclass(frozen=True)
+class DataSet:
+    origin: str
+    format: str
+    names: list[str]
+    splits: dict[str, Split]
+    notes: list[str]

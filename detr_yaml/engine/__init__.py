@@ -1,0 +1,1 @@
+"""The commands' work. Nothing here names a concrete layer."""

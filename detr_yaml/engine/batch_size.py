@@ -1,0 +1,47 @@
+"""`batch=-1`: the largest batch that fits in memory."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from detr_yaml.data.loader import InputShape, Loader, memory_bytes
+from detr_yaml.engine.device import Hardware
+from detr_yaml.engine.job import Job
+from detr_yaml.engine.ranks import Ranks
+from detr_yaml.engine.step import Step
+from detr_yaml.graph import Graph
+
+_PROBE = 2  # images
+_FEWEST_STEPS = 4  # in an epoch: a batch of most of the data would leave the model few steps to learn in
+
+
+def largest_batch(graph: Graph, job: Job, hardware: Hardware, ranks: Ranks) -> int:
+    """For one device, from the memory that a step on the most crowded images, at the largest size, takes for each."""
+    options, samples = replace(job.options, multi_scale=False, accumulate=1), job.train.samples
+    imgsz = graph.spec.imgsz + (graph.spec.imgsz // 4 // graph.size_step * graph.size_step if job.options.multi_scale else 0)
+    crowded = samples.keep_images(samples.counts() == samples.counts().max())
+    loader = Loader(crowded, options, InputShape(imgsz, graph.spec.keep_aspect, graph.size_step), _PROBE)
+    step, batch = Step(copy.deepcopy(graph), options, hardware), loader.make(0).to(hardware.device)
+    fixed = 3 * sum(tensor.nbytes for tensor in step.state())
+
+    saved: dict[int, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if batch_dependent := tensor.grad_fn is not None or not tensor.requires_grad:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() * batch_dependent
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        step.loss_terms(batch)
+    # Backward needs room for gradients of the largest maps, and allocators fragment.
+    each = (1.25 * sum(saved.values()) + 4 * max(saved.values())) / _PROBE
+    del step, batch
+    if hardware.device.type == "cuda":
+        torch.cuda.empty_cache()
+        room = 0.9 * torch.cuda.mem_get_info(hardware.device)[0] / (2 if hardware.cuda_graph else 1)
+    else:
+        room = 0.5 * memory_bytes() / ranks.local_count
+    fits = int(min((room - fixed) / each, len(samples) / ranks.count / _FEWEST_STEPS))
+    return fits // 8 * 8 if fits >= 16 else max(fits, 1)

@@ -1,0 +1,62 @@
+"""Replay a function of tensors as a CUDA graph, one for each set of input shapes."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from detr_yaml.log import log
+
+_REAL_CALLS_FIRST = 2  # they tune and compile kernels. Being real steps, they leave no state to restore
+
+
+class Captured:
+    """Inputs may be on the host. The result is overwritten by the next call."""
+
+    def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
+        self.function, self.device = function, device
+        self.calls: Counter[Hashable] = Counter()
+        self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any, Any]] = {}
+        self.pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, so they can share their memory
+        self.stream = torch.cuda.Stream(device)
+        self.failed = False
+
+    def __call__(self, *inputs: Any) -> Any:
+        key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(inputs))
+        if key not in self.graphs:
+            self.calls[key] += 1
+            placed = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, copy=True), inputs)
+            if self.failed or self.calls[key] <= _REAL_CALLS_FIRST or not self._capture(key, placed):
+                return self._call_aside(placed)
+        graph, static, output = self.graphs[key]
+        for target, source in zip(tree_leaves(static), tree_leaves(inputs)):
+            if isinstance(source, Tensor):
+                target.copy_(source, non_blocking=True)
+        graph.replay()
+        return output
+
+    def _call_aside(self, inputs: Any) -> Any:
+        """On the capture's own stream, so that whatever libraries set up for a stream exists before the capture."""
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            output = self.function(*inputs)
+        torch.cuda.current_stream().wait_stream(self.stream)
+        return output
+
+    def _capture(self, key: Hashable, inputs: Any) -> bool:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # The loader's threads go on pinning memory meanwhile.
+            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                output = self.function(*inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            log.warning(f"running without a CUDA graph, since capturing one failed: {str(error).splitlines()[0]}")
+            self.failed = True
+            return False
+        self.graphs[key] = graph, inputs, output
+        return True

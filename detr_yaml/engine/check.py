@@ -1,0 +1,103 @@
+"""What a data set holds, and what is wrong with it."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detr_yaml.data.dataset import faults, load_dataset, shared_images
+from detr_yaml.data.discovery import discover
+from detr_yaml.data.images import read_image
+from detr_yaml.data.table import DataSet, Split
+from detr_yaml.errors import UserError, listing
+from detr_yaml.files import new_folder
+from detr_yaml.log import log
+from detr_yaml.options import CheckOptions
+from detr_yaml.report import pictures
+
+
+def _shared(dataset: DataSet) -> dict[tuple[str, str], list[tuple[str, str]]]:
+    pairs = itertools.combinations(dataset.splits.values(), 2)
+    return {(one.name, other.name): found for one, other in pairs if (found := shared_images(one, other))}
+
+
+def approve(dataset: DataSet, skip_bad: bool) -> None:
+    """Say what was repaired or is doubtful, and refuse what cannot be used."""
+    for note in dataset.notes:
+        log.info(note)
+    if found := faults(dataset, skip_bad):
+        raise UserError("\n".join(found))
+    for split in dataset.splits.values():
+        counts = split.samples.counts()
+        facts = [f"{len(counts):,} images", f"{counts.sum():,} boxes"]
+        facts += [f"{(counts == 0).sum():,} backgrounds"] * int(not counts.all())
+        log.info(f"{split.name}: " + ", ".join(facts + [f"{count:,} {what}" for what, count in split.repairs.items()]))
+        if split.problems:
+            log.warning(f"leaving out {len(split.problems)} images:{listing(split.problems, 1000)}")
+    for (one, other), pairs in _shared(dataset).items():
+        lines = listing((f"{a} = {b}" if a != b else a for a, b in pairs), 5)
+        log.warning(f"{len(pairs)} images of {other} are also in {one}, and the overlap inflates AP:{lines}")
+
+
+def crowding(split: Split, queries: int) -> str | None:
+    counts = split.samples.counts()
+    if counts.max(initial=0) <= queries:
+        return None
+    return (
+        f"{(counts > queries).sum()} {split.name} images have more boxes than the {queries} queries (up to {counts.max()}), "
+        f"so some must be missed, and denoising is capped. Raise `queries` in the head's row: {{queries: {-(-counts.max() // 100) * 100}}}"
+    )
+
+
+def check(options: CheckOptions) -> dict[str, Any]:
+    if not options.data:
+        raise UserError("check needs data=PATH: a data set's folder, data.yaml or COCO JSON")
+    dataset = load_dataset(options.data, discover(options.data))
+    distinct = {
+        path: count for split in dataset.splits.values() for path, count in zip(split.samples.paths, split.samples.counts().tolist())
+    }
+    sheet = new_folder(options.project, options.name or "check") / "labels.jpg"
+    _draw_labels(sheet, dataset)
+    warnings = [crowding(split, options.queries) for split in dataset.splits.values()]
+    return {
+        "data": options.data,
+        "format": dataset.format,
+        "names": dataset.names,
+        "images": len(distinct),
+        "boxes": sum(distinct.values()),
+        "splits": {name: _describe(split, dataset.names, options.queries) for name, split in dataset.splits.items()},
+        "shared": [{"splits": list(names), "images": [list(pair) for pair in pairs]} for names, pairs in _shared(dataset).items()],
+        "notes": dataset.notes + list(filter(None, warnings)),
+        "faults": faults(dataset),
+        "contact_sheet": str(sheet) if sheet.exists() else None,
+    }
+
+
+def _describe(split: Split, names: list[str], queries: int) -> dict[str, Any]:
+    samples, counts = split.samples.keep_boxes(~split.samples.crowd), split.samples.counts()
+    sides = np.sqrt((samples.boxes[:, 2:] - samples.boxes[:, :2]).prod(1))
+    return {
+        "images": len(samples),
+        "boxes": len(samples.labels),
+        "crowd_boxes": int(split.samples.crowd.sum()),
+        "backgrounds": int((counts == 0).sum()),
+        "classes": dict(zip(names, np.bincount(samples.labels, minlength=len(names)).tolist())),
+        "box_sizes": dict(zip(("small", "medium", "large"), np.bincount(np.digitize(sides, (32, 96)), minlength=3).tolist())),
+        "median_box_side": round(float(np.median(sides)), 1) if len(sides) else None,
+        "most_boxes": int(counts.max(initial=0)),
+        "images_over_queries": int((counts > queries).sum()),
+        "repairs": dict(split.repairs),
+        "unreadable": split.problems,
+    }
+
+
+def _draw_labels(path: Path, dataset: DataSet) -> None:
+    cells = []
+    for split in dataset.splits.values():
+        samples, labelled = split.samples, np.flatnonzero(split.samples.counts())
+        for image in np.random.default_rng(0).permutation(labelled)[: 12 // len(dataset.splits)]:
+            own = (samples.owners == image) & ~samples.crowd
+            cells.append(pictures.Cell(read_image(samples.paths[image]), samples.boxes[own], samples.labels[own], title=split.name))
+    if cells:
+        pictures.save_sheet(path, cells, dataset.names)

@@ -1,0 +1,179 @@
+"""COCO's detection metrics, equal to pycocotools' but computed on whole arrays.
+
+T IoU thresholds, A area ranges, C classes, D detections, G true boxes.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from detr_yaml.data.table import Samples
+
+THRESHOLDS = np.linspace(0.5, 0.95, 10)
+RECALLS = np.linspace(0, 1, 101)
+CONFIDENCES = np.linspace(0, 1, 1001)
+_AREAS = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium, large
+STATS = ("map", "map50", "map75", "map_small", "map_medium", "map_large")
+STATS += ("ar1", "ar10", "ar", "ar_small", "ar_medium", "ar_large")  # type: ignore[assignment]
+
+
+class Detections(NamedTuple):
+    """Ordered by image."""
+
+    images: np.ndarray  # (D,)
+    labels: np.ndarray  # (D,)
+    scores: np.ndarray  # (D,)
+    boxes: np.ndarray  # (D, 4) x, y, width, height in pixels
+
+    def take(self, which: np.ndarray) -> "Detections":
+        return Detections._make(part[which] for part in self)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """As in pycocotools, a figure that has no true boxes to go by is -1."""
+
+    stats: dict[str, float]
+    max_det: int
+    precision_curves: np.ndarray  # (T, C, recalls)
+    box_counts: np.ndarray  # (C,)
+    confidence: float  # where the mean F1 at IoU 0.5 is highest
+    precision: np.ndarray  # (C,) at that confidence
+    recall: np.ndarray
+
+    def summary(self, names: list[str]) -> dict[str, Any]:
+        present = np.flatnonzero(self.box_counts)
+        precision, recall = self.precision[present], self.recall[present]
+        classes = [
+            {
+                "name": names[c],
+                "boxes": int(self.box_counts[c]),
+                "map": float(self.precision_curves[:, c].mean()),
+                "map50": float(self.precision_curves[0, c].mean()),
+                "precision": float(self.precision[c]),
+                "recall": float(self.recall[c]),
+            }
+            for c in present
+        ]
+        means = {"precision": precision, "recall": recall, "f1": _f1(precision, recall)}
+        figures = {key: float(values.mean()) for key, values in means.items()}
+        return self.stats | figures | {"best_conf": self.confidence, "max_det": self.max_det, "classes": classes}
+
+
+def _f1(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
+    return 2 * precision * recall / np.maximum(precision + recall, 1e-12)
+
+
+def _ranks(groups: np.ndarray) -> np.ndarray:
+    """Each item's place within its run of equal values."""
+    places = np.arange(len(groups))
+    return places - np.maximum.accumulate(np.where(np.diff(groups, prepend=-1) != 0, places, 0))
+
+
+def overlaps(truth: Samples, found: Detections, same_class: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Detection, true box and IoU, for every pair that reaches 0.5."""
+    true_boxes = np.hstack([truth.boxes[:, :2], truth.boxes[:, 2:] - truth.boxes[:, :2]])
+    true_starts, starts = truth.starts(), np.searchsorted(found.images, np.arange(len(truth) + 1))
+    pairs = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+    for image in np.flatnonzero((np.diff(true_starts) > 0) & (np.diff(starts) > 0)):
+        d, g = slice(starts[image], starts[image + 1]), slice(true_starts[image], true_starts[image + 1])
+        iou = coco_mask.iou(found.boxes[d], true_boxes[g], truth.crowd[g].astype(np.uint8))
+        rows, columns = np.nonzero((iou >= THRESHOLDS[0]) & ((found.labels[d, None] == truth.labels[g]) | (not same_class)))
+        pairs.append((rows + d.start, columns + g.start, iou[rows, columns]))
+    detections, boxes, ious = map(np.concatenate, zip(*pairs))
+    return detections, boxes, ious
+
+
+def _match(truth: Samples, found: Detections, groups: np.ndarray, ignored: np.ndarray) -> np.ndarray:
+    """(D, A, T): 1 for a match, -1 for a match with an ignored box, 0 for none.
+
+    In each (image, class) group, detections choose in order of score. Round n settles the n-th chooser of every group.
+    """
+    outcome = np.zeros((len(groups), len(_AREAS), len(THRESHOLDS)), np.int8)
+    detections, boxes, ious = overlaps(truth, found, same_class=True)
+    choosers, owner = np.unique(detections, return_inverse=True)
+    rounds = _ranks(groups[choosers])[owner]
+    order = np.lexsort((boxes, ious, detections, rounds))  # so that a detection's later pairs are its better ones
+    taken = np.zeros((len(truth.boxes), *outcome.shape[1:]), bool)
+    for pairs in np.split(order, np.flatnonzero(np.diff(rounds[order])) + 1) if len(order) else []:
+        d, g, count = detections[pairs], boxes[pairs], len(pairs)
+        free = (ious[pairs, None, None] >= THRESHOLDS) & (~taken[g] | truth.crowd[g, None, None])
+        # Any box that counts is preferred to any that is ignored.
+        merit = np.where(free, (np.arange(count)[:, None] + count * ~ignored[g])[..., None].astype(np.int32), -1)
+        firsts = np.flatnonzero(np.diff(d, prepend=-1))
+        best = np.maximum.reduceat(merit, firsts)
+        outcome[d[firsts]] = np.where(best >= count, 1, np.where(best >= 0, -1, 0))
+        chooser, area, threshold = np.nonzero(best >= 0)
+        taken[g[best[chooser, area, threshold] % count], area, threshold] = True
+    return outcome
+
+
+def _outside(areas: np.ndarray) -> np.ndarray:
+    return (areas[:, None] < _AREAS[:, 0]) | (areas[:, None] > _AREAS[:, 1])
+
+
+def score(truth: Samples, found: Detections, class_count: int) -> Scores:
+    true_groups = (truth.owners.astype(np.int64) * class_count + truth.labels)[~truth.crowd]
+    # COCO keeps 100 detections of a class in an image, which would cap the recall on more crowded ones.
+    max_det = -(-int(np.unique(true_groups, return_counts=True)[1].max(initial=1)) // 100) * 100
+
+    groups = found.images.astype(np.int64) * class_count + found.labels
+    order = np.lexsort((-found.scores, groups))
+    ranks = _ranks(groups[order])
+    order, ranks = order[ranks < max_det], ranks[ranks < max_det]
+    found, groups = found.take(order), groups[order]
+    ignored = _outside(truth.areas) | truth.crowd[:, None]
+    outcome = _match(truth, found, groups, ignored)
+
+    # Equal scores are taken in the order of their images' ids.
+    by_id = np.argsort(sorted(range(len(truth)), key=lambda image: (isinstance(truth.ids[image], str), truth.ids[image])))
+    order = np.lexsort((by_id[found.images], -found.scores, found.labels))
+    bounds = np.searchsorted(found.labels[order], np.arange(class_count + 1))
+    outside = _outside(found.boxes[:, 2] * found.boxes[:, 3])
+    counts = np.stack([np.bincount(truth.labels[~column], minlength=class_count) for column in ignored.T], 1)  # (C, A)
+
+    precision = np.full((len(THRESHOLDS), class_count, len(_AREAS), len(RECALLS)), -1.0)
+    recall = np.full((len(THRESHOLDS), class_count, len(_AREAS), 3), -1.0)
+    by_confidence = np.zeros((2, class_count, len(CONFIDENCES)))
+    for label, area in zip(*np.nonzero(counts)):
+        own, wanted = order[bounds[label] : bounds[label + 1]], counts[label, area]
+        results = np.ascontiguousarray(outcome[own, area].T)  # (T, detections)
+        tried = np.cumsum((results == 1) | ((results == 0) & ~outside[own, area]), 1, dtype=np.int32)
+        for threshold, result in enumerate(results):
+            hits = np.flatnonzero(result == 1)
+            right = np.arange(1, len(hits) + 1)
+            envelope = np.maximum.accumulate((right / (tried[threshold, hits] + np.spacing(1)))[::-1])[::-1]
+            precision[threshold, label, area] = np.append(envelope, 0)[np.searchsorted(right / wanted, RECALLS)]
+            recall[threshold, label, area] = (ranks[own[hits], None] < (1, 10, max_det)).sum(0) / wanted
+        if area == 0:
+            kept = np.searchsorted(-found.scores[own], -CONFIDENCES, side="right")
+            right, attempts = np.append(0, np.cumsum(results[0] == 1))[kept], np.append(0, tried[0])[kept]
+            by_confidence[:, label] = right / np.maximum(attempts, 1), right / wanted
+
+    def mean(values: np.ndarray) -> float:
+        return float(values[values > -1].mean()) if (values > -1).any() else -1.0
+
+    parts = [precision[:, :, 0], precision[0, :, 0], precision[5, :, 0], *(precision[:, :, a] for a in (1, 2, 3))]
+    parts += [*(recall[:, :, 0, cap] for cap in range(3)), *(recall[:, :, a, 2] for a in (1, 2, 3))]
+    f1 = _f1(*by_confidence).sum(0)
+    best = int(np.median(np.flatnonzero(f1 == f1.max())))
+    best = best if f1[best] == f1.max() else int(f1.argmax())
+    stats = dict(zip(STATS, map(mean, parts)))
+    return Scores(stats, max_det, precision[:, :, 0], counts[:, 0], round(float(CONFIDENCES[best]), 3), *by_confidence[:, :, best])
+
+
+def confusion(truth: Samples, found: Detections, class_count: int, confidence: float) -> np.ndarray:
+    """(C + 1, C + 1) counts of true class by predicted class, at IoU 0.5. The last of each is the background."""
+    found = found.take(found.scores >= confidence)
+    detections, boxes, ious = overlaps(truth, found, same_class=False)
+    given, used = np.full(len(truth.labels), class_count), np.zeros(len(found.labels), bool)
+    for pair in np.lexsort((-ious, -found.scores[detections], truth.crowd[boxes])).tolist():
+        detection, box = detections[pair], boxes[pair]
+        if not used[detection] and (given[box] == class_count or truth.crowd[box]):
+            used[detection], given[box] = True, found.labels[detection]
+    matrix = np.zeros((class_count + 1, class_count + 1), np.int32)
+    np.add.at(matrix, (truth.labels[~truth.crowd], given[~truth.crowd]), 1)
+    np.add.at(matrix, (class_count, found.labels[~used]), 1)
+    return matrix

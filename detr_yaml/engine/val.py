@@ -1,0 +1,143 @@
+"""Scoring a model on a split."""
+
+import json
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from detr_yaml.classes import match_classes
+from detr_yaml.data.dataset import hold_out, load_dataset
+from detr_yaml.data.discovery import discover
+from detr_yaml.data.images import read_image
+from detr_yaml.data.loader import prefetched
+from detr_yaml.data.paths import split_named
+from detr_yaml.data.table import DataSet, Samples, Split
+from detr_yaml.engine.check import approve
+from detr_yaml.engine.metrics import Detections, Scores, confusion, score
+from detr_yaml.engine.ranks import Ranks
+from detr_yaml.engine.runner import Inputs, Runner
+from detr_yaml.errors import UserError
+from detr_yaml.files import atomic_write, new_folder
+from detr_yaml.log import log
+from detr_yaml.options import ValOptions
+from detr_yaml.report import charts, pictures
+
+_BOX_DIGITS, _SCORE_DIGITS = 3, 7  # rounded before scoring, so that predictions.json scores exactly the same
+
+
+def detect_all(
+    runner: Runner, samples: Samples, names: list[str], batch: int | None = None, ranks: Ranks | None = None
+) -> Detections:
+    """Every image's best detections, labelled with places in `names`. Each rank takes a share; all get the whole."""
+    ranks, batch = ranks or Ranks(), batch or runner.default_batch(on_cpu=4, on_gpu=32)
+    places = match_classes(names, runner.card.names)
+    known = np.array([label for label, place in enumerate(places) if place is not None], np.int64)
+    if not len(known):
+        model, data = (", ".join(listed[:6]) + ", ..." * (len(listed) > 6) for listed in (runner.card.names, names))
+        raise UserError(f"the model's classes ({model}) and the data's ({data}) have no name in common")
+    columns = torch.tensor([place for place in places if place is not None], device=runner.hardware.device)
+
+    def load(images: range) -> tuple[range, Inputs]:
+        return images, runner.prepare([read_image(samples.paths[image]) for image in images])
+
+    chunks = [range(start, min(start + batch, len(samples))) for start in range(0, len(samples), batch)]
+    own = chunks[ranks.rank :: ranks.count]
+    loaded = prefetched(load, own, runner.hardware.spare_cores(ranks.local_count))
+    parts = []
+    for images, inputs in tqdm(loaded, "validating", len(own), leave=False, unit="batch", disable=None if ranks.leads else True):
+        corners, probabilities = runner(inputs)
+        probabilities = probabilities.index_select(2, columns).nan_to_num(0.0)
+        if runner.card.one_class_per_query:
+            scores, labels = probabilities.max(2)
+        else:
+            scores, best = probabilities.flatten(1).topk(corners.shape[1])
+            labels, corners = best % len(known), corners.gather(1, (best // len(known))[..., None].expand(-1, -1, 4))
+        pixels = corners.nan_to_num(0.0).cpu().numpy().clip(0, 1) * np.tile(samples.sizes[images.start : images.stop], 2)[:, None]
+        boxes = np.concatenate([pixels[..., :2], pixels[..., 2:] - pixels[..., :2]], 2).reshape(-1, 4).round(_BOX_DIGITS)
+        confidences = scores.cpu().double().numpy().ravel().round(_SCORE_DIGITS)
+        parts.append((np.repeat(images, scores.shape[1]), known[labels.cpu().numpy().ravel()], confidences, boxes))
+    parts = sorted((part for share in ranks.gather(parts) for part in share), key=lambda part: part[0][0])
+    return Detections._make(map(np.concatenate, zip(*parts)))
+
+
+def draw_predictions(path: Path, samples: Samples, found: Detections, names: list[str], confidence: float) -> None:
+    cells = []
+    for image in range(min(len(samples), 9)):
+        own = found.take((found.images == image) & (found.scores >= confidence))
+        own = own.take(np.sort(np.unique(own.boxes, axis=0, return_index=True)[1]))  # each box's best class only
+        corners = np.hstack([own.boxes[:, :2], own.boxes[:, :2] + own.boxes[:, 2:]])
+        cells.append(pictures.Cell(read_image(samples.paths[image]), corners, own.labels, own.scores))
+    pictures.save_sheet(path, cells, names)
+
+
+def validate(runner: Runner, options: ValOptions, held_out_from: str | None = None) -> dict[str, Any]:
+    """`held_out_from` is the digest of the images that the model's training drew a hold-out from, if it did."""
+    dataset, split = _load_split(options, held_out_from)
+    if missing := [name for name, place in zip(dataset.names, match_classes(dataset.names, runner.card.names)) if place is None]:
+        if len(missing) < len(dataset.names):
+            log.warning(f"the model has no class named {', '.join(missing)}; any such boxes count as missed")
+    started = time.perf_counter()
+    found = detect_all(runner, split.samples, dataset.names, options.batch)
+    seconds = time.perf_counter() - started
+    scores = score(split.truth, found, len(dataset.names))
+    summary = {"split": split.name, "images": len(split.samples), **scores.summary(dataset.names)}
+    summary |= {"imgsz": runner.card.imgsz, "ms_per_image": 1000 * seconds / len(split.samples)}
+    if options.plots or options.save_json or options.given & {"project", "name"}:
+        folder = new_folder(options.project, options.name or "val")
+        summary["folder"] = str(folder)
+        (folder / "metrics.json").write_text(json.dumps(summary, indent=2))
+        if options.save_json:
+            write_predictions(folder / "predictions.json", split, found)
+        if options.plots:
+            draw_results(folder, split, found, scores, dataset.names)
+    return summary
+
+
+def draw_results(folder: Path, split: Split, found: Detections, scores: Scores, names: list[str]) -> None:
+    draw_predictions(folder / "val_predictions.jpg", split.samples, found, names, scores.confidence)
+    charts.save_pr_curves(folder / "PR_curve.png", scores.precision_curves[0], scores.box_counts, names)
+    if len(names) <= charts.MOST_CLASSES_IN_MATRIX:
+        charts.save_confusion(folder / "confusion_matrix.png", confusion(split.truth, found, len(names), scores.confidence), names)
+
+
+def _load_split(options: ValOptions, held_out_from: str | None) -> tuple[DataSet, Split]:
+    if not options.data:
+        raise UserError("val needs data=PATH: a data set's folder, data.yaml or COCO JSON")
+    layout = discover(options.data)
+    asked = options.split and (split_named(options.split) or options.split)
+    name = asked or layout.pointed_at or "val"
+    stands_in = name not in layout.sources and name == "val"
+    if stands_in:
+        name = next(other for other in ("all", "train", "test") if other in layout.sources)
+    if name not in layout.sources:
+        raise UserError(f"{options.data} has no {options.split} split; it has {', '.join(layout.sources)}")
+    dataset = load_dataset(options.data, layout, [name])
+    split = dataset.splits[name]
+    approve(dataset, options.skip_bad)
+    if "val" not in layout.sources and asked in (None, "val") and held_out_from == split.samples.digest():
+        log.info("scoring the images that were held out from training")
+        split = hold_out(split)[1]
+    elif stands_in:
+        if asked or name == "train":
+            raise UserError(f"{options.data} has no val split; choose split={' or split='.join(layout.sources)}")
+        log.info(f"{options.data} has no val split: scoring {'all its images' if name == 'all' else 'its test split'}")
+    return replace(dataset, splits={split.name: split}), split
+
+
+def write_predictions(path: Path, split: Split, found: Detections) -> None:
+    """COCO's results format. Formatting the text directly is several times quicker than building a dict for each box."""
+    image_ids, category_ids = ([json.dumps(value) for value in ids] for ids in (split.samples.ids, split.category_ids))
+    box, confidence = f"%.{_BOX_DIGITS}f", f"%.{_SCORE_DIGITS}f"
+    line = f'{{"image_id":%s,"category_id":%s,"bbox":[{box},{box},{box},{box}],"score":{confidence}}}'
+    with atomic_write(path) as file:
+        file.write(b"[")
+        for start in range(0, len(found.images), 50_000):
+            rows = zip(*(part[start : start + 50_000].tolist() for part in found))
+            text = ",\n".join([line % (image_ids[i], category_ids[c], *xywh, s) for i, c, s, xywh in rows])
+            file.write((",\n" * bool(start) + text).encode())
+        file.write(b"]\n")

@@ -1,0 +1,19 @@
+"""A rank other than the first, started by `device=0,1`. Its parent sends the job on standard input."""
+
+import logging
+import pickle
+import sys
+
+from detr_yaml.engine.ranks import joined
+from detr_yaml.engine.train import train_as_rank
+from detr_yaml.errors import UserError
+from detr_yaml.log import log
+
+if __name__ == "__main__":
+    device, rank, count, address, job = pickle.load(sys.stdin.buffer)
+    log.setLevel(logging.ERROR)
+    try:
+        with joined(device, rank, count, count, address) as ranks:
+            train_as_rank(job, device, ranks)
+    except UserError as error:
+        sys.exit(f"rank {rank}: {error}")

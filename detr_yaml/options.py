@@ -1,0 +1,214 @@
+"""Each command's options: the one source of their defaults, their checks, --help and docs/options.md."""
+
+import dataclasses
+import math
+import os
+import types
+import typing
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from detr_yaml import limits
+from detr_yaml.errors import UserError, did_you_mean
+
+_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def option(default: Any, text: str, low: float = -math.inf, high: float = math.inf) -> Any:
+    return field(default=default, metadata={"help": text, "range": (low, high)})
+
+
+@dataclass(frozen=True)
+class Options:
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # those not left to default
+
+    @classmethod
+    def described(cls) -> list[dataclasses.Field[Any]]:
+        """The command's own options first, then those that it shares."""
+        own = [name for base in cls.__mro__ for name in vars(base).get("__annotations__", {})]
+        return sorted((f for f in dataclasses.fields(cls) if f.metadata), key=lambda f: own.index(f.name))
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
+        """From text or Python values. Anything unknown, mistyped or out of range is refused."""
+        known = {described.name: described for described in cls.described()}
+        for name in values:
+            if name not in known:
+                raise UserError(f"unknown option {name!r}{did_you_mean(name, known) or '; --help lists the options'}")
+        return cls(given=frozenset(values), **{name: _checked(known[name], value) for name, value in values.items()})
+
+    def values(self, only_given: bool = False) -> dict[str, Any]:
+        names = [f.name for f in self.described() if f.name in self.given or not only_given]
+        return {name: list(value) if isinstance(value := getattr(self, name), tuple) else value for name in names}
+
+
+def _checked(described: dataclasses.Field[Any], value: Any) -> Any:
+    kinds = typing.get_args(described.type) if _is_union(described.type) else (described.type,)
+    low, high = described.metadata["range"]
+    for kind in sorted(kinds, key=lambda kind: kind is str):  # text accepts anything, so it is tried last
+        try:
+            result = _convert(kind, value)
+        except (ValueError, KeyError, TypeError):
+            continue
+        if type(result) in (int, float) and not (low <= result <= high and math.isfinite(result)):
+            span = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+            raise UserError(f"{described.name} must be {span}, not {value}")
+        return result
+    expected = " or ".join(_expected(kind) for kind in kinds if kind is not types.NoneType)
+    raise UserError(f"{described.name} must be {expected}, not {value!r}")
+
+
+def _is_union(kind: Any) -> bool:
+    return typing.get_origin(kind) in (typing.Union, types.UnionType)
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    origin, choices = typing.get_origin(kind), typing.get_args(kind)
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
+    if kind is Any:
+        return value
+    if kind is types.NoneType:
+        return {"None": None, "null": None}[text]
+    if kind is bool:
+        return _WORDS[text.lower()]
+    if origin is Literal:
+        return {str(choice).lower(): choice for choice in choices}[text.lower()]
+    if origin is tuple:
+        if isinstance(value, dict):
+            return tuple(f"{key}:{item}" for key, item in value.items())
+        items = value if isinstance(value, list | tuple) else text.strip("[]").split(",")
+        return tuple(str(item).strip(" '\"") for item in items if str(item).strip())
+    if kind is str and (not text or isinstance(value, bool)):
+        raise ValueError
+    return os.fspath(value) if kind is str and isinstance(value, os.PathLike) else kind(text)
+
+
+def _expected(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return " or ".join(map(str, typing.get_args(kind)))
+    return {bool: "true or false", int: "a whole number", float: "a number", str: "text"}.get(kind, "a list")
+
+
+@dataclass(frozen=True)
+class ImportOptions(Options):
+    imports: tuple[str, ...] = option((), "Python files whose modules the rows may use")
+
+
+@dataclass(frozen=True)
+class ModelOptions(ImportOptions):
+    pretrained: bool | str = option(True, "weights: a file, a folder or a hub name; true for the model's own, false for none")
+    backbone_only: bool = option(False, "load only the backbone's rows from the weights")
+    imgsz: int | None = option(None, "image size (default: the model's, else 640)", 1, limits.IMAGE_SIZE)
+    scale: str | None = option(None, "which of the model file's `scales` to build")
+    swap: tuple[str, ...] = option((), "modules to exchange, such as RepC3:C2f")
+
+
+@dataclass(frozen=True)
+class DeviceOptions(ModelOptions):
+    device: str | None = option(None, "cpu, mps, a GPU's number, or several such as 0,1 (default: CUDA, else MPS, else CPU)")
+    amp: bool = option(True, "mixed precision where the hardware gains from it; false is fp32")
+    kernels: bool = option(False, "on CUDA, match and sample with Triton kernels")
+    cuda_graph: bool = option(False, "on CUDA, replay the work as a captured graph")
+
+
+@dataclass(frozen=True)
+class DataOptions(Options):
+    data: str | None = option(None, "a data set's folder, data.yaml or COCO JSON")
+    skip_bad: bool = option(False, "go on without images that are missing or cannot be read")
+
+
+@dataclass(frozen=True)
+class OutputOptions(Options):
+    project: str = option("runs", "the folder that holds runs")
+    name: str | None = option(None, "this run's folder (default: the command's name); a number is added if it exists")
+
+
+@dataclass(frozen=True)
+class InfoOptions(ModelOptions):
+    json: bool = option(False, "print one JSON document")
+    yaml: bool = option(False, "print the flat model file, with `extends`, edits and variables resolved")
+
+
+@dataclass(frozen=True)
+class CheckOptions(OutputOptions):
+    data: str | None = option(None, "a data set's folder, data.yaml or COCO JSON")
+    queries: int = option(300, "the query count to compare crowded images with", 1)
+    json: bool = option(False, "print one JSON document")
+
+
+@dataclass(frozen=True)
+class TrainOptions(DataOptions, OutputOptions, DeviceOptions):
+    cfg: str | None = option(None, "a recipe: a YAML file of these options, or a bundled one such as recipes/rtdetr.yaml")
+    epochs: int | None = option(None, "passes over the data (default: 72, or as many as `time` allows)", 1)
+    time: float | None = option(None, "hours for the whole run; the schedule is fitted to them", 1e-6)
+    batch: int | None = option(None, "images in a batch, over all devices; -1 for the most that fit (default: 16, or 4 on a CPU)", -1, 65536)
+    accumulate: int = option(1, "batches in each optimiser step", 1, 4096)
+    resume: bool = option(False, "continue the run whose last.pt is given as the model")
+    seed: int = option(0, "seeds the start values, the data order and the augmentation", 0, 2**32)
+    deterministic: bool = option(False, "the same weights for the same seed on a GPU too, at some cost in speed")
+    fraction: float = option(1.0, "the share of the training images to use", 1e-9, 1)
+    freeze: int | tuple[str, ...] = option(0, "rows to leave untrained: the first N, a list such as [0,1,p3], or backbone", 0)
+    freeze_norm: bool = option(False, "leave the backbone's batch norms untrained")
+    patience: int = option(0, "stop after this many epochs with no better AP; 0 never stops", 0)
+    val_period: int | None = option(None, "validate every N epochs (default: 1 or, with `time`, as often as costs a twentieth of it)", 1)
+    save_period: int = option(0, "also keep a checkpoint every N epochs", -1)
+    plots: bool = option(True, "draw curves, a training batch and predictions")
+
+    optimizer: Literal["muon", "adamw"] = option("muon", "muon: Muon on hidden matrices and AdamW on the rest")
+    lr0: float = option(1e-3, "the peak learning rate", 0, 10)
+    lrf: float = option(0.0, "the final rate, as a share of lr0", 0, 1)
+    backbone_lr: float = option(1.0, "the backbone's rate, as a share of lr0", 0, 100)
+    warmup: float = option(0.05, "the share of the run over which the rate rises; at most 2,000 steps", 0, 1)
+    decay: float = option(0.5, "the closing share of the run over which the rate falls linearly", 0, 1)
+    weight_decay: float = option(1e-4, "on matrices; never on norms and biases", 0, 10)
+    clip: float = option(0.1, "the largest gradient norm", 1e-9)
+    ema: float = option(0.9999, "the highest decay of the averaged weights, which are the ones validated and saved", 0, 1)
+    ema_ramp: int | None = option(None, "ramp that decay by 1 - exp(-step / N) (default: average the last tenth of the steps so far)", 1)
+    class_loss: Literal["varifocal", "mal"] | None = option(None, "RT-DETR's class loss (default: varifocal)")
+
+    fliplr: float = option(0.5, "the chance of a left-right flip", 0, 1)
+    flipud: float = option(0.0, "the chance of an up-down flip", 0, 1)
+    zoom: float = option(0.25, "zoom in or out by up to this share", 0, 0.9)
+    translate: float = option(0.1, "shift by up to this share of the image", 0, 0.9)
+    photometric: float = option(0.5, "the chance of each change: brightness, contrast, saturation, hue", 0, 1)
+    channel_shuffle: float = option(0.0, "the chance of permuting the colour channels", 0, 1)
+    zoom_out: float = option(0.0, "the chance of placing the image on a canvas up to 4 times as wide", 0, 1)
+    iou_crop: float = option(0.0, "the chance of an SSD-style crop", 0, 1)
+    mosaic: float = option(0.0, "the chance of tiling four images, in the first half of the run", 0, 1)
+    multi_scale: bool = option(False, "resize each batch to between 0.75 and 1.25 of imgsz")
+
+    workers: int | None = option(None, "loader threads for each device (default: the spare cores; none on a CPU)", 0, 256)
+    cache: bool | None = option(None, "keep decoded images in memory (default: if they fit in a quarter of it)")
+    compile: bool | None = option(None, "use torch.compile (default: on CUDA, for a run of a million images or an hour)")
+
+
+@dataclass(frozen=True)
+class InferenceOptions(OutputOptions, DeviceOptions):
+    layers: int | None = option(None, "stop the decoder after this many layers", 1)
+    queries: int | None = option(None, "keep only this many queries", 1)
+
+
+@dataclass(frozen=True)
+class ValOptions(DataOptions, InferenceOptions):
+    split: str | None = option(None, "train, val or test (default: val)")
+    batch: int | None = option(None, "images in a batch (default: 32, or 4 on a CPU)", 1, 65536)
+    plots: bool = option(True, "draw PR curves, a confusion matrix and predictions")
+    save_json: bool = option(True, "write predictions.json in the data set's own ids")
+    json: bool = option(False, "print one JSON document")
+
+
+@dataclass(frozen=True)
+class PredictOptions(InferenceOptions):
+    source: Any = option(None, "an image, a video, a folder, a glob or a camera's number")
+    conf: float = option(0.25, "the lowest confidence to keep", 0, 1)
+    classes: tuple[str, ...] = option((), "keep only these classes, by name or number")
+    max_det: int = option(300, "the most boxes to keep in an image", 1)
+    batch: int | None = option(None, "images in a batch (default: 16, or 1 on a CPU)", 1, 65536)
+    tile: int | None = option(None, "also predict on overlapping tiles of this many pixels, and merge", 32)
+    overlap: float = option(0.2, "the share by which tiles overlap", 0, 0.9)
+    vid_stride: int = option(1, "take every Nth frame of a video", 1)
+    save: bool | None = option(None, "save drawn images and videos (default: true for the command, false in Python)")
+    save_txt: bool = option(False, "save YOLO labels")
+    save_conf: bool = option(False, "end each YOLO label with its confidence")
+    save_json: bool = option(False, "save predictions.json, a COCO file")
+    save_crop: bool = option(False, "save each box's pixels, by class")
