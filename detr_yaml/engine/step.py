@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.loader import Batch
@@ -38,6 +38,12 @@ def freeze(graph: Graph, options: TrainOptions) -> None:
         raise UserError(f"freeze={options.freeze} leaves nothing to train")
 
 
+def _ask_for_dense_gradient(norm: nn.Module, inputs: object, output: Tensor) -> None:
+    """A slice of a concatenation's gradient would send batch norm down a CPU path that is over ten times slower."""
+    if output.requires_grad and output.dim() == 4 and output.is_contiguous(memory_format=torch.channels_last):
+        output.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
+
+
 class Step:
     """Call `accumulate` for each batch, then `update`. A step that is not finite changes nothing but the counts."""
 
@@ -50,6 +56,9 @@ class Step:
         hardware.prepare(graph)
         freeze(graph, options)
         self._averaged = copy.deepcopy(graph).eval()
+        if hardware.is_cpu and not options.compile:
+            for norm in batch_norms(graph).values():
+                norm.register_forward_hook(_ask_for_dense_gradient)
         self.flat, self.average = FlatModel(graph), FlatModel(self._averaged)
         matrix_dtype = torch.bfloat16 if hardware.dtype == torch.bfloat16 else torch.float32
         self.optimizer = Optimizer(self.flat, options, matrix_dtype)

@@ -6,7 +6,6 @@ Each (query, head) is one row, with an entry for each corner of each point. Noth
 
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -46,10 +45,10 @@ class _Sample(torch.autograd.Function):
         shares = (y_shares * weights)[:, None] * x_shares
         index, shares = (part.view(4, -1, points).transpose(0, 1).reshape(-1, 4 * points) for part in (index, shares))
 
-        table = values.reshape(-1, depth).float()
+        table = values.reshape(-1, depth)
         ctx.save_for_backward(table, index, shares, weights, x_shares, y_shares, x_inside, y_inside, width, height)
-        ctx.shape, ctx.dtype = values.shape, values.dtype
-        return F.embedding_bag(index, table, mode="sum", per_sample_weights=shares).view(batch, queries, -1)
+        ctx.shape = values.shape
+        return F.embedding_bag(index, table, mode="sum", per_sample_weights=shares.to(table.dtype)).view(batch, queries, -1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
@@ -57,15 +56,16 @@ class _Sample(torch.autograd.Function):
 
         table, index, shares, weights, x_shares, y_shares, x_inside, y_inside, width, height = ctx.saved_tensors
         bags, entries = index.shape
-        gradient = gradient.reshape(bags, -1).float().contiguous()
+        gradient = gradient.reshape(bags, -1).contiguous()
         index, starts = index.flatten(), torch.arange(0, (bags + 1) * entries, entries, dtype=torch.int32)
 
-        # scipy scatters column by column; torch would sort the indices first.
-        transposed = csc_array((shares.flatten().numpy(), index.numpy(), starts.numpy()), shape=(len(table), bags))
-        to_values = torch.from_numpy(np.asarray(transposed @ gradient.numpy())).to(ctx.dtype).view(ctx.shape)
+        # The values' gradient is the transposed matrix times this one. scipy transposes by counting; torch would sort.
+        transposed = csc_array((shares.flatten().numpy(), index.numpy(), starts.numpy()), shape=(len(table), bags)).tocsr()
+        readers, firsts, amounts = map(torch.from_numpy, (transposed.indices, transposed.indptr[:-1], transposed.data))
+        to_values = F.embedding_bag(readers, gradient, firsts, mode="sum", per_sample_weights=amounts.to(gradient.dtype))
 
         bag = torch.arange(bags, dtype=torch.int32)[:, None].expand(-1, entries).flatten()
-        dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(gradient, table, index, starts[:-1], bag, 0)
+        dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(gradient.float(), table.float(), index, starts[:-1], bag, 0)
         dots = dots.view(bags, 4, -1).transpose(0, 1).reshape(2, 2, *weights.shape)  # (y, x, B, Q, heads P)
         by_row = torch.addcmul(dots[:, 0] * x_shares[0], dots[:, 1], x_shares[1])
         by_column = torch.addcmul(dots[0] * y_shares[0], dots[1], y_shares[1])
@@ -73,4 +73,4 @@ class _Sample(torch.autograd.Function):
         to_x = by_column.mul_(x_inside).diff(dim=0)[0].mul_(weights).mul_(width)
         to_y = by_row.mul_(y_inside).diff(dim=0)[0].mul_(weights).mul_(height)
         shape = (*weights.shape[:2], ctx.shape[2], -1)
-        return to_values, torch.stack([to_x.view(shape), to_y.view(shape)], -1), to_weights.view(shape), None
+        return to_values.view(ctx.shape), torch.stack([to_x.view(shape), to_y.view(shape)], -1), to_weights.view(shape), None

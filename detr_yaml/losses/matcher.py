@@ -31,10 +31,11 @@ def assign(cost: Tensor, mask: Tensor, *, triton: bool = False) -> Tensor:
         from detr_yaml.kernels.assignment import solve
 
         return solve(cost, mask.sum(1))
-    return _solve_on_host(cost, mask)
+    # Asked for only while compiling: the mere mention imports the compiler, which doubles the start-up time.
+    solver = torch.compiler.disable(_solve_on_host) if torch.compiler.is_compiling() else _solve_on_host
+    return solver(cost, mask)
 
 
-@torch.compiler.disable
 def _solve_on_host(cost: Tensor, mask: Tensor) -> Tensor:
     from scipy.optimize import linear_sum_assignment
 

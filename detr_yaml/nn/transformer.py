@@ -55,8 +55,18 @@ class Attention(nn.Module):
             F.linear(tokens, weight, bias).unflatten(2, (self.heads, -1)).transpose(1, 2)
             for tokens, weight, bias in zip((query, key, value), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3))
         )
-        attended = F.scaled_dot_product_attention(q, k, v, visible, self.dropout if self.training else 0.0)
+        attended = _attend(q, k, v, visible, self.dropout if self.training else 0.0)
         return self.out_proj(attended.transpose(1, 2).flatten(2))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout: float) -> Tensor:
+    if not (q.is_cpu and q.dtype == torch.bfloat16 and q.shape[2] * k.shape[2] <= 2**20):
+        return F.scaled_dot_product_attention(q, k, v, visible, dropout)
+    # torch's fused CPU kernel gains nothing from bf16; on short sequences two plain products take under half its time.
+    scores = (q * q.shape[3] ** -0.5) @ k.mT
+    if visible is not None:
+        scores += torch.where(visible, 0.0, -torch.inf).to(scores.dtype)
+    return F.dropout(scores.softmax(3), dropout, training=dropout > 0) @ v
 
 
 def to_tokens(x: Tensor) -> Tensor:
