@@ -120,9 +120,20 @@ def _split_arguments(words: list[str], kind: type[options.Options]) -> tuple[lis
             operands.append(word)
             continue
         if not equals:
-            follows = bool(queue) and not queue[-1].startswith("--") and not (queue[-1].partition("=")[0].isidentifier() and "=" in queue[-1])
-            value = queue.pop() if follows and (key not in switches or queue[-1].lower() in ("true", "false")) else "true"
-            if value == "true" and not follows and key not in switches and key in {f.name for f in kind.described()} - {"pretrained"}:
+            follows = (
+                bool(queue)
+                and not queue[-1].startswith("--")
+                and not (queue[-1].partition("=")[0].isidentifier() and "=" in queue[-1])
+            )
+            value = (
+                queue.pop() if follows and (key not in switches or queue[-1].lower() in ("true", "false")) else "true"
+            )
+            if (
+                value == "true"
+                and not follows
+                and key not in switches
+                and key in {f.name for f in kind.described()} - {"pretrained"}
+            ):
                 raise UserError(f"--{key} needs a value")
         if key == "model":
             operands.append(value)
@@ -137,7 +148,12 @@ def default_text(value: Any) -> str:
 
 def _help(name: str | None) -> str:
     if name is None:
-        lines = ["usage: detr-yaml COMMAND [MODEL] [key=value ...]", "", "Detection transformers described as YAML rows.", ""]
+        lines = [
+            "usage: detr-yaml COMMAND [MODEL] [key=value ...]",
+            "",
+            "Detection transformers described as YAML rows.",
+            "",
+        ]
         lines += [f"  {name:<10} {command.summary}" for name, command in COMMANDS.items()]
         lines += ["", "MODEL is a model file, a bundled one's name (cfg/rtdetr-r18.yaml) or a checkpoint."]
         return "\n".join([*lines, "`detr-yaml COMMAND --help` lists a command's options."])

@@ -96,7 +96,9 @@ class ImportOptions(Options):
 
 @dataclass(frozen=True)
 class ModelOptions(ImportOptions):
-    pretrained: bool | str = option(True, "weights: a file, a folder or a hub name; true for the model's own, false for none")
+    pretrained: bool | str = option(
+        True, "weights: a file, a folder or a hub name; true for the model's own, false for none"
+    )
     backbone_only: bool = option(False, "load only the backbone's rows from the weights")
     imgsz: int | None = option(None, "image size (default: the model's, else 640)", 1, limits.IMAGE_SIZE)
     scale: str | None = option(None, "which of the model file's `scales` to build")
@@ -105,7 +107,9 @@ class ModelOptions(ImportOptions):
 
 @dataclass(frozen=True)
 class DeviceOptions(ModelOptions):
-    device: str | None = option(None, "cpu, mps, a GPU's number, or several such as 0,1 (default: CUDA, else MPS, else CPU)")
+    device: str | None = option(
+        None, "cpu, mps, a GPU's number, or several such as 0,1 (default: CUDA, else MPS, else CPU)"
+    )
     amp: bool = option(True, "mixed precision where the hardware gains from it; false is fp32")
     kernels: bool = option(False, "on CUDA, match and sample with Triton kernels")
     cuda_graph: bool = option(False, "on CUDA, replay the work as a captured graph")
@@ -138,19 +142,27 @@ class CheckOptions(OutputOptions):
 
 @dataclass(frozen=True)
 class TrainOptions(DataOptions, OutputOptions, DeviceOptions):
-    cfg: str | None = option(None, "a recipe: a YAML file of these options, or a bundled one such as recipes/rtdetr.yaml")
+    cfg: str | None = option(
+        None, "a recipe: a YAML file of these options, or a bundled one such as recipes/rtdetr.yaml"
+    )
     epochs: int | None = option(None, "passes over the data (default: 72, or as many as `time` allows)", 1)
     time: float | None = option(None, "hours for the whole run; the schedule is fitted to them", 1e-6)
-    batch: int | None = option(None, "images in a batch, over all devices; -1 for the most that fit (default: 16, or 4 on a CPU)", -1, 65536)
+    batch: int | None = option(
+        None, "images in a batch, over all devices; -1 for the most that fit (default: 16, or 4 on a CPU)", -1, 65536
+    )
     accumulate: int = option(1, "batches in each optimiser step", 1, 4096)
     resume: bool = option(False, "continue the run whose last.pt is given as the model")
     seed: int = option(0, "seeds the start values, the data order and the augmentation", 0, 2**32)
     deterministic: bool = option(False, "the same weights for the same seed on a GPU too, at some cost in speed")
     fraction: float = option(1.0, "the share of the training images to use", 1e-9, 1)
-    freeze: int | tuple[str, ...] = option(0, "rows to leave untrained: the first N, a list such as [0,1,p3], or backbone", 0)
+    freeze: int | tuple[str, ...] = option(
+        0, "rows to leave untrained: the first N, a list such as [0,1,p3], or backbone", 0
+    )
     freeze_norm: bool = option(False, "leave the backbone's batch norms untrained")
     patience: int = option(0, "stop after this many epochs with no better AP; 0 never stops", 0)
-    val_period: int | None = option(None, "validate every N epochs (default: 1 or, with `time`, as often as costs a twentieth of it)", 1)
+    val_period: int | None = option(
+        None, "validate every N epochs (default: 1 or, with `time`, as often as costs a twentieth of it)", 1
+    )
     save_period: int = option(0, "also keep a checkpoint every N epochs", -1)
     plots: bool = option(True, "draw curves, a training batch and predictions")
 
@@ -162,8 +174,12 @@ class TrainOptions(DataOptions, OutputOptions, DeviceOptions):
     decay: float = option(0.5, "the closing share of the run over which the rate falls linearly", 0, 1)
     weight_decay: float = option(1e-4, "on matrices; never on norms and biases", 0, 10)
     clip: float = option(0.1, "the largest gradient norm", 1e-9)
-    ema: float = option(0.9999, "the highest decay of the averaged weights, which are the ones validated and saved", 0, 1)
-    ema_ramp: int | None = option(None, "ramp that decay by 1 - exp(-step / N) (default: average the last tenth of the steps so far)", 1)
+    ema: float = option(
+        0.9999, "the highest decay of the averaged weights, which are the ones validated and saved", 0, 1
+    )
+    ema_ramp: int | None = option(
+        None, "ramp that decay by 1 - exp(-step / N) (default: average the last tenth of the steps so far)", 1
+    )
     class_loss: Literal["varifocal", "mal"] | None = option(None, "RT-DETR's class loss (default: varifocal)")
 
     fliplr: float = option(0.5, "the chance of a left-right flip", 0, 1)
@@ -177,9 +193,13 @@ class TrainOptions(DataOptions, OutputOptions, DeviceOptions):
     mosaic: float = option(0.0, "the chance of tiling four images, in the first half of the run", 0, 1)
     multi_scale: bool = option(False, "resize each batch to between 0.75 and 1.25 of imgsz")
 
-    workers: int | None = option(None, "loader threads for each device (default: the spare cores; none on a CPU)", 0, 256)
+    workers: int | None = option(
+        None, "loader threads for each device (default: the spare cores; none on a CPU)", 0, 256
+    )
     cache: bool | None = option(None, "keep decoded images in memory (default: if they fit in a quarter of it)")
-    compile: bool | None = option(None, "use torch.compile (default: on CUDA, for a run of a million images or an hour)")
+    compile: bool | None = option(
+        None, "use torch.compile (default: on CUDA, for a run of a million images or an hour)"
+    )
 
 
 @dataclass(frozen=True)

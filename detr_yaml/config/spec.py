@@ -149,7 +149,9 @@ def _flatten(
         rows = edits.swap(rows, swap, Location(documents[-1].location.file, 1))
 
     multipliers = Scale(
-        settings.pop("depth_multiple", 1), settings.pop("width_multiple", 1), settings.pop("max_channels", Scale.max_channels)
+        settings.pop("depth_multiple", 1),
+        settings.pop("width_multiple", 1),
+        settings.pop("max_channels", Scale.max_channels),
     )
     notes = []
     if values.get("scales"):

@@ -29,7 +29,9 @@ def read_source(source: Source) -> tuple[Annotations, np.ndarray]:
 
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
         if stored["key"].tobytes() == key.digest():
-            annotations = Annotations(sizes=stored["sizes"], boxes=stored["boxes"], **json.loads(stored["text"].tobytes()))
+            annotations = Annotations(
+                sizes=stored["sizes"], boxes=stored["boxes"], **json.loads(stored["text"].tobytes())
+            )
             if stored["images"].tobytes() == _state_of(annotations.paths):
                 return annotations, stored["facts"]
 
@@ -46,7 +48,9 @@ def read_source(source: Source) -> tuple[Annotations, np.ndarray]:
         with contextlib.suppress(OSError):  # a read-only home costs only time
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as file:
-                np.savez(file, allow_pickle=False, sizes=annotations.sizes, boxes=annotations.boxes, facts=facts, **arrays)
+                np.savez(
+                    file, allow_pickle=False, sizes=annotations.sizes, boxes=annotations.boxes, facts=facts, **arrays
+                )
     return annotations, facts
 
 

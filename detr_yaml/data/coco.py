@@ -55,7 +55,14 @@ class CocoSource:
             if "image_id" not in entry or "category_id" not in entry:
                 return entry
             box = entry.get("bbox") or _outline_box(entry.get("segmentation"))
-            return entry.get("id"), entry["image_id"], entry["category_id"], box, entry.get("iscrowd"), entry.get("area")
+            return (
+                entry.get("id"),
+                entry["image_id"],
+                entry["category_id"],
+                box,
+                entry.get("iscrowd"),
+                entry.get("area"),
+            )
 
         try:
             document = json.loads(self.file.read_bytes(), object_hook=slim)
@@ -74,7 +81,9 @@ class CocoSource:
         result = Annotations(scored_as_written=True)
         tag = self.file.stem.rpartition("_")[2]  # val2017 in instances_val2017.json
         root, split = self.root, split_named(self.file.stem) or split_named(self.file.parent.name)
-        finder = ImageFinder(root, [root / tag, root / "images" / tag, self.file.parent, self.file.parent / "images", root], split)
+        finder = ImageFinder(
+            root, [root / tag, root / "images" / tag, self.file.parent, self.file.parent / "images", root], split
+        )
         for place, image in enumerate(document["images"]):
             try:
                 result.paths.append(finder.find(str(image["file_name"])))
@@ -99,12 +108,27 @@ class CocoSource:
                 if not math.isfinite(x + y + width + height):
                     raise ValueError
             except (TypeError, ValueError):
-                raise UserError(f"{self.file}: annotation {name}: bbox must be [x, y, width, height], not {box}") from None
+                raise UserError(
+                    f"{self.file}: annotation {name}: bbox must be [x, y, width, height], not {box}"
+                ) from None
             if _key(image) not in images or _key(category) not in labels:
                 kind, missing = ("image", image) if _key(image) not in images else ("category", category)
-                raise UserError(f"{self.file}: annotation {name} names {kind} {missing!r}, which the file does not list")
+                raise UserError(
+                    f"{self.file}: annotation {name} names {kind} {missing!r}, which the file does not list"
+                )
             crowded = str(crowd).lower() in ("1", "1.0", "true")
-            values.extend((images[_key(image)], labels[_key(category)], x, y, x + width, y + height, crowded, float(area or "nan")))
+            values.extend(
+                (
+                    images[_key(image)],
+                    labels[_key(category)],
+                    x,
+                    y,
+                    x + width,
+                    y + height,
+                    crowded,
+                    float(area or "nan"),
+                )
+            )
         result.boxes = np.frombuffer(values)
         return result
 

@@ -30,7 +30,9 @@ def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) ->
     notes = layout.notes + [note for annotations, _ in read.values() for note in annotations.notes]
     for annotations, _ in read.values():
         listed = Counter(name for _, name in annotations.categories)
-        notes += [f"{count} classes are named {name!r}; they count as one" for name, count in listed.items() if count > 1]
+        notes += [
+            f"{count} classes are named {name!r}; they count as one" for name, count in listed.items() if count > 1
+        ]
     built = {name: _split(name, *found, names) for name, found in read.items()}
     return DataSet(origin, next(iter(layout.sources.values())).format, names, built, list(dict.fromkeys(notes)))
 
@@ -61,15 +63,23 @@ def faults(dataset: DataSet, skip_bad: bool = False) -> list[str]:
     for split in dataset.splits.values():
         if not len(split.samples) and (skip_bad or not split.problems):
             found.append(f"the {split.name} split of {dataset.origin} has no images")
-        elif len(split.samples) and not split.samples.counts().any() and (split.name != "test" or len(dataset.splits) == 1):
-            found.append(f"the {split.name} split of {dataset.origin} has {len(split.samples)} images but no labels at all")
+        elif (
+            len(split.samples)
+            and not split.samples.counts().any()
+            and (split.name != "test" or len(dataset.splits) == 1)
+        ):
+            found.append(
+                f"the {split.name} split of {dataset.origin} has {len(split.samples)} images but no labels at all"
+            )
     return found
 
 
 def shared_images(first: Split, second: Split) -> list[tuple[str, str]]:
     """Pairs of identical files, one from each split."""
     known = dict(zip(first.fingerprints.tolist(), first.samples.paths))
-    pairs = [(known[mark], path) for mark, path in zip(second.fingerprints.tolist(), second.samples.paths) if mark in known]
+    pairs = [
+        (known[mark], path) for mark, path in zip(second.fingerprints.tolist(), second.samples.paths) if mark in known
+    ]
     return [(one, other) for one, other in pairs if one == other or filecmp.cmp(one, other, shallow=False)]
 
 

@@ -24,7 +24,10 @@ def read_description(file: Path, notes: list[str]) -> dict[str, CocoSource | Yol
         if split in sources:
             raise location.error(f"`{key}` gives the {split} split a second time")
         try:
-            places = [_locate(file, document, entry, location, notes) for entry in (value if isinstance(value, list) else [value])]
+            places = [
+                _locate(file, document, entry, location, notes)
+                for entry in (value if isinstance(value, list) else [value])
+            ]
         except FileNotFoundError as error:
             if split != "test":  # exports often list a test split that they do not hold
                 raise location.error(f"cannot find the {split} split; tried:", *error.args) from None
@@ -71,7 +74,11 @@ def _names(document: Mapping) -> dict[int, str] | None:
     location = document.locations["names"]
     pairs = written.items() if isinstance(written, dict) else ((str(i), name) for i, name in enumerate(written))
     names = {int(key) if key.strip().isdecimal() else -1: name for key, name in pairs}
-    if isinstance(written, str) or -1 in names or not all(isinstance(name, str) and name.strip() for name in names.values()):
+    if (
+        isinstance(written, str)
+        or -1 in names
+        or not all(isinstance(name, str) and name.strip() for name in names.values())
+    ):
         raise location.error("`names` is a list of class names, or a mapping from class numbers to names")
     if count not in _ABSENT and int(count) != len(names):
         raise location.error(f"`nc` is {count}, but `names` has {len(names)} classes")

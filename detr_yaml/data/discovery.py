@@ -36,19 +36,23 @@ def discover(data: str | Path) -> Layout:
     if path.suffix.lower() != ".json":
         raise UserError(f"data must be a folder, a data.yaml or a COCO JSON, not {data}")
 
-    nested = path.parent.name.lower() == "annotations" or split_named(path.parent.name) and not split_named(path.stem)
+    nested = path.parent.name.lower() == "annotations" or (split_named(path.parent.name) and not split_named(path.stem))
     root = path.parents[1] if nested else path.parent
     split = _coco_split(path, root)
     # Its relatives have the same name but for the split.
     relatives = [file for file in _coco_files(root) if _coco_split(file, root) not in (split, UNSPLIT)]
-    relatives = [file for file in relatives if split != UNSPLIT and (file.parent == path.parent or file.name == path.name)]
+    relatives = [
+        file for file in relatives if split != UNSPLIT and (file.parent == path.parent or file.name == path.name)
+    ]
     splits = [_coco_split(file, root) for file in relatives]
     others = {name: CocoSource(file, root) for name, file in zip(splits, relatives) if splits.count(name) == 1}
     return Layout({**others, split: CocoSource(path, root)}, notes, split)
 
 
 def _in_folder(root: Path, notes: list[str]) -> dict[str, Source]:
-    descriptions = [f for f in sorted(root.glob("*.y*ml")) if f.stem in ("data", "dataset") or b"names" in f.read_bytes()]
+    descriptions = [
+        f for f in sorted(root.glob("*.y*ml")) if f.stem in ("data", "dataset") or b"names" in f.read_bytes()
+    ]
     if len(descriptions) > 1 and root / "data.yaml" not in descriptions:
         raise UserError(f"{root} holds several descriptions; name one as data=:{listing(descriptions)}")
     if descriptions:
@@ -69,20 +73,29 @@ def _in_folder(root: Path, notes: list[str]) -> dict[str, Source]:
     folders = dict(walk(root, (*IMAGE_SUFFIXES, ".xml", ".txt", ".names", ".labels")))
 
     def having(*suffixes: str) -> list[str]:
-        return [f"{folder}{os.sep}{n}" for folder, names in folders.items() for n in names if n.lower().endswith(suffixes)]
+        return [
+            f"{folder}{os.sep}{n}" for folder, names in folders.items() for n in names if n.lower().endswith(suffixes)
+        ]
 
     images = having(*IMAGE_SUFFIXES)
     if images and (annotations := having(".xml")):
         return _voc(root, annotations, images)
     if images and having(".txt"):
-        return _yolo(root, images, [Path(folder, n) for n in NAME_FILES for folder in folders if Path(folder, n).is_file()])
+        return _yolo(
+            root, images, [Path(folder, n) for n in NAME_FILES for folder in folders if Path(folder, n).is_file()]
+        )
     what = "images but no labels" if images else "no images"
     raise UserError(f"{root} holds {what}: expected a data.yaml, COCO JSON, Pascal VOC XML or YOLO text files")
 
 
 def _coco_files(root: Path) -> list[Path]:
-    folders = [root, *(f for f in sorted(root.iterdir()) if f.is_dir() and (f.name.lower() == "annotations" or split_named(f.name)))]
-    files = [folder / name for folder in folders for name in sorted(os.listdir(folder)) if name.lower().endswith(".json")]  # noqa: PTH208
+    folders = [
+        root,
+        *(f for f in sorted(root.iterdir()) if f.is_dir() and (f.name.lower() == "annotations" or split_named(f.name))),
+    ]
+    files = [
+        folder / name for folder in folders for name in sorted(os.listdir(folder)) if name.lower().endswith(".json")
+    ]
     files = [file for file in files if file.name.startswith("instances_")] or files
     return [file for file in files if not file.name.startswith(".") and looks_like_coco(file)]
 
@@ -116,7 +129,9 @@ def _voc(root: Path, annotations: list[str], images: list[str]) -> dict[str, Sou
 
     entries: dict[str, list[tuple[str | None, str]]] = {}
     if lists := _split_lists(root / "ImageSets" / "Main") or _split_lists(root / "ImageSets"):
-        known = {stem_of(file): file for file in annotations} | {name_of(file).partition("/")[2]: file for file in annotations}
+        known = {stem_of(file): file for file in annotations} | {
+            name_of(file).partition("/")[2]: file for file in annotations
+        }
         for split, file in lists.items():
             listed = [line.strip().replace("\\", "/") for line in read_lines(file) if line.strip()]
             listed = [name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name for name in listed]
@@ -126,7 +141,9 @@ def _voc(root: Path, annotations: list[str], images: list[str]) -> dict[str, Sou
         for split, files in _by_split(annotations, root).items():
             labelled = set(map(stem_of, files))
             entries[split] = [(file, name_of(file)) for file in files]
-            entries[split] += [(None, name_of(image)) for image in pictures.get(split, []) if stem_of(image) not in labelled]
+            entries[split] += [
+                (None, name_of(image)) for image in pictures.get(split, []) if stem_of(image) not in labelled
+            ]
     return {split: VocSource(listed, root, split) for split, listed in entries.items() if listed}
 
 

@@ -27,7 +27,10 @@ def choose_window(
     left, top, right, bottom = window.tolist()
     zoom, across, down = random.uniform(-1, 1, 3).tolist()
     width, height = (side / (1 + options.zoom * zoom) for side in (right - left, bottom - top))
-    x, y = (left + right) / 2 + across * options.translate * width, (top + bottom) / 2 + down * options.translate * height
+    x, y = (
+        (left + right) / 2 + across * options.translate * width,
+        (top + bottom) / 2 + down * options.translate * height,
+    )
     return (x - width / 2, y - height / 2, x + width / 2, y + height / 2), kept
 
 
@@ -49,7 +52,9 @@ def _iou_crop(
     return window, None
 
 
-def mosaic_tiles(width: int, height: int, zoom: float, random: np.random.Generator) -> list[tuple[int, int, int, int, Window]]:
+def mosaic_tiles(
+    width: int, height: int, zoom: float, random: np.random.Generator
+) -> list[tuple[int, int, int, int, Window]]:
     """Four rectangles of a canvas that meet at a random point, each with a window that touches it by a corner."""
     x, y = (round(side * share) for side, share in zip((width, height), random.uniform(0.25, 0.75, 2).tolist()))
     tiles = []
@@ -70,7 +75,9 @@ def draw_window(
     for low, high, source, target in zip(window[:2], window[2:], image.shape[1::-1], canvas.shape[1::-1]):
         # Whole pixels on both sides, with the boxes mapped by the same rounded figures.
         first, last = max(round(low * source), 0), min(round(high * source), source)
-        start, stop = (min(max(round((edge / source - low) / (high - low) * target), 0), target) for edge in (first, last))
+        start, stop = (
+            min(max(round((edge / source - low) / (high - low) * target), 0), target) for edge in (first, last)
+        )
         if last <= first or stop <= start:
             return boxes, np.zeros(len(boxes), bool)
         scale = (stop - start) / (last - first)

@@ -20,11 +20,11 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".ti
 LONGEST_SIDE = 1333 / 800  # DETR's bound on the longer side, relative to the shorter
 
 
-def read_image(path: str | Path) -> np.ndarray:
-    """(H, W, 3) uint8 RGB, turned upright as its EXIF says."""
+def read_image(path: str | Path, bgr: bool = False) -> np.ndarray:
+    """(H, W, 3) uint8, RGB by default, turned upright as its EXIF says."""
     try:
         encoded = np.fromfile(path, np.uint8)  # cv2.imread cannot open every path on Windows
-        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB) if len(encoded) else None
+        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR_BGR if bgr else cv2.IMREAD_COLOR_RGB) if len(encoded) else None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
     except cv2.error as error:

@@ -39,7 +39,10 @@ def inspect_images(paths: list[str], problems: dict[int, str]) -> np.ndarray:
                 problems[place] = f"{paths[place]}: {reason}"
 
     # Threads hide a slow disk, but on a fast one they only contend for the interpreter.
-    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(max((os.cpu_count() or 1) // 4, 1 + decode)) as pool:
+    with (
+        warnings.catch_warnings(action="ignore"),
+        ThreadPoolExecutor(max((os.cpu_count() or 1) // 4, 1 + decode)) as pool,
+    ):
         list(pool.map(inspect_many, (places[start : start + 64] for start in range(0, len(places), 64))))
     return facts
 

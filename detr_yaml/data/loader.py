@@ -89,7 +89,12 @@ class Loader:
         pinned: bool = False,
     ) -> None:
         samples = samples.keep_boxes(~samples.crowd)
-        self.paths, self.sizes, self.labels, self.starts = samples.paths, samples.sizes, samples.labels, samples.starts()
+        self.paths, self.sizes, self.labels, self.starts = (
+            samples.paths,
+            samples.sizes,
+            samples.labels,
+            samples.starts(),
+        )
         self.boxes = (samples.boxes / np.tile(samples.sizes[samples.owners], 2)).astype(np.float32)
         self.options, self.shape, self.batch, self.pinned = options, shape, batch, pinned
         self.slots = range(rank, batch, ranks)
@@ -114,7 +119,9 @@ class Loader:
             random = np.random.default_rng([self.options.seed, number, slot, 1])
             image.fill(0)
             targets.append(self._draw(index, image[:height, :width], mosaic, random))
-            colours.append(draw_colour_map(image[:height, :width], self.options.photometric, self.options.channel_shuffle, random))
+            colours.append(
+                draw_colour_map(image[:height, :width], self.options.photometric, self.options.channel_shuffle, random)
+            )
 
         counts = np.array([len(labels) for labels, _ in targets])
         slots = self._box_slots(int(counts.max()))
@@ -150,7 +157,9 @@ class Loader:
         own = slice(self.starts[index], self.starts[index + 1])
         return image, self.labels[own], self.boxes[own]
 
-    def _draw(self, index: int, canvas: np.ndarray, mosaic: bool, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _draw(
+        self, index: int, canvas: np.ndarray, mosaic: bool, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Fill the canvas; return its labels, and its boxes as corners in shares of it."""
         options, (height, width) = self.options, canvas.shape[:2]
         if mosaic and random.random() < options.mosaic:

@@ -30,13 +30,19 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
             repairs["images whose size disagrees with their annotation's (boxes scaled)"] += 1
         else:
             sizes = [f"{width:g} x {height:g}" for width, height in (actual[image], stated[image])]
-            annotations.problems[image] = f"{annotations.paths[image]}: its size is {sizes[0]}, but its annotation says {sizes[1]}"
+            annotations.problems[image] = (
+                f"{annotations.paths[image]}: its size is {sizes[0]}, but its annotation says {sizes[1]}"
+            )
         boxes[own] = shares * np.tile(actual[image], 2)
     for image in np.flatnonzero(np.diff(starts) > limits.BOXES_IN_IMAGE):
-        annotations.problems[image] = f"{annotations.paths[image]}: more than the limit of {limits.BOXES_IN_IMAGE:,} boxes"
+        annotations.problems[image] = (
+            f"{annotations.paths[image]}: more than the limit of {limits.BOXES_IN_IMAGE:,} boxes"
+        )
     areas = np.where(np.isnan(areas), (boxes[:, 2:] - boxes[:, :2]).prod(1), areas)
     labels = table[:, 1].astype(np.int32)
-    return Samples(annotations.paths, annotations.ids, actual.astype(np.int32), owners, labels, boxes, table[:, 6] > 0, areas)
+    return Samples(
+        annotations.paths, annotations.ids, actual.astype(np.int32), owners, labels, boxes, table[:, 6] > 0, areas
+    )
 
 
 def _turn_upright(shares: np.ndarray, orientation: int) -> np.ndarray:
@@ -62,6 +68,10 @@ def repair(samples: Samples, repairs: Counter[str]) -> Samples:
     duplicate = np.zeros(len(order), bool)
     duplicate[this[same]] = True
 
-    counts = {"zero-area boxes dropped": ~solid, "duplicate boxes dropped": duplicate & solid, "overhanging boxes clipped": overhanging}
+    counts = {
+        "zero-area boxes dropped": ~solid,
+        "duplicate boxes dropped": duplicate & solid,
+        "overhanging boxes clipped": overhanging,
+    }
     repairs.update({what: int(mask.sum()) for what, mask in counts.items() if mask.any()})
     return replace(samples, boxes=clipped, areas=areas).keep_boxes(solid & ~duplicate)

@@ -85,4 +85,6 @@ def _number(file: str | None, parent: ElementTree.Element | None, tag: str, defa
             return value
     except ValueError:
         pass
-    raise UserError(f"{file}: <{tag}> must be a number, not {text!r}" if text else f"{file}: an object has no <bndbox> with <{tag}>")
+    raise UserError(
+        f"{file}: <{tag}> must be a number, not {text!r}" if text else f"{file}: an object has no <bndbox> with <{tag}>"
+    )

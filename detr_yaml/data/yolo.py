@@ -90,13 +90,17 @@ class YoloSource:
         elif len(numbers) >= 6 and len(numbers) % 2 == 0:
             box = (min(numbers[::2]), min(numbers[1::2]), max(numbers[::2]), max(numbers[1::2]))
         else:
-            raise ValueError(f"expected a class and 4 numbers, or a class and an outline's points; found {len(words)} values")
+            raise ValueError(
+                f"expected a class and 4 numbers, or a class and an outline's points; found {len(words)} values"
+            )
         if not math.isfinite(sum(numbers)):
             raise ValueError("a coordinate is not a finite number")
         if max(numbers) > _OVERHANG:
             raise ValueError("these look like pixels; YOLO coordinates are shares of the image, from 0 to 1")
         if self.names is not None and label not in self.names:
-            raise ValueError(f"class {words[0]} is not in `names`, which run from {min(self.names)} to {max(self.names)}")
+            raise ValueError(
+                f"class {words[0]} is not in `names`, which run from {min(self.names)} to {max(self.names)}"
+            )
         if not (label.is_integer() and 0 <= label < limits.CLASSES):
             raise ValueError(f"a class is a whole number from 0, not {words[0]}")
         return (label, *box)

@@ -40,7 +40,9 @@ class Accelerated:
             log.info("compiling the model, which takes a few minutes; compile=false skips it")
             step.loss_terms = _compiled(step.loss_terms)  # type: ignore[method-assign,assignment]
         self._accumulate: Callable[[Batch], None] | None = None
-        self._update: Callable[[Tensor], None] = lambda schedule: step.update(schedule.to(self.device, non_blocking=True))
+        self._update: Callable[[Tensor], None] = lambda schedule: step.update(
+            schedule.to(self.device, non_blocking=True)
+        )
 
     def accumulate(self, batch: Batch) -> None:
         if self._accumulate is None:

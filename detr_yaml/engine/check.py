@@ -55,7 +55,9 @@ def check(options: CheckOptions) -> dict[str, Any]:
         raise UserError("check needs data=PATH: a data set's folder, data.yaml or COCO JSON")
     dataset = load_dataset(options.data, discover(options.data))
     distinct = {
-        path: count for split in dataset.splits.values() for path, count in zip(split.samples.paths, split.samples.counts().tolist())
+        path: count
+        for split in dataset.splits.values()
+        for path, count in zip(split.samples.paths, split.samples.counts().tolist())
     }
     sheet = new_folder(options.project, options.name or "check") / "labels.jpg"
     _draw_labels(sheet, dataset)
@@ -67,7 +69,10 @@ def check(options: CheckOptions) -> dict[str, Any]:
         "images": len(distinct),
         "boxes": sum(distinct.values()),
         "splits": {name: _describe(split, dataset.names, options.queries) for name, split in dataset.splits.items()},
-        "shared": [{"splits": list(names), "images": [list(pair) for pair in pairs]} for names, pairs in _shared(dataset).items()],
+        "shared": [
+            {"splits": list(names), "images": [list(pair) for pair in pairs]}
+            for names, pairs in _shared(dataset).items()
+        ],
         "notes": dataset.notes + list(filter(None, warnings)),
         "faults": faults(dataset),
         "contact_sheet": str(sheet) if sheet.exists() else None,
@@ -83,7 +88,9 @@ def _describe(split: Split, names: list[str], queries: int) -> dict[str, Any]:
         "crowd_boxes": int(split.samples.crowd.sum()),
         "backgrounds": int((counts == 0).sum()),
         "classes": dict(zip(names, np.bincount(samples.labels, minlength=len(names)).tolist())),
-        "box_sizes": dict(zip(("small", "medium", "large"), np.bincount(np.digitize(sides, (32, 96)), minlength=3).tolist())),
+        "box_sizes": dict(
+            zip(("small", "medium", "large"), np.bincount(np.digitize(sides, (32, 96)), minlength=3).tolist())
+        ),
         "median_box_side": round(float(np.median(sides)), 1) if len(sides) else None,
         "most_boxes": int(counts.max(initial=0)),
         "images_over_queries": int((counts > queries).sum()),
@@ -98,6 +105,10 @@ def _draw_labels(path: Path, dataset: DataSet) -> None:
         samples, labelled = split.samples, np.flatnonzero(split.samples.counts())
         for image in np.random.default_rng(0).permutation(labelled)[: 12 // len(dataset.splits)]:
             own = (samples.owners == image) & ~samples.crowd
-            cells.append(pictures.Cell(read_image(samples.paths[image]), samples.boxes[own], samples.labels[own], title=split.name))
+            cells.append(
+                pictures.Cell(
+                    read_image(samples.paths[image]), samples.boxes[own], samples.labels[own], title=split.name
+                )
+            )
     if cells:
         pictures.save_sheet(path, cells, dataset.names)

@@ -65,7 +65,9 @@ def parse_devices(text: str | None) -> list[torch.device]:
         elif name == "cpu" or (name == "mps" and torch.backends.mps.is_available()):
             devices.append(torch.device(name))
         else:
-            raise UserError(f"device={text} is not available: give cpu, mps on a Mac, a GPU's number, or several such as 0,1")
+            raise UserError(
+                f"device={text} is not available: give cpu, mps on a Mac, a GPU's number, or several such as 0,1"
+            )
     if len({device.type for device in devices}) > 1:
         raise UserError(f"device={text} mixes kinds of device")
     return devices

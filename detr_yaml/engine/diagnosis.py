@@ -36,7 +36,9 @@ def first_bad_row(graph: Graph, loss: Callable[[], Tensor]) -> str:
             bad.append(f"the output of {row.label}")
         for leaf in tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.requires_grad:
-                leaf.register_hook(lambda gradient: gradients.update({row.index: gradients.get(row.index, True) and _finite(gradient)}))
+                leaf.register_hook(
+                    lambda gradient: gradients.update({row.index: gradients.get(row.index, True) and _finite(gradient)})
+                )
 
     with watching(graph, seen):
         total = loss().sum()

@@ -72,7 +72,9 @@ class FlatModel:
         device = self.parameters[0].device
         norms = [norm for norm in batch_norms(graph).values() if norm.track_running_stats]
         self.weights = _flatten(self.parameters, torch.float32, device)
-        self.statistics = _flatten((norm.get_buffer(name) for norm in norms for name in ("running_mean", "running_var")), torch.float32, device)
+        self.statistics = _flatten(
+            (norm.get_buffer(name) for norm in norms for name in ("running_mean", "running_var")), torch.float32, device
+        )
         self.counters = _flatten((norm.get_buffer("num_batches_tracked") for norm in norms), torch.int64, device)
 
     def like_parameters(self, flat: Tensor) -> list[Tensor]:

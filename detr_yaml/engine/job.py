@@ -55,7 +55,9 @@ def with_recipe(options: TrainOptions) -> TrainOptions:
 
 def resumed_options(source: ModelSource, options: TrainOptions) -> TrainOptions:
     if "training" not in source.record:
-        raise UserError(f"resume=true needs a run's weights/last.pt as the model, and {source.path} holds no training state")
+        raise UserError(
+            f"resume=true needs a run's weights/last.pt as the model, and {source.path} holds no training state"
+        )
     stored, given = TrainOptions.parse(source.record["options"]).values(), options.values(only_given=True)
     for name in sorted(given.keys() - _MAY_CHANGE_ON_RESUME):
         if given[name] != stored[name]:
@@ -91,7 +93,9 @@ def plan(source: ModelSource, options: TrainOptions, started: float | None = Non
     train, val, held_out_from = dataset.splits[learnt], dataset.splits.get("val"), None
     if val is None or val is train:
         held_out_from, (train, val) = train.samples.digest(), hold_out(train)
-        log.info(f"{options.data} has no val split: holding out {len(val.samples)} images, listed in the run's holdout.txt")
+        log.info(
+            f"{options.data} has no val split: holding out {len(val.samples)} images, listed in the run's holdout.txt"
+        )
     if options.fraction < 1:
         ranks = np.random.default_rng(0).permutation(len(train.samples))
         train = train.keep_images("train", ranks < max(round(len(ranks) * options.fraction), 1))
@@ -99,6 +103,10 @@ def plan(source: ModelSource, options: TrainOptions, started: float | None = Non
 
     resumed = source.record["training"] if options.resume else {}
     if resumed and resumed["data"] != train.samples.digest():
-        raise UserError(f"the training split of {options.data} has changed since {source.path} was saved, so it cannot be resumed")
+        raise UserError(
+            f"the training split of {options.data} has changed since {source.path} was saved, so it cannot be resumed"
+        )
     options = replace(options, data=str(Path(options.data).expanduser().absolute()), imgsz=source.spec.imgsz)
-    return Job(source.with_default_weights(), options, dataset.names, train, val, held_out_from, started, resumed, is_demo)
+    return Job(
+        source.with_default_weights(), options, dataset.names, train, val, held_out_from, started, resumed, is_demo
+    )

@@ -80,7 +80,9 @@ def overlaps(truth: Samples, found: Detections, same_class: bool) -> tuple[np.nd
     for image in np.flatnonzero((np.diff(true_starts) > 0) & (np.diff(starts) > 0)):
         d, g = slice(starts[image], starts[image + 1]), slice(true_starts[image], true_starts[image + 1])
         iou = coco_mask.iou(found.boxes[d], true_boxes[g], truth.crowd[g].astype(np.uint8))
-        rows, columns = np.nonzero((iou >= THRESHOLDS[0]) & ((found.labels[d, None] == truth.labels[g]) | (not same_class)))
+        rows, columns = np.nonzero(
+            (iou >= THRESHOLDS[0]) & ((found.labels[d, None] == truth.labels[g]) | (not same_class))
+        )
         pairs.append((rows + d.start, columns + g.start, iou[rows, columns]))
     detections, boxes, ious = map(np.concatenate, zip(*pairs))
     return detections, boxes, ious
@@ -128,7 +130,9 @@ def score(truth: Samples, found: Detections, class_count: int) -> Scores:
     outcome = _match(truth, found, groups, ignored)
 
     # Equal scores are taken in the order of their images' ids.
-    by_id = np.argsort(sorted(range(len(truth)), key=lambda image: (isinstance(truth.ids[image], str), truth.ids[image])))
+    by_id = np.argsort(
+        sorted(range(len(truth)), key=lambda image: (isinstance(truth.ids[image], str), truth.ids[image]))
+    )
     order = np.lexsort((by_id[found.images], -found.scores, found.labels))
     bounds = np.searchsorted(found.labels[order], np.arange(class_count + 1))
     outside = _outside(found.boxes[:, 2] * found.boxes[:, 3])
@@ -161,7 +165,9 @@ def score(truth: Samples, found: Detections, class_count: int) -> Scores:
     best = int(np.median(np.flatnonzero(f1 == f1.max())))
     best = best if f1[best] == f1.max() else int(f1.argmax())
     stats = dict(zip(STATS, map(mean, parts)))
-    return Scores(stats, max_det, precision[:, :, 0], counts[:, 0], round(float(CONFIDENCES[best]), 3), *by_confidence[:, :, best])
+    return Scores(
+        stats, max_det, precision[:, :, 0], counts[:, 0], round(float(CONFIDENCES[best]), 3), *by_confidence[:, :, best]
+    )
 
 
 def confusion(truth: Samples, found: Detections, class_count: int, confidence: float) -> np.ndarray:

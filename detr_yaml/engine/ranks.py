@@ -72,7 +72,9 @@ def own_device(devices: list[torch.device], named: bool) -> torch.device:
 
 @contextmanager
 def joined(device: torch.device, rank: int, count: int, local_count: int, address: str = "env://") -> Iterator[Ranks]:
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", address, rank=rank, world_size=count)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", address, rank=rank, world_size=count
+    )
     threads = torch.get_num_threads()
     if address != "env://":  # torchrun shares the cores out itself
         torch.set_num_threads(max(threads // local_count, 1))

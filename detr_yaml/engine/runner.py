@@ -38,6 +38,7 @@ class Inputs(NamedTuple):
 class Runner(ABC):
     card: ModelCard
     hardware: Hardware
+    held_out_from: str | None = None  # the digest of the images that training drew a hold-out from, if it did
 
     def prepare(self, images: list[np.ndarray], bgr: bool = False) -> Inputs:
         """Safe to call from loader threads."""

@@ -32,7 +32,11 @@ class ModelSource:
 
     @classmethod
     def open(cls, model: str | Path, options: ModelOptions) -> "ModelSource":
-        imports, swap, path = tuple(Path(file).expanduser() for file in options.imports), _pairs(options.swap), Path(model).expanduser()
+        imports, swap, path = (
+            tuple(Path(file).expanduser() for file in options.imports),
+            _pairs(options.swap),
+            Path(model).expanduser(),
+        )
         if path.suffix.lower() not in _WEIGHT_SUFFIXES:
             return cls(str(model), load_spec(model, scale=options.scale, swap=swap, imports=imports)).revised(options)
         if options.scale:
@@ -92,7 +96,7 @@ class ModelSource:
         source = self.with_default_weights()
         graph, report = source.build()
         _check_channels(graph)
-        if (source.wants_default if report is None else report.rows[-1].status == "new"):
+        if source.wants_default if report is None else report.rows[-1].status == "new":
             what = "no weights" if report is None else f"no weights for its head in {report.origin}"
             raise UserError(
                 f"{self.path} has {what}, so it would detect nothing: train it first, or give a detector's "

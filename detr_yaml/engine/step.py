@@ -101,7 +101,9 @@ class Step:
         norm = torch.linalg.vector_norm(self.gradient) / self.loss_scale
         finite = (norm + flat.statistics.sum() + self.terms.sum()).isfinite()
         sound = finite.float()
-        self.gradient.mul_((self.options.clip / (norm + 1e-6)).clamp(max=1) / self.loss_scale).nan_to_num_(0.0, 0.0, 0.0)
+        self.gradient.mul_((self.options.clip / (norm + 1e-6)).clamp(max=1) / self.loss_scale).nan_to_num_(
+            0.0, 0.0, 0.0
+        )
         self.optimizer.step(self.gradient, rate, sound)
         for current, last_sound in zip((flat.statistics, flat.counters), self._sound_norms):
             current.copy_(torch.where(finite, current, last_sound, out=last_sound))
@@ -124,7 +126,9 @@ class Step:
 
     def averaged(self) -> Graph:
         """The model that is validated and saved."""
-        for target, source in zip(self._other_tensors(self._averaged, self.average), self._other_tensors(self.graph, self.flat)):
+        for target, source in zip(
+            self._other_tensors(self._averaged, self.average), self._other_tensors(self.graph, self.flat)
+        ):
             target.copy_(source)
         return self._averaged
 

@@ -60,9 +60,13 @@ def train_as_rank(job: Job, device: torch.device, ranks: Ranks, callbacks: Seque
             batch = min(ranks.gather(largest_batch(graph, job, hardware, ranks))) * ranks.count
             log.info(f"batch=-1: using batch={batch}")
         if batch % ranks.count:
-            raise UserError(f"batch={batch} is shared among {ranks.count} devices, so it must be a multiple of {ranks.count}")
+            raise UserError(
+                f"batch={batch} is shared among {ranks.count} devices, so it must be a multiple of {ranks.count}"
+            )
         try:
-            result = Trainer(replace(job, options=replace(options, batch=batch)), graph, hardware, ranks, callbacks).run()
+            result = Trainer(
+                replace(job, options=replace(options, batch=batch)), graph, hardware, ranks, callbacks
+            ).run()
         except (MemoryError, RuntimeError) as error:
             raise _explained(error, batch, options, ranks) or error from None
     if job.is_demo and result.finished:
@@ -77,7 +81,9 @@ def _explained(error: Exception, batch: int, options: TrainOptions, ranks: Ranks
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "allocate memory" in text:
         smaller = f"imgsz={max((options.imgsz or 0) * 3 // 128 * 32, 32)}"
         halved = f"batch={max(batch // 2 // ranks.count, 1) * ranks.count} accumulate={2 * options.accumulate}"
-        return UserError(f"out of memory at batch={batch} and imgsz={options.imgsz}: try {f'{halved}, or ' * (batch > ranks.count)}{smaller}")
+        return UserError(
+            f"out of memory at batch={batch} and imgsz={options.imgsz}: try {f'{halved}, or ' * (batch > ranks.count)}{smaller}"
+        )
     if "deterministic implementation" in text:
         return UserError(f"deterministic=true cannot be met with this model: {text.partition(',')[0]}")
     if "more than 1 value per channel" in text:

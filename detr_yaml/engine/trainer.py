@@ -88,7 +88,9 @@ class Trainer:
         compiles = wants_compile(job, hardware)
         shape = InputShape(spec.imgsz, spec.keep_aspect, graph.size_step, static=compiles or hardware.cuda_graph)
         pinned = hardware.device.type == "cuda"
-        self.loader = Loader(job.train.samples, options, shape, options.batch, rank=ranks.rank, ranks=ranks.count, pinned=pinned)
+        self.loader = Loader(
+            job.train.samples, options, shape, options.batch, rank=ranks.rank, ranks=ranks.count, pinned=pinned
+        )
         self.workers = hardware.spare_cores(ranks.local_count) if options.workers is None else options.workers
         self.steps_per_epoch = self.loader.batches_per_epoch // options.accumulate
         self.images_per_step = options.batch * options.accumulate
@@ -131,7 +133,9 @@ class Trainer:
             title = f"epoch {epoch + 1}" + (f"/{self.options.epochs}" if self.options.epochs else "")
             pace, last, stop = _Pace(), False, False
             quiet = None if self.ranks.leads else True
-            with tqdm(desc=title, total=self.steps_per_epoch, initial=done, leave=False, unit="step", disable=quiet) as bar:
+            with tqdm(
+                desc=title, total=self.steps_per_epoch, initial=done, leave=False, unit="step", disable=quiet
+            ) as bar:
                 for _ in range(done, self.steps_per_epoch):
                     batches = pace.wait_for(stream, self.options.accumulate)
                     last, stop, rate = self._take_step(batches, pace)
@@ -199,7 +203,9 @@ class Trainer:
     def _losses(self, batch: Batch, whole_epoch: bool = False) -> list[float]:
         """The mean terms since the epoch began. Stops the run if its steps keep failing."""
         *sums, sound, _, in_a_row = torch.cat([self.step.totals, self.step.failures]).tolist()
-        if in_a_row >= _MOST_FAILURES or (whole_epoch and not sound and in_a_row >= min(self.progress.step, 3) and not self.step.scales_loss):
+        if in_a_row >= _MOST_FAILURES or (
+            whole_epoch and not sound and in_a_row >= min(self.progress.step, 3) and not self.step.scales_loss
+        ):
             where = first_bad_row(self.step.graph, lambda: self.step.loss_terms(batch.to(self.hardware.device)))
             raise UserError(
                 f"{in_a_row:.0f} steps in a row were not finite; NaN or infinity first appears in {where}\n"
@@ -221,7 +227,9 @@ class Trainer:
         if options.val_period or not options.time:
             due = epoch % (options.val_period or 1) == 0
         else:
-            due = self.ranks.gather(progress.overhead + progress.last_overhead <= _OVERHEAD_SHARE * (began - self.origin))[0]
+            due = self.ranks.gather(
+                progress.overhead + progress.last_overhead <= _OVERHEAD_SHARE * (began - self.origin)
+            )[0]
         improved = False
         if due or last:
             metrics, found = self._validate()
@@ -276,10 +284,14 @@ class Trainer:
     def _begin(self) -> None:
         job, options, folder = self.job, self.options, self.folder
         self.digest = job.train.samples.digest()
-        length = [f"{options.epochs} epochs"] * bool(options.epochs) + [f"{60 * (options.time or 0):.3g} minutes"] * bool(options.time)
+        length = [f"{options.epochs} epochs"] * bool(options.epochs) + [
+            f"{60 * (options.time or 0):.3g} minutes"
+        ] * bool(options.time)
         devices = f"{self.ranks.count} x " * (self.ranks.count > 1) + str(self.hardware)
         doing = f"resuming at step {self.progress.step}" if job.resumed else "training"
-        log.info(f"{doing} {self.step.graph.spec.name} on {devices}: imgsz={options.imgsz}, batch={options.batch}, {' or '.join(length)}")
+        log.info(
+            f"{doing} {self.step.graph.spec.name} on {devices}: imgsz={options.imgsz}, batch={options.batch}, {' or '.join(length)}"
+        )
         if self.ranks.leads and not job.resumed:
             folder.write_arguments({"model": job.source.path} | options.values())
             folder.write_text("model.yaml", self.step.graph.spec.to_yaml())
@@ -297,11 +309,21 @@ class Trainer:
             if self.best_found:
                 draw_results(folder.path, self.job.val, *self.best_found, self.job.names)
         if finished:
-            best = f"AP {progress.best['map']:.4f}, AP50 {progress.best['map50']:.4f} (max_det {progress.best['max_det']})"
-            log.info(f"done in {time.time() - self.origin:.0f} s. Best: epoch {progress.best_epoch}, {best}, in {folder.best}")
+            best = (
+                f"AP {progress.best['map']:.4f}, AP50 {progress.best['map50']:.4f} (max_det {progress.best['max_det']})"
+            )
+            log.info(
+                f"done in {time.time() - self.origin:.0f} s. Best: epoch {progress.best_epoch}, {best}, in {folder.best}"
+            )
         else:
             imports = ",".join(map(str, self.step.graph.spec.imports))
-            command = ["detr-yaml", "train", str(folder.last), "resume=true", *([f"imports={imports}"] if imports else [])]
+            command = [
+                "detr-yaml",
+                "train",
+                str(folder.last),
+                "resume=true",
+                *([f"imports={imports}"] if imports else []),
+            ]
             log.info(f"stopped and saved at step {progress.step}. To continue:\n  {shlex.join(command)}")
         for callback in self.callbacks:
             callback.on_train_end(result)
@@ -317,7 +339,9 @@ class Trainer:
             self.stop_asked = True
 
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before: dict[int, Callable[..., Any] | int | None] = {number: signal.signal(number, ask_to_stop) for number in numbers}
+        before: dict[int, Callable[..., Any] | int | None] = {
+            number: signal.signal(number, ask_to_stop) for number in numbers
+        }
         try:
             yield
         finally:
@@ -358,7 +382,9 @@ def _check_smallest_size(graph: Graph) -> None:
         with torch.no_grad():
             graph(torch.zeros(1, graph.spec.ch, size, size))
     except (ValueError, RuntimeError) as error:
-        raise UserError(f"multi_scale goes down to {size} pixels, which does not fit this model ({error}): raise imgsz") from None
+        raise UserError(
+            f"multi_scale goes down to {size} pixels, which does not fit this model ({error}): raise imgsz"
+        ) from None
 
 
 def _draw_batch(path: Path, batch: Batch, names: list[str]) -> None:

@@ -49,7 +49,9 @@ def detect_all(
     own = chunks[ranks.rank :: ranks.count]
     loaded = prefetched(load, own, runner.hardware.spare_cores(ranks.local_count))
     parts = []
-    for images, inputs in tqdm(loaded, "validating", len(own), leave=False, unit="batch", disable=None if ranks.leads else True):
+    for images, inputs in tqdm(
+        loaded, "validating", len(own), leave=False, unit="batch", disable=None if ranks.leads else True
+    ):
         corners, probabilities = runner(inputs)
         probabilities = probabilities.index_select(2, columns).nan_to_num(0.0)
         if runner.card.one_class_per_query:
@@ -57,8 +59,13 @@ def detect_all(
         else:
             scores, best = probabilities.flatten(1).topk(corners.shape[1])
             labels, corners = best % len(known), corners.gather(1, (best // len(known))[..., None].expand(-1, -1, 4))
-        pixels = corners.nan_to_num(0.0).cpu().numpy().clip(0, 1) * np.tile(samples.sizes[images.start : images.stop], 2)[:, None]
-        boxes = np.concatenate([pixels[..., :2], pixels[..., 2:] - pixels[..., :2]], 2).reshape(-1, 4).round(_BOX_DIGITS)
+        pixels = (
+            corners.nan_to_num(0.0).cpu().numpy().clip(0, 1)
+            * np.tile(samples.sizes[images.start : images.stop], 2)[:, None]
+        )
+        boxes = (
+            np.concatenate([pixels[..., :2], pixels[..., 2:] - pixels[..., :2]], 2).reshape(-1, 4).round(_BOX_DIGITS)
+        )
         confidences = scores.cpu().double().numpy().ravel().round(_SCORE_DIGITS)
         parts.append((np.repeat(images, scores.shape[1]), known[labels.cpu().numpy().ravel()], confidences, boxes))
     parts = sorted((part for share in ranks.gather(parts) for part in share), key=lambda part: part[0][0])
@@ -75,10 +82,11 @@ def draw_predictions(path: Path, samples: Samples, found: Detections, names: lis
     pictures.save_sheet(path, cells, names)
 
 
-def validate(runner: Runner, options: ValOptions, held_out_from: str | None = None) -> dict[str, Any]:
-    """`held_out_from` is the digest of the images that the model's training drew a hold-out from, if it did."""
-    dataset, split = _load_split(options, held_out_from)
-    if missing := [name for name, place in zip(dataset.names, match_classes(dataset.names, runner.card.names)) if place is None]:
+def validate(runner: Runner, options: ValOptions) -> dict[str, Any]:
+    dataset, split = _load_split(options, runner.held_out_from)
+    if missing := [
+        name for name, place in zip(dataset.names, match_classes(dataset.names, runner.card.names)) if place is None
+    ]:
         if len(missing) < len(dataset.names):
             log.warning(f"the model has no class named {', '.join(missing)}; any such boxes count as missed")
     started = time.perf_counter()
@@ -102,7 +110,9 @@ def draw_results(folder: Path, split: Split, found: Detections, scores: Scores, 
     draw_predictions(folder / "val_predictions.jpg", split.samples, found, names, scores.confidence)
     charts.save_pr_curves(folder / "PR_curve.png", scores.precision_curves[0], scores.box_counts, names)
     if len(names) <= charts.MOST_CLASSES_IN_MATRIX:
-        charts.save_confusion(folder / "confusion_matrix.png", confusion(split.truth, found, len(names), scores.confidence), names)
+        charts.save_confusion(
+            folder / "confusion_matrix.png", confusion(split.truth, found, len(names), scores.confidence), names
+        )
 
 
 def _load_split(options: ValOptions, held_out_from: str | None) -> tuple[DataSet, Split]:

@@ -93,7 +93,9 @@ class Binder:
         if not by_hand and (name := input_parameter(factory)):
             if not _fits(channels, parameters[name].annotation):
                 wanted = "one input" if isinstance(channels, list) else "a list of inputs"
-                raise row.error(f"it reads {wanted}, but `from` is {list(row.sources) if row.takes_list else row.sources[0]}")
+                raise row.error(
+                    f"it reads {wanted}, but `from` is {list(row.sources) if row.takes_list else row.sources[0]}"
+                )
             arguments.setdefault(name, channels)
         if name := repeat_parameter(factory):
             if name in arguments and row.repeats > 1:
@@ -102,7 +104,9 @@ class Binder:
 
         required = [name for name, p in open_parameters(factory, by_hand).items() if p.default is Parameter.empty]
         if missing := [name for name in required if name not in arguments]:
-            hint = f"write {INPUT_MARK} for an argument that is the input's channel count" * (not input_parameter(factory))
+            hint = f"write {INPUT_MARK} for an argument that is the input's channel count" * (
+                not input_parameter(factory)
+            )
             raise row.error(f"missing argument {', '.join(missing)}", describe(row.module, factory), hint=hint)
         return {name: arguments[name] for name in (*parameters, *arguments) if name in arguments}
 
@@ -133,7 +137,9 @@ class Binder:
             return self.nc
         if isinstance(value, str) and not _is_text(parameter):
             try:
-                value = self._object(value, name == "block" or not _fits(value, annotation) and _fits(nn.Module, annotation))
+                value = self._object(
+                    value, name == "block" or (not _fits(value, annotation) and _fits(nn.Module, annotation))
+                )
             except (LookupError, ValueError) as error:
                 raise row.error(f"{name}: {error}") from None
         if parameter and parameter.kind is not parameter.VAR_POSITIONAL:

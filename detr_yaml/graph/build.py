@@ -53,7 +53,9 @@ def _size_error(spec: ModelSpec, failure: _RunFailure) -> UserError | None:
 
     step = graph.size_step
     smallest = next((size for size in range(step, _ROOMY_SIZE, step) if works(size)), _ROOMY_SIZE)
-    near = sorted({max(rounded(spec.imgsz / step) * step, smallest) for rounded in (math.floor, math.ceil)} - {spec.imgsz})
+    near = sorted(
+        {max(rounded(spec.imgsz / step) * step, smallest) for rounded in (math.floor, math.ceil)} - {spec.imgsz}
+    )
     advice = f"multiples of {step} from {smallest} up do: try imgsz={' or '.join(map(str, near))}"
     return failure.row.location.error(
         f"imgsz={spec.imgsz} does not fit this model; {advice if near else f'imgsz={_ROOMY_SIZE} does'}",
@@ -80,7 +82,9 @@ class _Builder:
         with torch.no_grad(), default_activation(self.spec.activation), _parameter_budget(), _plain_attention():
             modules, traces = zip(*map(self.build_row, rows, factories))
         graph = Graph(replace(self.spec, rows=rows, nc=nc), list(modules), list(traces), self.registry.used, self.notes)
-        self.notes += [f"{row.location.file}:{row.location.line}: nothing reads {row.label}" for row in graph.unread_rows()]
+        self.notes += [
+            f"{row.location.file}:{row.location.line}: nothing reads {row.label}" for row in graph.unread_rows()
+        ]
         return graph.eval()
 
     def resolve(self, row: Row, name: str) -> Factory:
@@ -99,7 +103,9 @@ class _Builder:
 
     def build_row(self, row: Row, factory: Factory) -> tuple[nn.Module, Trace]:
         if absent := [source for source in row.sources if source not in self.outputs]:
-            raise row.error(f"it reads {absent[0]}, but the backbone's maps start at {min(set(self.outputs) - {IMAGE})}")
+            raise row.error(
+                f"it reads {absent[0]}, but the backbone's maps start at {min(set(self.outputs) - {IMAGE})}"
+            )
         x, counter = read_inputs(row, self.outputs), FlopCounter()
         copies: list[nn.Module] = []
         bound = []
@@ -155,7 +161,9 @@ class _Builder:
             return "check the padding of the rows before it"
         alike = [n for n, x in self.outputs.items() if [s.stride for s in self.shapes(x)] == [strides[coarse]]]
         others = ", ".join(map(str, sorted(alike)))
-        return f"upsample row {coarse} by {strides[coarse] // finest}, or take a stride-{strides[coarse]} row ({others})"
+        return (
+            f"upsample row {coarse} by {strides[coarse] // finest}, or take a stride-{strides[coarse]} row ({others})"
+        )
 
 
 def _cause(error: Exception) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from detr_yaml.graph.binding import describe
 from detr_yaml.graph.registry import BUILT_IN, Registry
-from detr_yaml.nn.protocol import repeat_parameter, scaled_parameters, parameters_of
+from detr_yaml.nn.protocol import parameters_of, repeat_parameter, scaled_parameters
 
 
 def catalogue(imports: Iterable[str] = ()) -> str:
@@ -16,6 +16,9 @@ def catalogue(imports: Iterable[str] = ()) -> str:
         facts = [f"Width scales {', '.join(scaled)}."] * bool(scaled)
         facts += ["`repeats` is its inner count."] * bool(repeat_parameter(factory))
         summary = inspect.cleandoc(factory.__doc__ or "").partition("\n")[0]
-        lines += [describe(name, factory), *([f"    {' '.join([summary, *facts]).strip()}"] if summary or facts else [])]
+        lines += [
+            describe(name, factory),
+            *([f"    {' '.join([summary, *facts]).strip()}"] if summary or facts else []),
+        ]
     closing = "Also: any class of torch.nn (nn.Conv2d), of torchvision or timm by its dotted path, and a timm model as the first row."
     return "\n".join([*lines, "", closing])

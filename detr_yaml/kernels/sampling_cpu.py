@@ -48,7 +48,9 @@ class _Sample(torch.autograd.Function):
         table = values.reshape(-1, depth)
         ctx.save_for_backward(table, index, shares, weights, x_shares, y_shares, x_inside, y_inside, width, height)
         ctx.shape = values.shape
-        return F.embedding_bag(index, table, mode="sum", per_sample_weights=shares.to(table.dtype)).view(batch, queries, -1)
+        return F.embedding_bag(index, table, mode="sum", per_sample_weights=shares.to(table.dtype)).view(
+            batch, queries, -1
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
@@ -60,12 +62,18 @@ class _Sample(torch.autograd.Function):
         index, starts = index.flatten(), torch.arange(0, (bags + 1) * entries, entries, dtype=torch.int32)
 
         # The values' gradient is the transposed matrix times this one. scipy transposes by counting; torch would sort.
-        transposed = csc_array((shares.flatten().numpy(), index.numpy(), starts.numpy()), shape=(len(table), bags)).tocsr()
+        transposed = csc_array(
+            (shares.flatten().numpy(), index.numpy(), starts.numpy()), shape=(len(table), bags)
+        ).tocsr()
         readers, firsts, amounts = map(torch.from_numpy, (transposed.indices, transposed.indptr[:-1], transposed.data))
-        to_values = F.embedding_bag(readers, gradient, firsts, mode="sum", per_sample_weights=amounts.to(gradient.dtype))
+        to_values = F.embedding_bag(
+            readers, gradient, firsts, mode="sum", per_sample_weights=amounts.to(gradient.dtype)
+        )
 
         bag = torch.arange(bags, dtype=torch.int32)[:, None].expand(-1, entries).flatten()
-        dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(gradient.float(), table.float(), index, starts[:-1], bag, 0)
+        dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            gradient.float(), table.float(), index, starts[:-1], bag, 0
+        )
         dots = dots.view(bags, 4, -1).transpose(0, 1).reshape(2, 2, *weights.shape)  # (y, x, B, Q, heads P)
         by_row = torch.addcmul(dots[:, 0] * x_shares[0], dots[:, 1], x_shares[1])
         by_column = torch.addcmul(dots[0] * y_shares[0], dots[1], y_shares[1])
@@ -73,4 +81,9 @@ class _Sample(torch.autograd.Function):
         to_x = by_column.mul_(x_inside).diff(dim=0)[0].mul_(weights).mul_(width)
         to_y = by_row.mul_(y_inside).diff(dim=0)[0].mul_(weights).mul_(height)
         shape = (*weights.shape[:2], ctx.shape[2], -1)
-        return to_values.view(ctx.shape), torch.stack([to_x.view(shape), to_y.view(shape)], -1), to_weights.view(shape), None
+        return (
+            to_values.view(ctx.shape),
+            torch.stack([to_x.view(shape), to_y.view(shape)], -1),
+            to_weights.view(shape),
+            None,
+        )

@@ -36,7 +36,15 @@ class Conv(nn.Module):
     """Convolution, batch norm and activation (SiLU unless the model sets another)."""
 
     def __init__(
-        self, c1: int, c2: int, k: Size = 1, s: Size = 1, p: Size | None = None, g: int = 1, d: int = 1, act: Activation = True
+        self,
+        c1: int,
+        c2: int,
+        k: Size = 1,
+        s: Size = 1,
+        p: Size | None = None,
+        g: int = 1,
+        d: int = 1,
+        act: Activation = True,
     ) -> None:
         super().__init__()
         padding = _same_padding(k, d) if p is None else p
@@ -74,7 +82,9 @@ class ConvNormLayer(nn.Module):
         act: Activation = None,
     ) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(ch_in, ch_out, kernel, stride, (kernel - 1) // 2 if padding is None else padding, bias=bias)
+        self.conv = nn.Conv2d(
+            ch_in, ch_out, kernel, stride, (kernel - 1) // 2 if padding is None else padding, bias=bias
+        )
         self.norm = nn.BatchNorm2d(ch_out)
         self.act = activation_after_norm(act)
 

@@ -49,7 +49,15 @@ class C3(nn.Module):
     """Two 1x1 branches, one of them through `n` bottlenecks, concatenated and mixed."""
 
     def __init__(
-        self, c1: int, c2: int, n: int = 1, shortcut: bool = True, g: int = 1, e: float = 0.5, *, block: Factory | None = None
+        self,
+        c1: int,
+        c2: int,
+        n: int = 1,
+        shortcut: bool = True,
+        g: int = 1,
+        e: float = 0.5,
+        *,
+        block: Factory | None = None,
     ) -> None:
         super().__init__()
         width = int(c2 * e)
@@ -74,7 +82,15 @@ class C2f(nn.Module):
     """Split in two, run `n` bottlenecks on one half, and mix every intermediate map."""
 
     def __init__(
-        self, c1: int, c2: int, n: int = 1, shortcut: bool = False, g: int = 1, e: float = 0.5, *, block: Factory | None = None
+        self,
+        c1: int,
+        c2: int,
+        n: int = 1,
+        shortcut: bool = False,
+        g: int = 1,
+        e: float = 0.5,
+        *,
+        block: Factory | None = None,
     ) -> None:
         super().__init__()
         self.c = width = int(c2 * e)

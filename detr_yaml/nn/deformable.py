@@ -25,7 +25,9 @@ def _reach(points: tuple[int, ...]) -> Tensor:
     return torch.tensor([[0.5 / count] for count in points for _ in range(count)])
 
 
-def sample_by_grid(values: Tensor, locations: Tensor, weights: Tensor, shapes: Shapes, points: tuple[int, ...]) -> Tensor:
+def sample_by_grid(
+    values: Tensor, locations: Tensor, weights: Tensor, shapes: Shapes, points: tuple[int, ...]
+) -> Tensor:
     """The definition, which every device and exporter can run, and which the faster samplers are tested against.
 
     values (B, cells, heads, D), locations (B, Q, heads, P, 2) in [0, 1], weights (B, Q, heads, P) -> (B, Q, heads D)
@@ -39,6 +41,26 @@ def sample_by_grid(values: Tensor, locations: Tensor, weights: Tensor, shapes: S
     ]
     mixed = (torch.cat(sampled, 3) * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(3)  # (B heads, D, Q)
     return mixed.unflatten(0, (-1, heads)).flatten(1, 2).transpose(1, 2)
+
+
+def sample_by_index(values: Tensor, locations: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
+    """The same as a plain look-up, whose backward pass, unlike `grid_sample`'s, has a deterministic form on a GPU."""
+    batch, cells, heads, depth = values.shape
+    height, width, start = levels[:, :, None]  # (P, 1)
+    corner = torch.arange(4, device=values.device)
+    x, y = locations[..., :1] * width - 0.5, locations[..., 1:] * height - 0.5  # (B, Q, heads, P, 1)
+    columns, rows = x.detach().floor() + corner % 2, y.detach().floor() + corner // 2  # (B, Q, heads, P, 4)
+    inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
+    x_shares, y_shares = (
+        torch.where(corner % 2 > 0, x - columns + 1, columns + 1 - x),
+        torch.where(corner > 1, y - rows + 1, rows + 1 - y),
+    )
+    cell = torch.where(inside, start + rows * width + columns, 0).long()
+    image, head = torch.arange(batch, device=values.device), torch.arange(heads, device=values.device)
+    index = (image.view(-1, 1, 1, 1, 1) * cells + cell) * heads + head.view(-1, 1, 1)
+    corners = F.embedding(index.flatten(3), values.reshape(-1, depth).float())  # (B, Q, heads, 4 P, D)
+    shares = (weights[..., None] * x_shares * y_shares * inside).flatten(3)
+    return (corners * shares[..., None]).sum(3).flatten(2)
 
 
 class DeformableAttention(nn.Module):
@@ -79,7 +101,9 @@ class DeformableAttention(nn.Module):
         """(B, Q, C) queries, (B, Q, 4) boxes, (B, cells, C) memory -> (B, Q, C)."""
         values = self.value_proj(memory).unflatten(2, (self.heads, -1))
         locations, weights = self.sampling_points(queries, boxes)
-        if self.use_triton:
+        if not values.is_cpu and values.requires_grad and torch.are_deterministic_algorithms_enabled():
+            mixed = sample_by_index(values, locations, weights, point_levels(values, shapes, self.points))
+        elif self.use_triton:
             from detr_yaml.kernels.sampling import sample
 
             mixed = sample(values, locations, weights, point_levels(values, shapes, self.points))

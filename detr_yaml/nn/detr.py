@@ -75,7 +75,9 @@ class DETREncoder(nn.Module):
         self, in_channels: list[int], repeats: int = 6, ffn_width: int = 2048, heads: int = 8, dropout: float = 0.1
     ) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(EncoderLayer(in_channels[0], ffn_width, heads, dropout, "relu") for _ in range(repeats))
+        self.layers = nn.ModuleList(
+            EncoderLayer(in_channels[0], ffn_width, heads, dropout, "relu") for _ in range(repeats)
+        )
         _spread_weights(self)
 
     def forward(self, maps: list[Tensor], padding_mask: Tensor | None = None) -> Tensor:
@@ -108,7 +110,8 @@ class DETRDecoder(nn.Module):
         self.nc, self.queries, self.eval_layers = nc, queries, layers
         self.query_embed = nn.Embedding(queries, width)
         self.layers = nn.ModuleList(
-            DecoderLayer(Attention(width, heads, dropout), width, ffn_width, heads, dropout, "relu") for _ in range(layers)
+            DecoderLayer(Attention(width, heads, dropout), width, ffn_width, heads, dropout, "relu")
+            for _ in range(layers)
         )
         _spread_weights(self.layers)
         self.norm = nn.LayerNorm(width)

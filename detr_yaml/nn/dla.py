@@ -89,7 +89,14 @@ class Tree(nn.Module):
         else:
             self.tree1 = Tree(in_channels, out_channels, block, depth - 1, stride, False, root_residual)
             self.tree2 = Tree(
-                out_channels, out_channels, block, depth - 1, 1, False, root_residual, handed_down=(*joining, out_channels)
+                out_channels,
+                out_channels,
+                block,
+                depth - 1,
+                1,
+                False,
+                root_residual,
+                handed_down=(*joining, out_channels),
             )
 
     def forward(self, x: Tensor, joining: tuple[Tensor, ...] = ()) -> Tensor:

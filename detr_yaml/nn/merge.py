@@ -41,7 +41,9 @@ class Multiply(nn.Module):
 class Fusion(nn.Module):
     """Blend maps of one shape: by learned scalars, by 1x1 convolutions, by a softmax at each pixel, or not at all."""
 
-    def __init__(self, in_channels: list[int], mode: Literal["bifpn", "weight", "adaptive", "concat"] = "bifpn") -> None:
+    def __init__(
+        self, in_channels: list[int], mode: Literal["bifpn", "weight", "adaptive", "concat"] = "bifpn"
+    ) -> None:
         super().__init__()
         self.mode = mode
         if mode == "bifpn":

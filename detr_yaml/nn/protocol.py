@@ -49,7 +49,9 @@ def scaled_parameters(factory: Factory) -> tuple[str, ...]:
 def inner_block(factory: Factory, channels: int) -> nn.Module:
     """Any module as a block that keeps its width."""
     parameters = parameters_of(factory)
-    widths: dict[str, Any] = {name: channels for name in (input_parameter(factory), *OUTPUT_NAMES) if name in parameters}
+    widths: dict[str, Any] = {
+        name: channels for name in (input_parameter(factory), *OUTPUT_NAMES) if name in parameters
+    }
     required = [p.name for p in parameters.values() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
     # Widths under names of the author's own, such as (inp, oup), are the first two arguments.
     return factory(**dict.fromkeys(required[:2], channels) | widths)

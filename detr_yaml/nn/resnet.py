@@ -23,7 +23,13 @@ class BasicBlock(nn.Module):
     expansion = 1
 
     def __init__(
-        self, ch_in: int, ch_out: int, stride: int = 1, shortcut: bool = True, act: Activation = "relu", variant: str = "d"
+        self,
+        ch_in: int,
+        ch_out: int,
+        stride: int = 1,
+        shortcut: bool = True,
+        act: Activation = "relu",
+        variant: str = "d",
     ) -> None:
         super().__init__()
         self.short = nn.Identity() if shortcut else _projection(ch_in, ch_out, stride, variant)
@@ -41,7 +47,13 @@ class BottleNeck(nn.Module):
     expansion = 4
 
     def __init__(
-        self, ch_in: int, ch_out: int, stride: int = 1, shortcut: bool = True, act: Activation = "relu", variant: str = "d"
+        self,
+        ch_in: int,
+        ch_out: int,
+        stride: int = 1,
+        shortcut: bool = True,
+        act: Activation = "relu",
+        variant: str = "d",
     ) -> None:
         super().__init__()
         first_stride, second_stride = (stride, 1) if variant == "a" else (1, stride)
@@ -80,7 +92,10 @@ class Blocks(nn.Module):
             blocks = [_stage_block(block, ch_in, ch_out, stride, False, act, variant)]
             blocks += [_stage_block(block, width, ch_out, 1, True, act, variant) for _ in range(count - 1)]
         else:  # a block that cannot change its input's shape follows a convolution that does
-            blocks = [ConvNormLayer(ch_in, width, 3, stride, act=act), *(inner_block(block, width) for _ in range(count))]
+            blocks = [
+                ConvNormLayer(ch_in, width, 3, stride, act=act),
+                *(inner_block(block, width) for _ in range(count)),
+            ]
         self.blocks = nn.Sequential(*blocks)
 
     def forward(self, x: Tensor) -> Tensor:

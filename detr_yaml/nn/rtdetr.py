@@ -162,7 +162,9 @@ class RTDETRDecoder(nn.Module):
             boxes = (change + start.detach()).sigmoid()
 
         sizes = [content.shape[1] - self.queries, self.queries]
-        denoised, matching = map(Output._make, zip(*(torch.stack(part).split(sizes, 2) for part in (all_logits, all_boxes))))
+        denoised, matching = map(
+            Output._make, zip(*(torch.stack(part).split(sizes, 2) for part in (all_logits, all_boxes)))
+        )
         layers = Output._make(torch.cat([decoded, proposed[None]]) for decoded, proposed in zip(matching, proposals))
         return TrainingOutput(matching.logits[-1], matching.boxes[-1], layers, denoised if plan else None, plan)
 
@@ -189,7 +191,9 @@ class RTDETRDecoder(nn.Module):
         result |= inherit_classes(tensors, by_class, heritage)
         for level, place in enumerate(heritage.inputs):
             prefix = f"input_proj.{place}."
-            result |= {f"input_proj.{level}.{k.removeprefix(prefix)}": v for k, v in tensors.items() if k.startswith(prefix)}
+            result |= {
+                f"input_proj.{level}.{k.removeprefix(prefix)}": v for k, v in tensors.items() if k.startswith(prefix)
+            }
         if len(set(self.points)) > 1:
             return result
         for key, fresh in own.items():

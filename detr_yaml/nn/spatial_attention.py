@@ -15,7 +15,9 @@ class CBAM(nn.Module):
         if kernel_size % 2 == 0:
             raise ValueError(f"kernel_size must be odd, not {kernel_size}")
         self.channel_attention = nn.ModuleDict({"fc": nn.Conv2d(c1, c1, 1)})
-        self.spatial_attention = nn.ModuleDict({"cv1": nn.Conv2d(2, 1, kernel_size, padding=kernel_size // 2, bias=False)})
+        self.spatial_attention = nn.ModuleDict(
+            {"cv1": nn.Conv2d(2, 1, kernel_size, padding=kernel_size // 2, bias=False)}
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         x = x * self.channel_attention["fc"](x.mean((2, 3), keepdim=True)).sigmoid()

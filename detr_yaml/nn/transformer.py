@@ -26,7 +26,8 @@ class MLP(nn.Module):
     def __init__(self, *widths: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            (PreciseLinear if 4 in pair else nn.Linear)(*pair) for pair in zip(widths, widths[1:])  # noqa: RUF007
+            (PreciseLinear if 4 in pair else nn.Linear)(*pair)
+            for pair in zip(widths, widths[1:])  # noqa: RUF007
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -53,7 +54,9 @@ class Attention(nn.Module):
         """`visible` broadcasts to (B, heads, queries, keys), and is true where attention is allowed."""
         q, k, v = (
             F.linear(tokens, weight, bias).unflatten(2, (self.heads, -1)).transpose(1, 2)
-            for tokens, weight, bias in zip((query, key, value), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3))
+            for tokens, weight, bias in zip(
+                (query, key, value), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3)
+            )
         )
         attended = _attend(q, k, v, visible, self.dropout if self.training else 0.0)
         return self.out_proj(attended.transpose(1, 2).flatten(2))
@@ -144,7 +147,9 @@ class AIFI(EncoderLayer):
 class DecoderLayer(nn.Module):
     """Self-attention, the given cross-attention and an MLP, each followed by a norm."""
 
-    def __init__(self, cross_attn: nn.Module, width: int, ffn_width: int, heads: int, dropout: float, act: Activation) -> None:
+    def __init__(
+        self, cross_attn: nn.Module, width: int, ffn_width: int, heads: int, dropout: float, act: Activation
+    ) -> None:
         super().__init__()
         self.self_attn = Attention(width, heads, dropout)
         self.norm1 = nn.LayerNorm(width)

@@ -13,7 +13,12 @@ class DySample(nn.Module):
     init_pos: Tensor
 
     def __init__(
-        self, in_channels: int, scale: int = 2, style: Literal["lp", "pl"] = "lp", groups: int = 4, dyscope: bool = False
+        self,
+        in_channels: int,
+        scale: int = 2,
+        style: Literal["lp", "pl"] = "lp",
+        groups: int = 4,
+        dyscope: bool = False,
     ) -> None:
         super().__init__()
         self.scale, self.shuffle_first, self.groups = scale, style == "pl", groups

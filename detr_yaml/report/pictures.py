@@ -55,7 +55,14 @@ def draw_boxes(
     for _, ((left, top, right, bottom), label) in boxes:
         cv2.rectangle(image, (left, top), (right, bottom), class_colour(label), thickness)
     for place, ((left, top, _, _), label) in boxes if len(boxes) <= _MOST_CAPTIONS else []:
-        _tag(image, names[label] + ("" if scores is None else f" {scores[place]:.2f}"), left, top, size, class_colour(label))
+        _tag(
+            image,
+            names[label] + ("" if scores is None else f" {scores[place]:.2f}"),
+            left,
+            top,
+            size,
+            class_colour(label),
+        )
     return image
 
 

@@ -52,7 +52,9 @@ class _Facts:
         self.before: list[Counter[Hashable]] = [Counter() for _ in rows]
         self.after: list[Counter[Hashable]] = [Counter() for _ in rows]
         for position, row in enumerate(rows):
-            parents = [positions[p] for p in row.parents or [] if p in positions] if wired else [position - 1][:position]
+            parents = (
+                [positions[p] for p in row.parents or [] if p in positions] if wired else [position - 1][:position]
+            )
             for parent in parents:
                 self.before[position][looks[parent]] += 1
                 self.after[parent][looks[position]] += 1

@@ -121,7 +121,9 @@ def _pack_attention(tensors: Tensors) -> Tensors:
     packed = {key: value for key, value in tensors.items() if not re.search(r"\.[qkv]_proj\.", key)}
     for key in tensors:
         if match := re.fullmatch(r"(.*)\.q_proj\.(weight|bias)", key):
-            packed[f"{match[1]}.in_proj_{match[2]}"] = torch.cat([tensors[f"{match[1]}.{p}_proj.{match[2]}"] for p in "qkv"])
+            packed[f"{match[1]}.in_proj_{match[2]}"] = torch.cat(
+                [tensors[f"{match[1]}.{p}_proj.{match[2]}"] for p in "qkv"]
+            )
     return packed
 
 
@@ -165,7 +167,9 @@ def _numbered_rows(origin: str, tensors: Tensors) -> list[Weights]:
 
 def _classifier(origin: str, tensors: Tensors, settings: dict[str, Any]) -> list[Weights]:
     """A timm model's state dict: for a timm row, however timm wraps it, or for a backbone written out as rows."""
-    statistics = {f"input_{key}": torch.tensor(settings[key]).view(-1, 1, 1) for key in ("mean", "std") if key in settings}
+    statistics = {
+        f"input_{key}": torch.tensor(settings[key]).view(-1, 1, 1) for key in ("mean", "std") if key in settings
+    }
     wrappings = [[("^", "m.")], [("^", "m.model.")], [(r"^(\w+)\.(\d+)\.", r"\1_\2."), ("^", "m.")]]
     whole = [[StoredRow(0, renamed(tensors, rules) | statistics)] for rules in wrappings]
     return [Weights(origin, rows) for rows in (*whole, _resnet_rows(tensors), _dla_rows(tensors))]

@@ -29,7 +29,9 @@ def read_weights(source: str | Path) -> list[Weights]:
     if not path.exists():
         is_file_name = path.suffix in (".pt", ".pth", ".bin", ".safetensors", ".ckpt")
         if is_file_name or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source)):
-            raise UserError(f"no such weights: {source} is neither a file, a folder nor a hub name such as timm/resnet18.a1_in1k")
+            raise UserError(
+                f"no such weights: {source} is neither a file, a folder nor a hub name such as timm/resnet18.a1_in1k"
+            )
         path = _download(str(source))
     elif path.is_dir():
         files = [path / name for name in _FOLDER_FILES if (path / name).is_file()]

@@ -66,7 +66,9 @@ def rows_of(graph: Graph) -> list[StoredRow]:
         if tensors:
             eps = {name: norm.eps for name, norm in batch_norms(module).items()}
             inputs, recipe = [strides[source] for source in row.sources], f"{row.module} {row.args} {row.kwargs}"
-            rows.append(StoredRow(row.index, tensors, row.name, trace.stride, parents, inputs, recipe, eps, row.inserted))
+            rows.append(
+                StoredRow(row.index, tensors, row.name, trace.stride, parents, inputs, recipe, eps, row.inserted)
+            )
     return rows
 
 

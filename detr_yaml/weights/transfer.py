@@ -61,7 +61,9 @@ def transfer(readings: list[Weights], graph: Graph, *, backbone_only: bool = Fal
 
     weights, pairs = max(((w, align(own, w.rows)) for w in readings), key=lambda pair: fitting_values(*pair))
     if backbone_only:
-        pairs = {i: j for i, j in pairs.items() if graph.spec.rows[graph.position_of(own[i].index)].section == "backbone"}
+        pairs = {
+            i: j for i, j in pairs.items() if graph.spec.rows[graph.position_of(own[i].index)].section == "backbone"
+        }
     if not pairs:
         part = "the backbone" if backbone_only else "any row"
         raise UserError(f"nothing in {weights.origin} fits {part} of {graph.spec.name}")
@@ -72,7 +74,9 @@ def transfer(readings: list[Weights], graph: Graph, *, backbone_only: bool = Fal
         row = graph.spec.rows[position]
         if i in pairs:
             stored = weights.rows[pairs[i]]
-            reports.append(_load_row(row, graph.rows[position], target, stored, _heritage(graph, target, weights, stored)))
+            reports.append(
+                _load_row(row, graph.rows[position], target, stored, _heritage(graph, target, weights, stored))
+            )
         else:
             reports.append(RowReport(row, "new", None, 0, sum(t.numel() for t in target.tensors.values())))
     unused = [row.index for j, row in enumerate(weights.rows) if j not in pairs.values() and not backbone_only]

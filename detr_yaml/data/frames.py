@@ -1,0 +1,147 @@
+"""Whatever `source=` may be, as a stream of BGR frames."""
+
+import functools
+import glob
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from detr_yaml.data.images import IMAGE_SUFFIXES, cv2, read_image
+from detr_yaml.data.paths import walk
+from detr_yaml.errors import UserError
+
+VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".ts", ".gif")
+
+
+@dataclass(frozen=True)
+class Frame:
+    load: Callable[[], np.ndarray]  # a file is decoded only when asked, so that threads can share the work
+    path: str
+    item: int  # which of the source's images or videos it belongs to
+    number: int | None = None  # in a video
+    rate: float = 0.0  # frames a second
+
+
+class Frames:
+    def __init__(self, source: Any, stride: int = 1) -> None:
+        self.items, self.stride = _items(source), stride
+        self.is_live = any(isinstance(item, int) for item in self.items)
+
+    def paths(self) -> list[str]:
+        return [
+            item if isinstance(item, str) else f"camera{item}" if isinstance(item, int) else f"image{place}.jpg"
+            for place, item in enumerate(self.items)
+        ]
+
+    def count(self) -> int | None:
+        """For a progress bar; containers only estimate it."""
+        videos = [item for item in self.items if _is_video(item)]
+        if self.is_live or len(videos) > 100:
+            return None
+        lengths = (max(_open_video(video).get(cv2.CAP_PROP_FRAME_COUNT), 0) for video in videos)
+        return len(self.items) - len(videos) + sum(math.ceil(length / self.stride) for length in lengths)
+
+    def __iter__(self) -> Iterator[Frame]:
+        for place, (item, path) in enumerate(zip(self.items, self.paths())):
+            if _is_video(item):
+                yield from self._play(item, path, place)
+            else:
+                yield Frame(functools.partial(_as_bgr, item), path, place)
+
+    def _play(self, video: str | int, path: str, place: int) -> Iterator[Frame]:
+        capture = _open_video(video)
+        rate = capture.get(cv2.CAP_PROP_FPS)
+        try:
+            for number in itertools.count():
+                if not capture.grab():
+                    break
+                if number % self.stride == 0 and (image := capture.retrieve()[1]) is not None:
+                    yield Frame(
+                        functools.partial(_as_bgr, image), path, place, number, (rate if rate > 0 else 30) / self.stride
+                    )
+        finally:
+            capture.release()
+        if not number:
+            raise UserError(f"{path} gave no frames")
+
+
+def _is_video(item: Any) -> bool:
+    return isinstance(item, int) or (isinstance(item, str) and item.lower().endswith(VIDEO_SUFFIXES))
+
+
+def _open_video(video: str | int) -> Any:
+    # An absolute path, so that FFmpeg takes no part of a file's name for a protocol.
+    capture = cv2.VideoCapture(video if isinstance(video, int) else str(Path(video).absolute()))
+    if not capture.isOpened():
+        raise UserError(
+            f"cannot open camera {video}" if isinstance(video, int) else f"{video}: not a video, or damaged"
+        )
+    return capture
+
+
+def _items(source: Any) -> list[Any]:
+    if source is None:
+        raise UserError("predict needs source=PATH: an image, a video, a folder, a glob or a camera's number")
+    if isinstance(source, list | tuple):
+        return [item for part in source for item in _items(part)]
+    if isinstance(source, np.ndarray | torch.Tensor) and source.ndim == 4:
+        return list(source)
+    if isinstance(source, np.ndarray | torch.Tensor | Image.Image) or type(source) is int:
+        return [source]
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(
+            f"source must be a path, a camera's number, an array, a tensor or a PIL image, not a {type(source).__name__}"
+        )
+    path, suffixes = Path(source).expanduser(), (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
+    if path.is_file():
+        return [str(path)]
+    if str(source).isdecimal() and not path.exists():
+        return [int(str(source))]
+    if path.is_dir():
+        found = [f"{folder}{os.sep}{name}" for folder, names in walk(path, suffixes) for name in names]
+    else:
+        found = sorted(name for name in glob.glob(str(path), recursive=True) if name.lower().endswith(suffixes))  # noqa: PTH207
+    if not found:
+        raise UserError(
+            f"source: no images or videos in {source}"
+            if path.is_dir()
+            else f"source: no such file, and nothing matches {source}"
+        )
+    return found
+
+
+def _as_bgr(item: Any) -> np.ndarray:
+    """Arrays are BGR, as from OpenCV. Tensors are (3, H, W) RGB, in [0, 1] or uint8."""
+    if isinstance(item, str):
+        return read_image(item, bgr=True)
+    if isinstance(item, Image.Image):
+        upright = ImageOps.exif_transpose(item)
+        item = np.asarray(upright) if upright.mode.startswith("I;16") else np.asarray(upright.convert("RGB"))[..., ::-1]
+    elif isinstance(item, torch.Tensor):
+        if item.dim() != 3 or len(item) not in (1, 3):
+            raise UserError(f"a tensor must be (3, H, W) or (B, 3, H, W), not {tuple(item.shape)}")
+        if item.is_floating_point() and not -1e-3 <= item.min() <= item.max() <= 1 + 1e-3:
+            raise UserError("a floating-point tensor must hold RGB from 0 to 1, with no normalisation")
+        item = item.detach().float().mul(255).round().clamp(0, 255).byte() if item.is_floating_point() else item
+        item = item.flip(0).permute(1, 2, 0).cpu().numpy()
+    if item.dtype == np.uint16:
+        item = (item >> 8).astype(np.uint8)
+    if (
+        item.dtype != np.uint8
+        or not item.size
+        or not (item.ndim == 2 or (item.ndim == 3 and item.shape[2] in (1, 3, 4)))
+    ):
+        raise UserError(f"an array must be (H, W, 3) uint8 in BGR order, not {item.shape} {item.dtype}")
+    return (
+        np.ascontiguousarray(np.broadcast_to(np.atleast_3d(item)[..., :3], (*item.shape[:2], 3)))
+        if item.shape[2:] != (3,)
+        else np.ascontiguousarray(item)
+    )

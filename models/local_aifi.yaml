@@ -1,0 +1,4 @@
+extends: rtdetr-r18.yaml
+imports: [local_aifi.py]
+
+swap: {AIFI: LocalAIFI}

@@ -1,0 +1,68 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from detr_yaml.cli import main
+from detr_yaml.data.demo import write_demo
+from tests.helpers import ROOT, TINY
+
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported; scripts/gpu_check.py covers real GPUs
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+SHARED = Path(os.environ.get("DETR_YAML_SHARED", ROOT.parent / "shared")).absolute()
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip(f"needs the reference files and data sets in {SHARED} (set DETR_YAML_SHARED)")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "tiny.yaml"
+    path.write_text(TINY)
+    return path
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    return write_demo(tmp_path_factory.mktemp("data") / "shapes", train=16, val=6)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, tiny):
+    """A run of about 200 steps, with default settings."""
+    from detr_yaml import DETR
+
+    folder = tmp_path_factory.mktemp("trained")
+    data = write_demo(folder / "shapes", train=200, val=24)
+    return DETR(tiny).train(data=data, epochs=8, batch=8, project=folder, device="cpu"), data
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command, check its status, and return what it printed."""
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        printed = capsys.readouterr()
+        assert code == status, printed.err
+        return printed
+
+    return run

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.transforms.v2 import functional as transforms
+
+from detr_yaml.data.colour import draw_colour_map, to_network_input
+from detr_yaml.data.loader import InputShape, Loader, prefetched
+from detr_yaml.data.table import Samples
+from detr_yaml.losses.boxes import to_corners
+from detr_yaml.options import TrainOptions
+
+
+@pytest.fixture
+def samples():
+    """Class c is a rectangle in colour channel c. The third is a crowd."""
+    boxes, sizes = (
+        np.array([[20, 30, 70, 60], [90, 10, 150, 90], [10, 70, 60, 110]], float),
+        [(160, 120), (160, 200), (400, 120)],
+    )
+    for index, (width, height) in enumerate(sizes):
+        pixels = np.zeros((height, width, 3), np.uint8)
+        for channel, (left, top, right, bottom) in enumerate(boxes.astype(int)):
+            pixels[top:bottom, left:right, channel] = 255
+        Image.fromarray(pixels).save(f"{index}.png")
+    labels = np.tile([0, 1, 2], 3)
+    return Samples(
+        [f"{i}.png" for i in range(3)],
+        [0, 1, 2],
+        np.array(sizes),
+        np.repeat([0, 1, 2], 3),
+        labels,
+        np.tile(boxes, (3, 1)),
+        labels == 2,
+        np.ones(9),
+    )
+
+
+@pytest.mark.parametrize("keep_aspect", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"flipud": 0.5, "zoom": 0.8}, {"zoom_out": 0.5, "iou_crop": 0.8, "multi_scale": True}, {"mosaic": 1}],
+)
+def test_boxes_stay_on_their_objects(samples, settings, keep_aspect):
+    loader, seen = Loader(samples, TrainOptions.parse({"mosaic": 0} | settings), InputShape(256, keep_aspect), 3), 0
+    for batch in map(loader.make, range(12)):
+        for image, slot in batch.mask.nonzero().tolist():
+            inside = torch.ones(batch.pixels.shape[1:3]) if batch.padding_mask is None else ~batch.padding_mask[image]
+            size = torch.stack([inside[0].sum(), inside[:, 0].sum()] * 2)
+            left, top, right, bottom = (to_corners(batch.boxes[image, slot]) * size).round().int().tolist()
+            lit = batch.pixels[image, :, :, batch.labels[image, slot]] > 127
+            assert batch.labels[image, slot] != 2
+            assert lit[top + 2 : max(bottom - 2, 0), left + 2 : max(right - 2, 0)].all()
+            if not settings.get("mosaic"):
+                lit[max(top - 2, 0) : bottom + 2, max(left - 2, 0) : right + 2] = False
+                assert not lit.any()
+            seen += 1
+    assert seen > 30
+
+
+def test_batches_depend_on_nothing_but_their_number(samples):
+    options, shape = TrainOptions(mosaic=0.5), InputShape(64)
+    whole = [Loader(samples, options, shape, 4).make(number) for number in range(5)]
+    threaded = list(prefetched(Loader(samples, options, shape, 4).make, range(5), workers=3))
+    second_rank = Loader(samples, options, shape, 4, rank=1, ranks=2).make(3)
+    assert all(torch.equal(a.pixels, b.pixels) and torch.equal(a.boxes, b.boxes) for a, b in zip(whole, threaded))
+    assert torch.equal(second_rank.pixels, whole[3].pixels[1::2])
+    assert not torch.equal(whole[0].pixels, whole[1].pixels)
+
+
+class Fixed:
+    def __init__(self, amounts):
+        self.amounts = np.array(amounts, float)
+
+    def uniform(self, *_):
+        return self.amounts
+
+    def random(self, count):
+        return np.zeros(count)
+
+
+@pytest.mark.parametrize(
+    ("amounts", "name", "factor"),
+    [
+        ([1, 0, 0, 0], "brightness", 1.125),
+        ([0, -1, 0, 0], "contrast", 0.5),
+        ([0, 0, 1, 0], "saturation", 1.5),
+        ([0, 0, 0, 1], "hue", 0.05),
+    ],
+)
+def test_colour_maps_follow_torchvision(amounts, name, factor):
+    pixels = torch.randint(100, 160, (1, 256, 256, 3), dtype=torch.uint8)
+    colour = torch.from_numpy(draw_colour_map(pixels[0].numpy(), 1, 0, Fixed(amounts)))[None]
+    expected = getattr(transforms, f"adjust_{name}")(to_network_input(pixels), factor)
+    assert (to_network_input(pixels, colour) - expected).abs().mean() < 0.01

@@ -1,0 +1,114 @@
+"""Against transformers and timm, with weights in the layouts that they save."""
+
+import pytest
+import timm
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from detr_yaml import DETR
+from tests.helpers import built, distance, randomised, write
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "bottleneck"),
+    [("RTDetr", "rtdetr-r18", False), ("RTDetrV2", "rtdetrv2-r18", False), ("RTDetr", "rtdetr-r50", True)],
+)
+@torch.no_grad()
+def test_rtdetr_matches_transformers(kind, model, bottleneck):
+    widths = [width * (4 if bottleneck else 1) for width in (64, 128, 256, 512)]
+    backbone = transformers.RTDetrResNetConfig(
+        depths=[3, 4, 6, 3] if bottleneck else [2] * 4,
+        hidden_sizes=widths,
+        layer_type="bottleneck" if bottleneck else "basic",
+        out_indices=[2, 3, 4],
+    )
+    config = getattr(transformers, f"{kind}Config")(
+        backbone_config=backbone,
+        encoder_in_channels=widths[1:],
+        hidden_expansion=1.0 if bottleneck else 0.5,
+        decoder_layers=6 if bottleneck else 3,
+        id2label={0: "cat", 1: "dog"},
+    )
+    theirs = randomised(getattr(transformers, f"{kind}ForObjectDetection")(config)).eval()
+    theirs.save_pretrained("saved")
+    detector, images = DETR(model, imgsz=128, pretrained="saved"), torch.rand(1, 3, 160, 160)
+    expected, output = theirs(images), detector.model(images)
+    assert detector.report.complete
+    assert detector.names == {0: "cat", 1: "dog"}
+    assert distance((output.logits[0], output.boxes[0]), (expected.logits[0], expected.pred_boxes[0])) < 1e-4
+
+
+@pytest.mark.parametrize("position", ["sine", "learned"])
+@torch.no_grad()
+def test_detr_matches_transformers_on_a_padded_batch(position):
+    backbone = transformers.TimmBackboneConfig(backbone="resnet50", out_indices=[1, 2, 3, 4])
+    config = transformers.DetrConfig(backbone_config=backbone, position_embedding_type=position, num_labels=5)
+    theirs = randomised(transformers.DetrForObjectDetection(config)).eval()
+    theirs.save_pretrained("saved")
+    model = write("detr.yaml", f"extends: detr-r50.yaml\nposition: {position.title()}Position\n")
+    detector = DETR(model, imgsz=64, pretrained="saved")
+    images, padding = torch.rand(2, 3, 128, 160), torch.zeros(2, 128, 160, dtype=torch.bool)
+    padding[0, 70:], padding[1, :, 100:] = True, True
+    expected = theirs(detector.model.rows[0](images, padding), (~padding).long())
+    output = detector.model(images, padding_mask=padding)
+    assert detector.report.complete
+    torch.testing.assert_close(output.logits, expected.logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(output.boxes, expected.pred_boxes, atol=1e-4, rtol=0)
+
+
+DLA46 = """
+backbone:
+  - [-1, 1, Normalize, []]
+  - [-1, 1, Conv, [16, 7, {act: relu}]]
+  - [-1, 1, Conv, [16, 3, {act: relu}]]
+  - [-1, 1, Conv, [32, 3, 2, {act: relu}]]
+  - [-1, 1, Tree, [64, BLOCK, 1]]
+  - [-1, 1, Tree, [64, BLOCK, 2, 2, True]]
+  - [-1, 1, Tree, [128, BLOCK, 2, 2, True]]
+  - [-1, 1, Tree, [256, BLOCK, 1, 2, True]]
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "backbone_rows"),
+    [
+        ("dla34", "rtdetr-dla34", 8),
+        ("dla46_c", DLA46.replace("BLOCK", "DLABottleneck"), 8),
+        ("dla46x_c", DLA46.replace("BLOCK", "DLABottleneckX"), 8),
+        ("resnet50", "detr-r50", 6),
+        ("resnet18", "rtdetr-timm-resnet18", 1),
+        ("convnext_atto", "backbone: [[-1, 1, convnext_atto, []]]\n", 1),
+    ],
+    ids=lambda value: str(value)[:14].strip(),
+)
+@torch.no_grad()
+def test_backbones_match_timm(name, model, backbone_rows):
+    theirs = randomised(timm.create_model(name)).eval()
+    save_file(theirs.state_dict(), "backbone.safetensors")
+    ours = DETR(write("m.yaml", model) if "\n" in model else model, imgsz=128, pretrained="backbone.safetensors").model
+    x = images = torch.rand(1, 3, 64, 96)
+    for row in ours.rows[:backbone_rows]:
+        x = row(x)
+    mean, std = (torch.tensor(theirs.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    expected = theirs.forward_features((images - mean) / std)
+    torch.testing.assert_close(x[-1] if isinstance(x, list) else x, expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_no_size_leaves_a_trace_on_the_next(tiny):
+    model = randomised(built(tiny))
+    square, wide = torch.rand(1, 3, 128, 128), torch.rand(1, 3, 64, 256)  # as many cells
+    with torch.inference_mode():
+        first, second, third = model(square), model(wide), model(square)
+    fresh = built(tiny)
+    fresh.load_state_dict(model.state_dict())
+    assert torch.equal(first.boxes, third.boxes)
+    assert torch.equal(second.boxes, fresh(wide).boxes)
+
+
+def test_the_sine_encoding_keeps_its_meaning_on_a_wide_map():
+    from detr_yaml.nn.transformer import sine_grid
+
+    cell = sine_grid(torch.zeros(1), 2, 5, 4).view(2, 5, 4)[1, 3]
+    torch.testing.assert_close(cell, torch.tensor([1.0, 1, 3, 3]).add(torch.tensor([0, 0.5, 0, 0.5]) * torch.pi).sin())

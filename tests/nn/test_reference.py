@@ -1,0 +1,76 @@
+"""Against what the official implementation computes."""
+
+import json
+import runpy
+
+import numpy as np
+import pytest
+import torch
+
+from detr_yaml import DETR
+from detr_yaml.engine.deploy import Deployed
+from detr_yaml.weights.layouts import read_layout
+from tests.helpers import distance, padded
+
+LAYOUTS = {
+    "rtdetr_r18vd": "rtdetr-r18",
+    "rtdetr_r34vd": "rtdetr-r34",
+    "rtdetr_r50vd": "rtdetr-r50",
+    "rtdetr_r50vd_m": "rtdetr-r50-m",
+    "rtdetr_r101vd": "rtdetr-r101",
+    "rtdetrv2_r18vd": "rtdetrv2-r18",
+}
+
+
+@pytest.fixture
+def official(shared):
+    script = runpy.run_path(str(shared / "reference/official.py"))
+
+    def load(name):
+        torch.save({"ema": {"module": script["state_dict"](name)}}, "official.pth")
+        detector = DETR(LAYOUTS[name], imgsz=128, pretrained="official.pth")
+        assert detector.report.complete
+        images = torch.from_numpy(script["images"]()).permute(0, 3, 1, 2) / 255
+        return detector.model, images, np.load(shared / f"reference/expected/{name}.npz")
+
+    return load
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@torch.no_grad()
+def test_outputs(official, name):
+    model, images, expected = official(name)
+    output = model(images[:1])
+    assert distance((output.logits[0], output.boxes[0]), (expected["logits"], expected["boxes"])) < 1e-4
+
+
+@pytest.mark.parametrize(("layers", "suffix"), [(1, "_1_layers"), (2, "_2_layers"), (None, "")])
+def test_the_deployed_graph_at_each_depth(official, layers, suffix):
+    model, images, expected = official("rtdetr_r18vd")
+    output = Deployed(model, layers).graph(images[:1])
+    assert (
+        distance((output.logits[0], output.boxes[0]), (expected[f"logits{suffix}"], expected[f"boxes{suffix}"])) < 1e-4
+    )
+
+
+def test_losses_and_gradients(official, shared):
+    model, images, _ = official("rtdetr_r18vd")
+    expected = json.loads((shared / "reference/expected/rtdetr_r18vd_train.json").read_text())
+    targets = padded([(target["labels"], target["boxes"]) for target in expected["targets"]])
+    model.train().head.denoising = 0
+    terms = model.head.criterion("varifocal", False)(model(images, targets), targets)
+    names = [
+        [f"loss_{term}{suffix}" for suffix in ("_aux_0", "_aux_1", "", "_aux_2")] for term in ("giou", "vfl", "bbox")
+    ]
+    np.testing.assert_allclose(terms.detach(), [[expected["terms"][name] for name in row] for row in names], rtol=1e-4)
+
+    terms.sum().backward()
+    [norms] = read_layout(
+        "norms", {key: torch.tensor([value]) for key, value in expected["gradient_norms"].items()}, {}
+    )
+    pairs = [
+        (model.rows[row.index].get_parameter(key), norm) for row in norms.rows for key, norm in row.tensors.items()
+    ]
+    ratios = [(parameter.grad.norm() / norm).item() for parameter, norm in pairs if norm > 1e-3]
+    assert len(ratios) > 250
+    np.testing.assert_allclose(ratios, 1, rtol=0.01)
