@@ -1,20 +1,20 @@
 """Detection transformers described as YAML rows."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from detr_yaml.errors import UserError
 
 if TYPE_CHECKING:
     from detr_yaml.api import DETR
+    from detr_yaml.engine.callbacks import Callback
 
 __version__ = "0.1.0"
-__all__ = ["DETR", "UserError"]
+__all__ = ["DETR", "Callback", "UserError"]
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes over a second, which `--help` must not pay.
-    if name == "DETR":
-        from detr_yaml.api import DETR
-
-        return DETR
+    if name in __all__:
+        return getattr(importlib.import_module("detr_yaml.api"), name)
     raise AttributeError(f"module 'detr_yaml' has no attribute {name!r}")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from detr_yaml import __version__, options
-from detr_yaml.errors import UserError, did_you_mean
+from detr_yaml.errors import UserError, did_you_mean, listing
 
 
 @dataclass(frozen=True)
@@ -37,20 +37,21 @@ def _show(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, An
     print(json.dumps(result, indent=2) if as_json else as_text(result))
 
 
-@_command(options.InfoOptions, "MODEL")
-def info(chosen: options.InfoOptions, model: str) -> None:
-    """Show each row's arguments, shape, stride, parameters and FLOPs."""
+@_command(options.InfoOptions, "MODEL [OTHER]")
+def info(chosen: options.InfoOptions, model: str, other: str | None = None) -> None:
+    """Show each row's arguments, shape, stride, parameters and FLOPs; or how two models differ."""
+    from detr_yaml.engine.describe import contrast, describe
     from detr_yaml.engine.source import ModelSource
-    from detr_yaml.graph.summary import summarise
-    from detr_yaml.report.text import model_text
+    from detr_yaml.report.text import contrast_text, model_text
 
-    if chosen.yaml and chosen.json:
-        raise UserError("choose --yaml or --json, not both")
+    if other:
+        return _show(contrast((model, other), chosen), chosen.json, contrast_text)
+    if chosen.yaml and (chosen.json or chosen.profile):
+        raise UserError("--yaml prints the model file alone, so it cannot go with --json or --profile")
     graph, _ = ModelSource.open(model, chosen).build()
-    if chosen.yaml:
-        print(graph.spec.to_yaml(), end="")
-    else:
-        _show(summarise(graph), chosen.json, model_text)
+    return _show(
+        describe(graph, chosen), chosen.json, (lambda _: graph.spec.to_yaml().rstrip()) if chosen.yaml else model_text
+    )
 
 
 @_command(options.ImportOptions, "")
@@ -104,37 +105,80 @@ def predict(chosen: options.PredictOptions, model: str) -> None:
     predict_and_report(lambda: open_runner(model, chosen), chosen)
 
 
+@_command(options.ExportOptions, "MODEL")
+def export(chosen: options.ExportOptions, model: str) -> None:
+    """Write ONNX, OpenVINO or torch.export, checked against PyTorch."""
+    from detr_yaml.engine.export import export
+    from detr_yaml.engine.source import ModelSource
+
+    print(export(ModelSource.open(model, chosen), chosen))
+
+
+@_command(options.BenchmarkOptions, "MODEL")
+def benchmark(chosen: options.BenchmarkOptions, model: str) -> None:
+    """Measure latency, throughput, size and AP for each runtime, precision and decoder depth."""
+    from detr_yaml.engine.benchmark import benchmark
+    from detr_yaml.engine.source import ModelSource
+    from detr_yaml.report.text import benchmark_text
+
+    _show(benchmark(ModelSource.open(model, chosen), chosen), chosen.json, benchmark_text)
+
+
+@_command(options.AblateOptions, "BASE VARIANT...")
+def ablate(chosen: options.AblateOptions, *models: str) -> None:
+    """Train a model and its variants over several seeds, and compare them."""
+    from detr_yaml.engine.ablate import ablate
+    from detr_yaml.engine.job import with_recipe
+    from detr_yaml.report.comparison import comparison_text
+
+    result = ablate(models, with_recipe(chosen))
+    _show(result, chosen.json, comparison_text)
+    if result["failures"]:
+        raise UserError(f"these runs did not finish; the same command tries them again:{listing(result['failures'])}")
+
+
+@_command(options.CompareOptions, "RUN...")
+def compare(chosen: options.CompareOptions, *runs: str) -> None:
+    """Say whether runs differ by more than their seeds do. The first is the baseline."""
+    from detr_yaml.engine.compare import compare
+    from detr_yaml.report.comparison import comparison_text
+
+    _show(compare(runs, chosen), chosen.json, comparison_text)
+
+
+@_command(options.ExplainOptions, "MODEL")
+def explain(chosen: options.ExplainOptions, model: str) -> None:
+    """Draw heat maps of rows, and the decoder's sampling points, for one image."""
+    from detr_yaml.engine.explain import explain
+    from detr_yaml.engine.source import ModelSource
+
+    print(*explain(ModelSource.open(model, chosen).build_for_inference(), chosen), sep="\n")
+
+
+def _is_option(word: str) -> bool:
+    return word.startswith("--") or ("=" in word and word.partition("=")[0].replace("-", "_").isidentifier())
+
+
 def _split_arguments(words: list[str], kind: type[options.Options]) -> tuple[list[str], dict[str, str]]:
-    """Operands, and options written as key=value, --key value, --key=value or --flag."""
-    switches = {field.name for field in kind.described() if field.type in (bool, bool | None)}
+    """Operands, and options written as key=value, --key value, --key=value or --switch."""
+    takes_value = {field.name: field.type not in (bool, bool | None) for field in kind.described()} | {"model": True}
     operands: list[str] = []
     values: dict[str, str] = {}
     queue = list(reversed(words))
     while queue:
         word = queue.pop()
-        key, equals, value = word.removeprefix("--").partition("=")
-        key = key.replace("-", "_")
-        if not word.startswith("--") and not (equals and key.isidentifier()):
-            if word.startswith("=") or word.startswith("-"):
+        if not _is_option(word):
+            if word.startswith(("=", "-")):
                 raise UserError(f"cannot read {word!r}: write options as key=value, with no spaces, or as --key value")
             operands.append(word)
             continue
+        key, equals, value = word.removeprefix("--").partition("=")
+        key = key.replace("-", "_")
         if not equals:
-            follows = (
-                bool(queue)
-                and not queue[-1].startswith("--")
-                and not (queue[-1].partition("=")[0].isidentifier() and "=" in queue[-1])
-            )
-            value = (
-                queue.pop() if follows and (key not in switches or queue[-1].lower() in ("true", "false")) else "true"
-            )
-            if (
-                value == "true"
-                and not follows
-                and key not in switches
-                and key in {f.name for f in kind.described()} - {"pretrained"}
-            ):
+            following = queue[-1] if queue and not _is_option(queue[-1]) else ""
+            if takes_value.get(key) and not following:
                 raise UserError(f"--{key} needs a value")
+            value = queue.pop() if takes_value.get(key) or following.lower() in ("true", "false") else "true"
         if key == "model":
             operands.append(value)
         elif values.setdefault(key, value) != value:

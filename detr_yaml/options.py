@@ -106,7 +106,7 @@ class ModelOptions(ImportOptions):
 
 
 @dataclass(frozen=True)
-class DeviceOptions(ModelOptions):
+class HardwareOptions(Options):
     device: str | None = option(
         None, "cpu, mps, a GPU's number, or several such as 0,1 (default: CUDA, else MPS, else CPU)"
     )
@@ -128,20 +128,31 @@ class OutputOptions(Options):
 
 
 @dataclass(frozen=True)
-class InfoOptions(ModelOptions):
+class JsonOptions(Options):
     json: bool = option(False, "print one JSON document")
+
+
+@dataclass(frozen=True)
+class CutOptions(ModelOptions):
+    layers: int | None = option(None, "stop the decoder after this many layers", 1)
+    queries: int | None = option(None, "keep only this many queries", 1)
+
+
+@dataclass(frozen=True)
+class InfoOptions(JsonOptions, ModelOptions, HardwareOptions):
+    profile: bool = option(False, "measure each row's time and activation memory")
+    draw: str | None = option(None, "draw the graph to this SVG file")
     yaml: bool = option(False, "print the flat model file, with `extends`, edits and variables resolved")
 
 
 @dataclass(frozen=True)
-class CheckOptions(OutputOptions):
+class CheckOptions(JsonOptions, OutputOptions):
     data: str | None = option(None, "a data set's folder, data.yaml or COCO JSON")
     queries: int = option(300, "the query count to compare crowded images with", 1)
-    json: bool = option(False, "print one JSON document")
 
 
 @dataclass(frozen=True)
-class TrainOptions(DataOptions, OutputOptions, DeviceOptions):
+class TrainOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
     cfg: str | None = option(
         None, "a recipe: a YAML file of these options, or a bundled one such as recipes/rtdetr.yaml"
     )
@@ -165,6 +176,7 @@ class TrainOptions(DataOptions, OutputOptions, DeviceOptions):
     )
     save_period: int = option(0, "also keep a checkpoint every N epochs", -1)
     plots: bool = option(True, "draw curves, a training batch and predictions")
+    tensorboard: bool = option(False, "also log to TensorBoard, in the run's folder")
 
     optimizer: Literal["muon", "adamw"] = option("muon", "muon: Muon on hidden matrices and AdamW on the rest")
     lr0: float = option(1e-3, "the peak learning rate", 0, 10)
@@ -203,18 +215,16 @@ class TrainOptions(DataOptions, OutputOptions, DeviceOptions):
 
 
 @dataclass(frozen=True)
-class InferenceOptions(OutputOptions, DeviceOptions):
-    layers: int | None = option(None, "stop the decoder after this many layers", 1)
-    queries: int | None = option(None, "keep only this many queries", 1)
+class InferenceOptions(OutputOptions, CutOptions, HardwareOptions):
+    """What decides how a trained model is run."""
 
 
 @dataclass(frozen=True)
-class ValOptions(DataOptions, InferenceOptions):
+class ValOptions(DataOptions, JsonOptions, InferenceOptions):
     split: str | None = option(None, "train, val or test (default: val)")
     batch: int | None = option(None, "images in a batch (default: 32, or 4 on a CPU)", 1, 65536)
     plots: bool = option(True, "draw PR curves, a confusion matrix and predictions")
     save_json: bool = option(True, "write predictions.json in the data set's own ids")
-    json: bool = option(False, "print one JSON document")
 
 
 @dataclass(frozen=True)
@@ -232,3 +242,33 @@ class PredictOptions(InferenceOptions):
     save_conf: bool = option(False, "end each YOLO label with its confidence")
     save_json: bool = option(False, "save predictions.json, a COCO file")
     save_crop: bool = option(False, "save each box's pixels, by class")
+
+
+@dataclass(frozen=True)
+class ExportOptions(OutputOptions, CutOptions):
+    format: Literal["onnx", "openvino", "torch"] = option("onnx", "onnx, openvino, or torch for a torch.export program")
+    opset: int = option(18, "the ONNX opset", 17, 30)
+
+
+@dataclass(frozen=True)
+class BenchmarkOptions(DataOptions, JsonOptions, InferenceOptions):
+    runtimes: tuple[str, ...] = option((), "any of pytorch, torch, onnx and openvino (default: all that are installed)")
+    batch: int | None = option(None, "images in a batch, for throughput (default: 32, or 4 on a CPU)", 1, 65536)
+
+
+@dataclass(frozen=True)
+class AblateOptions(JsonOptions, TrainOptions):
+    seeds: int = option(3, "runs of each model, with seeds counting up from `seed`", 1, 1000)
+    backbone_only: bool = option(True, "load only the backbone's rows; a whole detector's would favour the baseline")
+
+
+@dataclass(frozen=True)
+class CompareOptions(JsonOptions, OutputOptions, HardwareOptions):
+    """The hardware is that on which latency is measured."""
+
+
+@dataclass(frozen=True)
+class ExplainOptions(OutputOptions, ModelOptions):
+    source: Any = option(None, "an image")
+    rows: tuple[str, ...] = option((), "the rows to draw heat maps of, by number or name (default: the head's inputs)")
+    conf: float = option(0.5, "explain the detections of at least this confidence", 0, 1)

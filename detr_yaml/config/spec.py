@@ -52,7 +52,7 @@ class ModelSpec:
 
     def to_dict(self) -> dict[str, Any]:
         """A flat model file, as plain data."""
-        settings = {
+        settings: dict[str, tuple[Any, Any]] = {
             "nc": (self.nc, None),
             "ch": (self.ch, 3),
             "imgsz": (self.imgsz, 640),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _GREY = np.tile(_LUMA[:, None], 3)  # colours are rows: rgb @ _GREY is the grey of the same luma
-_QUARTER_TURN = np.cross(np.eye(3), np.full(3, 3**-0.5))  # about the grey axis
+_QUARTER_TURN = np.cross(np.full(3, 3**-0.5), np.eye(3))  # about the grey axis
 _MEAN = np.full((3, 3), 1 / 3)
 _IDENTITY = np.eye(3)
 

@@ -8,7 +8,7 @@ from detr_yaml.config.document import Mapping, read_yaml
 from detr_yaml.data.coco import CocoSource
 from detr_yaml.data.paths import ImageFinder, images_under, parts_of, read_lines, split_named
 from detr_yaml.data.yolo import YoloSource
-from detr_yaml.errors import Location, did_you_mean
+from detr_yaml.errors import Location, nearest
 
 _ABSENT = ("", "null", "None", "~")
 
@@ -28,7 +28,7 @@ def read_description(file: Path, notes: list[str]) -> dict[str, CocoSource | Yol
                 _locate(file, document, entry, location, notes)
                 for entry in (value if isinstance(value, list) else [value])
             ]
-        except FileNotFoundError as error:
+        except LookupError as error:
             if split != "test":  # exports often list a test split that they do not hold
                 raise location.error(f"cannot find the {split} split; tried:", *error.args) from None
             notes.append(f"{file} lists a test split that is not there")
@@ -67,9 +67,9 @@ def _names(document: Mapping) -> dict[int, str] | None:
     if count not in _ABSENT and not (isinstance(count, str) and count.strip().isdecimal() and len(count) < 6):
         raise document.locations["nc"].error(f"`nc` must be the number of classes, not {count!r}")
     if not written:
-        if meant := [key for key in document if key != "names" and did_you_mean(key, ["names"]) and document[key]]:
-            if isinstance(document[meant[0]], list | dict):
-                raise document.locations[meant[0]].error(f"unknown key {meant[0]!r}; did you mean names?")
+        for key, value in document.items():
+            if value and isinstance(value, list | dict) and nearest(key, ["names", "classes"]):
+                raise document.locations[key].error(f"class names go under `names`, not `{key}`")
         return {index: str(index) for index in range(int(count))} if count not in _ABSENT else None
     location = document.locations["names"]
     pairs = written.items() if isinstance(written, dict) else ((str(i), name) for i, name in enumerate(written))
@@ -103,7 +103,7 @@ def _locate(file: Path, document: Mapping, entry: Any, location: Location, notes
     tried += [path.parents[1] / twin / path.name for path in tried if (twin := _twin(path.parent.name))]
     found = next((path for path in tried if os.path.exists(path)), None)  # noqa: PTH110
     if found is None:
-        raise FileNotFoundError(*dict.fromkeys(map(str, tried)))
+        raise LookupError(*dict.fromkeys(map(str, tried)))
     if found != Path(os.path.normpath(literal)):
         notes.append(f"{file.name} says {entry}; using {found}")
     return found

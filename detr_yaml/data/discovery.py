@@ -106,7 +106,7 @@ def _coco_split(file: Path, root: Path) -> str:
 
 def _by_split(paths: list[str], root: Path) -> dict[str, list[str]]:
     """By the folders that they lie in. Where some folders name a split, files in the others belong to none."""
-    by_folder, grouped = defaultdict(list), defaultdict(list)
+    by_folder, grouped = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for path in paths:
         by_folder[path.rpartition(os.sep)[0]].append(path)
     for folder, inside in by_folder.items():

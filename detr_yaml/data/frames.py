@@ -98,7 +98,7 @@ def _items(source: Any) -> list[Any]:
         return [source]
     if not isinstance(source, str | os.PathLike):
         raise UserError(
-            f"source must be a path, a camera's number, an array, a tensor or a PIL image, not a {type(source).__name__}"
+            f"source must be a path, a camera's number, an array, a tensor or a PIL image, not {type(source)}"
         )
     path, suffixes = Path(source).expanduser(), (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
     if path.is_file():
@@ -140,8 +140,6 @@ def _as_bgr(item: Any) -> np.ndarray:
         or not (item.ndim == 2 or (item.ndim == 3 and item.shape[2] in (1, 3, 4)))
     ):
         raise UserError(f"an array must be (H, W, 3) uint8 in BGR order, not {item.shape} {item.dtype}")
-    return (
-        np.ascontiguousarray(np.broadcast_to(np.atleast_3d(item)[..., :3], (*item.shape[:2], 3)))
-        if item.shape[2:] != (3,)
-        else np.ascontiguousarray(item)
-    )
+    if item.shape[2:] != (3,):  # grey, or with alpha
+        item = np.broadcast_to(np.atleast_3d(item)[..., :3], (*item.shape[:2], 3))
+    return np.ascontiguousarray(item)

@@ -1,6 +1,7 @@
 """The one way in which images are read and resized, for training, validation and prediction alike."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +40,9 @@ def write_image(path: Path, bgr: np.ndarray) -> None:
     path.write_bytes(cv2.imencode(path.suffix, bgr)[1].tobytes())
 
 
-def input_size(width: int, height: int, imgsz: int, keep_aspect: bool) -> tuple[int, int]:
-    """The (width, height) at which a network sees an image."""
+def input_size(size: Sequence[int], imgsz: int, keep_aspect: bool) -> tuple[int, int]:
+    """The (width, height) at which a network sees an image of that (width, height)."""
+    width, height = size
     if not keep_aspect:
         return imgsz, imgsz
     scale = min(imgsz / min(width, height), math.floor(imgsz * LONGEST_SIDE + 1e-6) / max(width, height))

@@ -8,7 +8,7 @@ import functools
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +49,7 @@ class InputShape:
     static: bool = False  # few distinct shapes matter more than little padding, as for a captured or compiled step
 
 
-def prefetched(make: Callable[[Item], Made], items: Iterable[Item], workers: int) -> Iterator[Made]:
+def prefetched(make: Callable[[Item], Made], items: Iterable[Item], workers: int) -> Generator[Made, None, None]:
     """`map`, with a bounded number of results made ahead by threads."""
     if not workers:
         yield from map(make, items)
@@ -110,7 +110,7 @@ class Loader:
         epoch, place = divmod(number, self.batches_per_epoch)
         chosen = self.order(epoch).take([place * self.batch + slot for slot in self.slots], mode="wrap").tolist()
         imgsz, shape = self._size_of_batch(number), self.shape
-        sizes = [input_size(*self.sizes[index].tolist(), imgsz, shape.keep_aspect) for index in chosen]
+        sizes = [input_size(self.sizes[index].tolist(), imgsz, shape.keep_aspect) for index in chosen]
         canvas = canvas_for(sizes, shape.step * (4 if shape.static else 1) if shape.keep_aspect else 1)
         pixels = torch.empty((len(chosen), *canvas, 3), dtype=torch.uint8, pin_memory=self.pinned)
 
@@ -150,7 +150,7 @@ class Loader:
     def _source(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         image = None if self.cache is None else self.cache.get(index)
         if image is None:
-            size = input_size(*self.sizes[index].tolist(), self.shape.imgsz, self.shape.keep_aspect)
+            size = input_size(self.sizes[index].tolist(), self.shape.imgsz, self.shape.keep_aspect)
             image = halve_towards(read_image(self.paths[index]), size)
             if self.cache is not None:
                 self.cache[index] = image

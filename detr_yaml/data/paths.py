@@ -32,7 +32,7 @@ def parts_of(written: str) -> list[str]:
 
 
 def walk(folder: str | Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
-    """Each folder below that holds such files, with their sorted names. Hidden files and archive litter are left out."""
+    """Each folder below that holds such files, with their sorted names. Hidden and archivers' files are left out."""
     seen = set()
     for parent, children, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)

@@ -19,7 +19,7 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
     starts = np.searchsorted(owners, np.arange(len(actual) + 1))
     if annotations.normalised:
         boxes *= np.tile(actual[owners], 2)
-    for image in np.flatnonzero((stated > 0).all(1) & (actual > 0).all(1) & (stated != actual).any(1)):
+    for image in np.flatnonzero((stated > 0).all(1) & (actual > 0).all(1) & (stated != actual).any(1)).tolist():
         own = slice(starts[image], starts[image + 1])
         shares, ratios = boxes[own] / np.tile(stated[image], 2), actual[image] / stated[image]
         if facts[image, 2] >= 5 and (stated[image] == actual[image, ::-1]).all():
@@ -34,7 +34,7 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
                 f"{annotations.paths[image]}: its size is {sizes[0]}, but its annotation says {sizes[1]}"
             )
         boxes[own] = shares * np.tile(actual[image], 2)
-    for image in np.flatnonzero(np.diff(starts) > limits.BOXES_IN_IMAGE):
+    for image in np.flatnonzero(np.diff(starts) > limits.BOXES_IN_IMAGE).tolist():
         annotations.problems[image] = (
             f"{annotations.paths[image]}: more than the limit of {limits.BOXES_IN_IMAGE:,} boxes"
         )

@@ -4,13 +4,13 @@ import copy
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from detr_yaml.data.loader import InputShape, Loader, memory_bytes
 from detr_yaml.engine.device import Hardware
 from detr_yaml.engine.job import Job
 from detr_yaml.engine.ranks import Ranks
 from detr_yaml.engine.step import Step
+from detr_yaml.engine.timing import SavedActivations
 from detr_yaml.graph import Graph
 
 _PROBE = 2  # images
@@ -28,17 +28,10 @@ def largest_batch(graph: Graph, job: Job, hardware: Hardware, ranks: Ranks) -> i
     step, batch = Step(copy.deepcopy(graph), options, hardware), loader.make(0).to(hardware.device)
     fixed = 3 * sum(tensor.nbytes for tensor in step.state())
 
-    saved: dict[int, int] = {}
-
-    def keep(tensor: Tensor) -> Tensor:
-        if batch_dependent := tensor.grad_fn is not None or not tensor.requires_grad:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() * batch_dependent
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with SavedActivations() as saved:
         step.loss_terms(batch)
     # Backward needs room for gradients of the largest maps, and allocators fragment.
-    each = (1.25 * sum(saved.values()) + 4 * max(saved.values())) / _PROBE
+    each = (1.25 * saved.bytes + 4 * max(saved.storages.values())) / _PROBE
     del step, batch
     if hardware.device.type == "cuda":
         torch.cuda.empty_cache()

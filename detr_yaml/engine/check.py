@@ -45,8 +45,9 @@ def crowding(split: Split, queries: int) -> str | None:
     if counts.max(initial=0) <= queries:
         return None
     return (
-        f"{(counts > queries).sum()} {split.name} images have more boxes than the {queries} queries (up to {counts.max()}), "
-        f"so some must be missed, and denoising is capped. Raise `queries` in the head's row: {{queries: {-(-counts.max() // 100) * 100}}}"
+        f"{(counts > queries).sum()} {split.name} images have more boxes than the {queries} queries (up to "
+        f"{counts.max()}), so some must be missed, and denoising is capped. To raise the limit, end the arguments "
+        f"of the head's row with {{queries: {-(-counts.max() // 100) * 100}}}"
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from detr_yaml.errors import UserError
-from detr_yaml.options import DeviceOptions
+from detr_yaml.options import HardwareOptions
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,13 @@ class Hardware:
             if hasattr(module, "use_triton"):
                 module.use_triton = self.kernels  # type: ignore[assignment]
 
+    @property
+    def precision(self) -> str:
+        return {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[self.dtype]
+
     def __str__(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type.upper()
-        precision = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[self.dtype]
-        return f"{name} in {precision}"
+        return f"{name} in {self.precision}"
 
 
 def parse_devices(text: str | None) -> list[torch.device]:
@@ -65,15 +68,13 @@ def parse_devices(text: str | None) -> list[torch.device]:
         elif name == "cpu" or (name == "mps" and torch.backends.mps.is_available()):
             devices.append(torch.device(name))
         else:
-            raise UserError(
-                f"device={text} is not available: give cpu, mps on a Mac, a GPU's number, or several such as 0,1"
-            )
+            raise UserError(f"device={text} is not available: give cpu, mps on a Mac, or GPUs' numbers such as 0,1")
     if len({device.type for device in devices}) > 1:
         raise UserError(f"device={text} mixes kinds of device")
     return devices
 
 
-def choose_hardware(options: DeviceOptions, device: torch.device | None = None) -> Hardware:
+def choose_hardware(options: HardwareOptions, device: torch.device | None = None) -> Hardware:
     if device is None:
         device, *others = parse_devices(options.device)
         if others:
@@ -100,7 +101,7 @@ def _fast_dtype(device: torch.device) -> torch.dtype:
 
 @functools.cache
 def _keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the system when it is freed, so every step would fault its pages in anew."""
+    """glibc returns each large tensor to the system when it is freed, so every step would fault its pages in anew."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)

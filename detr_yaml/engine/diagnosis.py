@@ -18,7 +18,7 @@ def watching(graph: Graph, seen: Callable[[Row, Any], None]) -> Iterator[None]:
     """Call `seen(row, output)` after each row."""
     with ExitStack() as hooks:
         for row, module in zip(graph.spec.rows, graph.rows):
-            hooks.enter_context(module.register_forward_hook(lambda _, inputs, output, row=row: seen(row, output)))  # type: ignore[misc]
+            hooks.enter_context(module.register_forward_hook(lambda _, inputs, output, row=row: seen(row, output)))
         yield
 
 
@@ -29,26 +29,26 @@ def _finite(value: Any) -> bool:
 def first_bad_row(graph: Graph, loss: Callable[[], Tensor]) -> str:
     """Where NaN or infinity first appears, going forward and then backward."""
     bad: list[str] = []
-    gradients: dict[int, bool] = {}
+    spoilt_rows: list[int] = []
 
     def seen(row: Row, output: Any) -> None:
         if not _finite(output):
             bad.append(f"the output of {row.label}")
         for leaf in tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.requires_grad:
-                leaf.register_hook(
-                    lambda gradient: gradients.update({row.index: gradients.get(row.index, True) and _finite(gradient)})
-                )
+                leaf.register_hook(lambda gradient: None if _finite(gradient) else spoilt_rows.append(row.numbers[-1]))
 
     with watching(graph, seen):
         total = loss().sum()
     if bad or not _finite(total):
         return bad[0] if bad else "the loss"
     total.backward()
-    for row, module in reversed(list(zip(graph.spec.rows, graph.rows))):
-        passed_back = all(gradients.get(source, True) for source in row.sources)
-        if not passed_back or not _finite([parameter.grad for parameter in module.parameters()]):
-            return f"the gradient of {row.label}"
+    spoilt = max(spoilt_rows, default=-2)
+    later = [(row, module) for row, module in zip(graph.spec.rows, graph.rows) if row.index > spoilt]
+    # Every later row received a sound gradient, so the fault lies in its own parameters' or in what it passed back.
+    suspects = [row for row, module in later if not _finite([parameter.grad for parameter in module.parameters()])]
+    if suspects := suspects or [row for row, _ in later if spoilt in row.sources]:
+        return "the gradient of " + " or ".join(row.label for row in suspects)
     return "the gradient's norm"
 
 

@@ -55,7 +55,7 @@ class FlatModel:
     """`weights` holds the trained parameters, ordered by kind; `statistics` and `counters` are the batch norms'."""
 
     def __init__(self, graph: Graph) -> None:
-        kinds: dict[nn.Parameter, Kind] = {}
+        kinds: dict[Tensor, Kind] = {}
         for step in graph.steps:
             for owner in graph.rows[step.position].modules():
                 for parameter in owner.parameters(recurse=False):
@@ -65,7 +65,7 @@ class FlatModel:
         self.spans: dict[Kind, slice] = {}
         self.counts: dict[Kind, int] = {}
         end = 0
-        for kind, group in itertools.groupby(sorted(kinds, key=kinds.__getitem__), kinds.__getitem__):
+        for kind, group in itertools.groupby(self.parameters, kinds.__getitem__):
             sizes = [_padded(parameter.numel()) for parameter in group]
             self.spans[kind], self.counts[kind] = slice(end, end := end + sum(sizes)), len(sizes)
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,11 +19,13 @@ from detr_yaml.errors import UserError
 from detr_yaml.log import log
 from detr_yaml.options import TrainOptions
 
+Recipe = TypeVar("Recipe", bound=TrainOptions)
+
 DEFAULT_EPOCHS = 72
 _DEMO_OPTIONS = {"imgsz": demo.SIZE, "batch": 8}
 _DEMO_EPOCHS = 3
 _MAY_CHANGE_ON_RESUME = {"resume", "data", "imports", "device", "workers", "cache", "compile", "kernels", "cuda_graph"}
-_MAY_CHANGE_ON_RESUME |= {"plots", "patience", "save_period", "skip_bad"}
+_MAY_CHANGE_ON_RESUME |= {"plots", "patience", "save_period", "skip_bad", "tensorboard"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Job:
     is_demo: bool = False
 
 
-def with_recipe(options: TrainOptions) -> TrainOptions:
+def with_recipe(options: Recipe) -> Recipe:
     """What was given outright, over what the `cfg=` file says."""
     if not options.cfg:
         return options
@@ -50,7 +52,7 @@ def with_recipe(options: TrainOptions) -> TrainOptions:
             TrainOptions.parse({key: value})
         except UserError as error:
             raise recipe.locations[key].error(str(error)) from None
-    return TrainOptions.parse(values | options.values(only_given=True))
+    return type(options).parse(values | options.values(only_given=True))
 
 
 def resumed_options(source: ModelSource, options: TrainOptions) -> TrainOptions:

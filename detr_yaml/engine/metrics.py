@@ -181,5 +181,5 @@ def confusion(truth: Samples, found: Detections, class_count: int, confidence: f
             used[detection], given[box] = True, found.labels[detection]
     matrix = np.zeros((class_count + 1, class_count + 1), np.int32)
     np.add.at(matrix, (truth.labels[~truth.crowd], given[~truth.crowd]), 1)
-    np.add.at(matrix, (class_count, found.labels[~used]), 1)
+    np.add.at(matrix[-1], found.labels[~used], 1)
     return matrix

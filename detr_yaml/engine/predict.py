@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -70,21 +70,18 @@ class Prediction:
     def __iter__(self) -> Iterator[Result]:
         frames = self.frames
         # Decoding overlaps the network; but a thread would only delay a lone image or a camera.
-        alone = frames.is_live or (len(frames.items) == 1 and not isinstance(frames.items[0], str))
+        alone = frames.is_live or (len(frames.items) == 1 and frames.count() == 1)
         workers = 0 if alone else max(min(self.runner.hardware.spare_cores(), 4), 1)
         loads = prefetched(self._load, _groups(frames, 1 if self.options.tile else self.batch), workers)
-        with ExitStack() as stack:
-            stack.enter_context(closing(loads))  # type: ignore[type-var]
-            outputs = self.folder and stack.enter_context(
-                closing(Outputs(self.folder, frames.paths(), self.runner.card.names, self.options))
-            )
+        outputs = self.folder and Outputs(self.folder, frames.paths(), self.runner.card.names, self.options)
+        with closing(loads), closing(outputs) if outputs else nullcontext():
             for loaded in loads:
                 for frame, result in zip(loaded.frames, self._detect(loaded)):
                     if outputs:
                         outputs.write(frame, result)
                     yield result
         if self.unreadable:
-            several = f"{len(self.unreadable)} of {len(frames.items)} images could not be read:{listing(self.unreadable, 1000)}"
+            several = f"{len(self.unreadable)} images could not be read:{listing(self.unreadable, 1000)}"
             saved = f"\nthe others' results are in {self.folder}" if self.folder else ""
             raise UserError(several + saved if len(frames.items) > 1 else self.unreadable[0])
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -28,12 +29,22 @@ class RunFolder:
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._writing: Future[None] | None = None
 
+    @classmethod
+    def holding(cls, checkpoint: str) -> "RunFolder":
+        """The run that a checkpoint belongs to. One that was copied out of its run goes on where it lies."""
+        folder = Path(checkpoint).expanduser().absolute().parent
+        return cls(folder.parent if folder.name == "weights" else folder)
+
     def write_text(self, name: str, text: str) -> None:
         with atomic_write(self.path / name) as file:
             file.write(text.encode())
 
     def write_arguments(self, arguments: dict[str, Any]) -> None:
         self.write_text("args.yaml", yaml.safe_dump(arguments, sort_keys=False, allow_unicode=True))
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        """Written last of all, so it marks a run as finished."""
+        self.write_text("metrics.json", json.dumps(summary, indent=2))
 
     def write_history(self, history: list[dict[str, float]]) -> None:
         """Epochs that were not validated have empty metrics."""

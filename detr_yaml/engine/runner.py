@@ -35,19 +35,23 @@ class Inputs(NamedTuple):
     padding_mask: Tensor | None
 
 
+def prepare_images(images: list[np.ndarray], card: ModelCard, bgr: bool = False) -> Inputs:
+    """Safe to call from loader threads."""
+    sizes = [input_size(image.shape[1::-1], card.imgsz, card.keep_aspect) for image in images]
+    canvas, padded = canvas_for(sizes), len(set(sizes)) > 1
+    pixels = np.zeros((len(images), *canvas, 3), np.uint8)
+    for image, (width, height), target in zip(images, sizes, pixels):
+        resize_into(image, target[:height, :width], swap_channels=bgr)
+    return Inputs(torch.from_numpy(pixels), torch.from_numpy(padding_mask(sizes, canvas)) if padded else None)
+
+
 class Runner(ABC):
     card: ModelCard
     hardware: Hardware
     held_out_from: str | None = None  # the digest of the images that training drew a hold-out from, if it did
 
     def prepare(self, images: list[np.ndarray], bgr: bool = False) -> Inputs:
-        """Safe to call from loader threads."""
-        sizes = [input_size(image.shape[1], image.shape[0], self.card.imgsz, self.card.keep_aspect) for image in images]
-        canvas, padded = canvas_for(sizes), len(set(sizes)) > 1
-        pixels = np.zeros((len(images), *canvas, 3), np.uint8)
-        for image, (width, height), target in zip(images, sizes, pixels):
-            resize_into(image, target[:height, :width], swap_channels=bgr)
-        return Inputs(torch.from_numpy(pixels), torch.from_numpy(padding_mask(sizes, canvas)) if padded else None)
+        return prepare_images(images, self.card, bgr)
 
     def default_batch(self, on_cpu: int, on_gpu: int) -> int:
         """Padding changes a result a little, so images that keep their shape go one at a time."""

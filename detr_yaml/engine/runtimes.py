@@ -1,11 +1,27 @@
 """A runner for whatever MODEL is."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from detr_yaml.engine.device import choose_hardware
+from detr_yaml.engine.exported import FORMATS, ExportedRunner, runs_on
 from detr_yaml.engine.runner import Runner, TorchRunner
 from detr_yaml.engine.source import ModelSource
-from detr_yaml.options import InferenceOptions
+from detr_yaml.errors import UserError
+from detr_yaml.options import InferenceOptions, ModelOptions
+
+_FIXED_AT_EXPORT = {field.name for field in ModelOptions.described()} - {"imgsz"} | {
+    "layers",
+    "queries",
+    "kernels",
+    "cuda_graph",
+}
+
+
+def is_exported(model: str | Path) -> bool:
+    return Path(model).suffix in FORMATS.values()
 
 
 def torch_runner(source: ModelSource, options: InferenceOptions) -> TorchRunner:
@@ -16,4 +32,19 @@ def torch_runner(source: ModelSource, options: InferenceOptions) -> TorchRunner:
 
 
 def open_runner(model: str | Path, options: InferenceOptions) -> Runner:
-    return torch_runner(ModelSource.open(model, options), options)
+    if not is_exported(model):
+        return torch_runner(ModelSource.open(model, options), options)
+    if fixed := sorted(_FIXED_AT_EXPORT & options.given):
+        raise UserError(f"{fixed[0]}= does not apply to an exported file: it was settled at export")
+    path, hardware = Path(model).expanduser(), choose_hardware(options)
+    if not runs_on(path, hardware.device):
+        if options.device:
+            raise UserError(f"the installed runtime cannot run {path.name} on device={options.device}")
+        hardware = choose_hardware(options, torch.device("cpu"))
+    runner = ExportedRunner(path, hardware)
+    if options.imgsz not in (None, runner.card.imgsz) and not runner.card.keep_aspect:
+        raise UserError(
+            f"{path.name} was exported at imgsz={runner.card.imgsz}; export it again for imgsz={options.imgsz}"
+        )
+    runner.card = replace(runner.card, imgsz=options.imgsz or runner.card.imgsz)
+    return runner

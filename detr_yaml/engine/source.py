@@ -86,7 +86,7 @@ class ModelSource:
     def build_for_training(self, names: list[str]) -> Graph:
         source = self.with_default_weights()
         graph, _ = source.build(names)
-        _check_channels(graph)
+        _check_usable(graph)
         if source.weights is None and source.wants_default:
             for row, module in zip(graph.spec.rows, graph.rows):
                 _fetch_own_weights(row.label, module)
@@ -95,7 +95,7 @@ class ModelSource:
     def build_for_inference(self) -> Graph:
         source = self.with_default_weights()
         graph, report = source.build()
-        _check_channels(graph)
+        _check_usable(graph)
         if source.wants_default if report is None else report.rows[-1].status == "new":
             what = "no weights" if report is None else f"no weights for its head in {report.origin}"
             raise UserError(
@@ -115,10 +115,12 @@ def _fetch_own_weights(label: str, module: nn.Module) -> None:
         log.info(f"{label}: loaded its library's pretrained weights")
 
 
-def _check_channels(graph: Graph) -> None:
+def _check_usable(graph: Graph) -> None:
     if graph.spec.ch not in (1, 3):
         raise UserError(f"{graph.spec.name} has ch: {graph.spec.ch}, but images are read as RGB (3) or grey (1)")
     _ = graph.head  # refuses a model that has none
+    if graph.spec.keep_aspect and "padding_mask" not in graph.steps[-1].call.context:
+        raise graph.spec.rows[-1].error("`keep_aspect` pads images, so it needs a head that takes a padding mask")
 
 
 def _pairs(swap: tuple[str, ...]) -> dict[str, str]:

@@ -6,18 +6,19 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from detr_yaml.data.images import cv2
 from detr_yaml.engine.batch_size import largest_batch
+from detr_yaml.engine.callbacks import Callback, TensorBoard, TrainResult
 from detr_yaml.engine.check import crowding
 from detr_yaml.engine.device import choose_hardware, parse_devices
 from detr_yaml.engine.job import Job, plan, resumed_options
 from detr_yaml.engine.ranks import Ranks, joined, launched, launched_externally, own_device
+from detr_yaml.engine.run_folder import RunFolder
 from detr_yaml.engine.source import ModelSource
-from detr_yaml.engine.trainer import Callback, Trainer, TrainResult
+from detr_yaml.engine.trainer import Trainer
 from detr_yaml.errors import UserError
 from detr_yaml.log import log
 from detr_yaml.options import TrainOptions
@@ -30,7 +31,10 @@ def train(
         options = resumed_options(source, options)
         if source.record["training"].get("finished"):
             log.info(f"{source.path} is from a run that has finished; there is nothing to resume")
-            return TrainResult(Path(source.path).parents[1], source.record["training"]["best"], finished=True)
+            folder, summary = RunFolder.holding(source.path), source.record["training"]["summary"]
+            folder.write_summary(summary)  # in case the run died just short of it
+            return TrainResult(folder.path, summary, finished=True)
+    callbacks = [*callbacks, TensorBoard()] if options.tensorboard else callbacks
     devices = parse_devices(options.device)
     choose_hardware(options, devices[0])  # refuse impossible options before the data is read
 
@@ -81,9 +85,8 @@ def _explained(error: Exception, batch: int, options: TrainOptions, ranks: Ranks
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "allocate memory" in text:
         smaller = f"imgsz={max((options.imgsz or 0) * 3 // 128 * 32, 32)}"
         halved = f"batch={max(batch // 2 // ranks.count, 1) * ranks.count} accumulate={2 * options.accumulate}"
-        return UserError(
-            f"out of memory at batch={batch} and imgsz={options.imgsz}: try {f'{halved}, or ' * (batch > ranks.count)}{smaller}"
-        )
+        advice = f"{halved}, or {smaller}" if batch > ranks.count else smaller
+        return UserError(f"out of memory at batch={batch} and imgsz={options.imgsz}: try {advice}")
     if "deterministic implementation" in text:
         return UserError(f"deterministic=true cannot be met with this model: {text.partition(',')[0]}")
     if "more than 1 value per channel" in text:

@@ -19,6 +19,7 @@ from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.loader import Batch, InputShape, Loader, prefetched
 from detr_yaml.engine import schedule
 from detr_yaml.engine.acceleration import Accelerated, wants_compile
+from detr_yaml.engine.callbacks import Callback, TrainResult
 from detr_yaml.engine.device import Hardware
 from detr_yaml.engine.diagnosis import first_bad_row
 from detr_yaml.engine.job import Job
@@ -31,6 +32,7 @@ from detr_yaml.engine.val import detect_all, draw_results
 from detr_yaml.errors import UserError
 from detr_yaml.files import new_folder
 from detr_yaml.graph import Graph
+from detr_yaml.graph.summary import summarise
 from detr_yaml.log import log
 from detr_yaml.losses.boxes import to_corners
 from detr_yaml.report import charts, pictures
@@ -40,30 +42,6 @@ _LOOK_EVERY = 10  # steps between reads of the loss, each of which waits for the
 _MOST_FAILURES = 20  # in a row; an fp16 scale needs a few to come down
 _SAVE_EVERY = 600  # seconds, within a long epoch
 _OVERHEAD_SHARE = 0.05  # of a time budget, for validating and saving
-
-
-class Callback:
-    """Override what you need. Only the leading rank calls these."""
-
-    def on_train_start(self, folder: Path, options: dict[str, Any]) -> None: ...
-    def on_step_end(self, step: int) -> None: ...
-    def on_epoch_end(self, row: dict[str, float]) -> None: ...
-    def on_train_end(self, result: "TrainResult") -> None: ...
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    folder: Path
-    metrics: dict[str, Any]  # of the best epoch, as `val` gives them
-    finished: bool  # false if a signal stopped the run
-
-    @property
-    def best(self) -> Path:
-        return self.folder / "weights" / "best.pt"
-
-    @property
-    def last(self) -> Path:
-        return self.folder / "weights" / "last.pt"
 
 
 @dataclass
@@ -109,7 +87,7 @@ class Trainer:
         self.stop_asked = False
         self.best_found: tuple[Detections, Scores] | None = None
 
-        path = Path(job.source.path).absolute().parents[1] if job.resumed else None
+        path = RunFolder.holding(job.source.path).path if job.resumed else None
         path = path or (new_folder(options.project, options.name or "train") if ranks.leads else Path())
         self.folder = RunFolder(ranks.gather(path)[0])
 
@@ -119,7 +97,7 @@ class Trainer:
                 self._begin()
                 batches = itertools.count(self.progress.step * self.options.accumulate)
                 stream = prefetched(lambda n: self.loader.make(n, self._mosaic_at(n)), batches, self.workers)
-                with closing(stream):  # type: ignore[type-var]
+                with closing(stream):
                     finished = self._loop(stream)
             finally:
                 self.folder.wait()
@@ -272,7 +250,7 @@ class Trainer:
         progress.seconds = time.time() - self.origin
         model = checkpoint_of(self.step.averaged())
         model |= {"options": self.options.values(), "held_out_from": job.held_out_from, "step": progress.step}
-        training: dict[str, Any] = {"finished": True, "best": progress.best}
+        training: dict[str, Any] = {"finished": True, "summary": self._summary()}
         if not finished:
             training = {"progress": asdict(progress), "schedule_start": self.schedule_start, "data": self.digest}
             training["tensors"] = [tensor.to("cpu", copy=True) for tensor in self.step.state()] if progress.step else []
@@ -280,6 +258,13 @@ class Trainer:
         files = {self.folder.best: model | {"metrics": progress.best}} if improved else {}
         files |= {self.folder.last.with_name(also): model} if also else {}
         self.folder.save(files | {self.folder.last: model | {"training": training}})
+
+    def _summary(self) -> dict[str, Any]:
+        """The best epoch's metrics, with what `compare` needs to know of the run."""
+        model = summarise(self.step.graph)
+        data = {"train_images": self.digest, "val_images": self.job.val.samples.digest()}
+        facts = {key: model[key] for key in ("model", "parameters", "gflops")}
+        return self.progress.best | facts | {"epoch": self.progress.best_epoch, "data": data}
 
     def _begin(self) -> None:
         job, options, folder = self.job, self.options, self.folder
@@ -289,9 +274,8 @@ class Trainer:
         ] * bool(options.time)
         devices = f"{self.ranks.count} x " * (self.ranks.count > 1) + str(self.hardware)
         doing = f"resuming at step {self.progress.step}" if job.resumed else "training"
-        log.info(
-            f"{doing} {self.step.graph.spec.name} on {devices}: imgsz={options.imgsz}, batch={options.batch}, {' or '.join(length)}"
-        )
+        sizes = f"imgsz={options.imgsz}, batch={options.batch}, {' or '.join(length)}"
+        log.info(f"{doing} {self.step.graph.spec.name} on {devices}: {sizes}")
         if self.ranks.leads and not job.resumed:
             folder.write_arguments({"model": job.source.path} | options.values())
             folder.write_text("model.yaml", self.step.graph.spec.to_yaml())
@@ -309,12 +293,12 @@ class Trainer:
             if self.best_found:
                 draw_results(folder.path, self.job.val, *self.best_found, self.job.names)
         if finished:
+            if self.ranks.leads:
+                folder.write_summary(self._summary())
             best = (
                 f"AP {progress.best['map']:.4f}, AP50 {progress.best['map50']:.4f} (max_det {progress.best['max_det']})"
             )
-            log.info(
-                f"done in {time.time() - self.origin:.0f} s. Best: epoch {progress.best_epoch}, {best}, in {folder.best}"
-            )
+            log.info(f"done in {time.time() - self.origin:.0f} s; {folder.best} is epoch {progress.best_epoch}: {best}")
         else:
             imports = ",".join(map(str, self.step.graph.spec.imports))
             command = [

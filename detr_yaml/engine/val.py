@@ -40,7 +40,7 @@ def detect_all(
     if not len(known):
         model, data = (", ".join(listed[:6]) + ", ..." * (len(listed) > 6) for listed in (runner.card.names, names))
         raise UserError(f"the model's classes ({model}) and the data's ({data}) have no name in common")
-    columns = torch.tensor([place for place in places if place is not None], device=runner.hardware.device)
+    columns = torch.tensor([place for place in places if place is not None])
 
     def load(images: range) -> tuple[range, Inputs]:
         return images, runner.prepare([read_image(samples.paths[image]) for image in images])
@@ -53,7 +53,7 @@ def detect_all(
         loaded, "validating", len(own), leave=False, unit="batch", disable=None if ranks.leads else True
     ):
         corners, probabilities = runner(inputs)
-        probabilities = probabilities.index_select(2, columns).nan_to_num(0.0)
+        probabilities = probabilities.index_select(2, columns.to(corners.device)).nan_to_num(0.0)
         if runner.card.one_class_per_query:
             scores, labels = probabilities.max(2)
         else:
@@ -83,12 +83,11 @@ def draw_predictions(path: Path, samples: Samples, found: Detections, names: lis
 
 
 def validate(runner: Runner, options: ValOptions) -> dict[str, Any]:
-    dataset, split = _load_split(options, runner.held_out_from)
-    if missing := [
-        name for name, place in zip(dataset.names, match_classes(dataset.names, runner.card.names)) if place is None
-    ]:
-        if len(missing) < len(dataset.names):
-            log.warning(f"the model has no class named {', '.join(missing)}; any such boxes count as missed")
+    dataset, split = load_split(options, runner.held_out_from)
+    places = match_classes(dataset.names, runner.card.names)
+    missing = [name for name, place in zip(dataset.names, places) if place is None]
+    if 0 < len(missing) < len(dataset.names):
+        log.warning(f"the model has no class named {', '.join(missing)}; any such boxes count as missed")
     started = time.perf_counter()
     found = detect_all(runner, split.samples, dataset.names, options.batch)
     seconds = time.perf_counter() - started
@@ -115,7 +114,7 @@ def draw_results(folder: Path, split: Split, found: Detections, scores: Scores, 
         )
 
 
-def _load_split(options: ValOptions, held_out_from: str | None) -> tuple[DataSet, Split]:
+def load_split(options: ValOptions, held_out_from: str | None) -> tuple[DataSet, Split]:
     if not options.data:
         raise UserError("val needs data=PATH: a data set's folder, data.yaml or COCO JSON")
     layout = discover(options.data)
@@ -140,7 +139,7 @@ def _load_split(options: ValOptions, held_out_from: str | None) -> tuple[DataSet
 
 
 def write_predictions(path: Path, split: Split, found: Detections) -> None:
-    """COCO's results format. Formatting the text directly is several times quicker than building a dict for each box."""
+    """COCO's results format, as text directly: building a dict for each box takes several times as long."""
     image_ids, category_ids = ([json.dumps(value) for value in ids] for ids in (split.samples.ids, split.category_ids))
     box, confidence = f"%.{_BOX_DIGITS}f", f"%.{_SCORE_DIGITS}f"
     line = f'{{"image_id":%s,"category_id":%s,"bbox":[{box},{box},{box},{box}],"score":{confidence}}}'

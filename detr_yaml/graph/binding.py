@@ -142,10 +142,10 @@ class Binder:
                 )
             except (LookupError, ValueError) as error:
                 raise row.error(f"{name}: {error}") from None
-        if parameter and parameter.kind is not parameter.VAR_POSITIONAL:
-            if value is not parameter.default and not _fits(value, annotation):
-                message = f"{name} must be {_type_name(annotation)}, not {getattr(value, '__name__', repr(value))}"
-                raise row.error(message, describe(row.module, factory))
+        checked = parameter and parameter.kind is not parameter.VAR_POSITIONAL and value is not parameter.default
+        if checked and not _fits(value, annotation):
+            message = f"{name} must be {_type_name(annotation)}, not {getattr(value, '__name__', repr(value))}"
+            raise row.error(message, describe(row.module, factory))
         if any(type(item) in (int, float) and not abs(item) <= limits.ARGUMENT for item in _leaves(value)):
             raise row.error(f"{name} is {value}, past the limit of {limits.ARGUMENT:,}")
         if name in scaled_parameters(factory) and type(value) is int:
@@ -163,7 +163,7 @@ class Binder:
 
 def construct(factory: Factory, arguments: dict[str, Any]) -> nn.Module:
     """Call a constructor, passing by position whatever it will not take by name."""
-    parameters, named, positional = list(parameters_of(factory).values()), dict(arguments), []
+    parameters, named, positional = list(parameters_of(factory).values()), dict(arguments), list[Any]()
     by_position = [p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) and p.name in named for p in parameters]
     for parameter in parameters[: max((at + 1 for at, needed in enumerate(by_position) if needed), default=0)]:
         value = named.pop(parameter.name, parameter.default)

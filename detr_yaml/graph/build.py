@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from detr_yaml import limits
 from detr_yaml.config import IMAGE, ModelSpec, Row
 from detr_yaml.errors import UserError
-from detr_yaml.graph.binding import Binder, Channels, carry_over, construct, describe
+from detr_yaml.graph.binding import Binder, Channels, carry_over, construct, describe, open_parameters
 from detr_yaml.graph.flops import FlopCounter
 from detr_yaml.graph.model import Call, Graph, Repeated, Shape, Trace, numbered_outputs, read_inputs
 from detr_yaml.graph.registry import Registry
@@ -107,6 +107,7 @@ class _Builder:
                 f"it reads {absent[0]}, but the backbone's maps start at {min(set(self.outputs) - {IMAGE})}"
             )
         x, counter = read_inputs(row, self.outputs), FlopCounter()
+        inputs = self.shapes(x)
         copies: list[nn.Module] = []
         bound = []
         for _ in range(1 if repeat_parameter(factory) else self.spec.scale.repeats(row.repeats)):
@@ -129,7 +130,10 @@ class _Builder:
             raise row.error("a backbone that takes the numbers 0 to 4 must return a list of maps")
         self.outputs.update(numbered_outputs(row, x))
         module = copies[0] if len(copies) == 1 else Repeated(*copies, call=call)
-        return module, Trace(row, bound[0], len(copies), self.shapes(x), counter.flops, sorted(counter.unknown))
+        defaults = {name: p.default for name, p in open_parameters(factory).items() if name not in bound[0]}
+        return module, Trace(
+            row, bound[0], defaults, len(copies), inputs, self.shapes(x), counter.flops, sorted(counter.unknown)
+        )
 
     def shapes(self, output: Any) -> list[Shape]:
         def stride(cells: int) -> int:
@@ -192,7 +196,7 @@ def _parameter_budget() -> Iterator[None]:
             sizes[:] = sizes[0] + parameter.numel(), sizes[1] + 1
         if sizes[0] > limits.PARAMETERS or sizes[1] > limits.PARAMETER_TENSORS:
             raise ValueError(
-                f"the model passes the limit of {limits.PARAMETERS:,} parameters in {limits.PARAMETER_TENSORS:,} tensors"
+                f"this passes the limit of {limits.PARAMETERS:,} parameters in {limits.PARAMETER_TENSORS:,} tensors"
             )
 
     with nn.modules.module.register_module_parameter_registration_hook(count):

@@ -20,5 +20,5 @@ def catalogue(imports: Iterable[str] = ()) -> str:
             describe(name, factory),
             *([f"    {' '.join([summary, *facts]).strip()}"] if summary or facts else []),
         ]
-    closing = "Also: any class of torch.nn (nn.Conv2d), of torchvision or timm by its dotted path, and a timm model as the first row."
+    closing = "Also: any class of torch.nn, torchvision or timm by its dotted name, and a timm model as the first row."
     return "\n".join([*lines, "", closing])

@@ -29,9 +29,15 @@ _FORMULAS: dict[str, Callable[[Any, Any], int]] = {
 }
 
 # Operations that do a few steps for each value, or only move values: by convention these are not counted.
-_LINEAR_WORDS = frozenset(
-    ["all", "alias", "amax", "amin", "any", "arange", "argmax", "argmin", "cat", "clone", "col2im", "copy", "cumsum", "detach", "embedding", "empty", "eq", "eye", "fill", "flip", "floor", "full", "gather", "im2col", "index", "interleave", "linspace", "local", "max", "mean", "min", "nonzero", "norm", "ones", "pad", "pad1d", "pad2d", "pool2d", "pool3d", "prelu", "prod", "rand", "randn", "repeat", "roll", "scalar", "scatter", "shuffle", "softmax", "sort", "split", "stack", "std", "sum", "tensor", "to", "topk", "tril", "triu", "unbind", "unshuffle", "upsample", "var", "view", "where", "zero", "zeros", "glu", "hardswish", "hardsigmoid", "hardtanh", "sigmoid", "mish"]
-)
+_LINEAR_WORDS = {
+    "all", "alias", "amax", "amin", "any", "arange", "argmax", "argmin", "cat", "clone", "col2im", "copy", "cumsum",
+    "detach", "embedding", "empty", "eq", "eye", "fill", "flip", "floor", "full", "gather", "im2col", "index",
+    "interleave", "linspace", "local", "max", "mean", "min", "nonzero", "norm", "ones", "pad", "pad1d", "pad2d",
+    "pool2d", "pool3d", "prelu", "prod", "rand", "randn", "repeat", "roll", "scalar", "scatter", "shuffle",
+    "softmax", "sort", "split", "stack", "std", "sum", "tensor", "to", "topk", "tril", "triu", "unbind", "unshuffle",
+    "upsample", "var", "view", "where", "zero", "zeros", "glu", "hardswish", "hardsigmoid", "hardtanh", "sigmoid",
+    "mish",
+}  # fmt: skip
 
 
 class FlopCounter(TorchDispatchMode):

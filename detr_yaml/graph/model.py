@@ -31,7 +31,9 @@ class Trace:
 
     row: Row
     arguments: dict[str, Any]
+    defaults: dict[str, Any]  # of the arguments that the row leaves out
     copies: int
+    inputs: list[Shape]
     outputs: list[Shape]
     flops: int
     uncounted: list[str]
@@ -140,6 +142,10 @@ class Graph(nn.Module):
     def unread_rows(self) -> list[Row]:
         run = {step.position for step in self.steps}
         return [row for position, row in enumerate(self.spec.rows) if position not in run]
+
+    def number_of(self, row: int | str) -> int:
+        numbers = self.spec.rows[self.position_of(row)].numbers
+        return row if isinstance(row, int) else numbers[-1]
 
     def position_of(self, row: int | str) -> int:
         """Where the row of that number or name is in `rows`."""

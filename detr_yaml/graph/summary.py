@@ -30,6 +30,7 @@ def summarise(graph: Graph) -> dict[str, Any]:
                 "copies": trace.copies,
                 "module": row.module,
                 "arguments": {name: _plain(value) for name, value in trace.arguments.items()},
+                "settings": {name: _plain(value) for name, value in sorted((trace.defaults | trace.arguments).items())},
                 "shape": shapes[-1],
                 "shapes": shapes,
                 "stride": trace.stride,

@@ -33,6 +33,8 @@ class Bottleneck(nn.Module):
 class RepC3(nn.Module):
     """RT-DETR's fusion block: the sum of two 1x1 branches, one of them through `n` RepVGG blocks."""
 
+    entries = ("cv1", "cv2")  # all that reads its input; see folding.absorb_concat
+
     def __init__(self, c1: int, c2: int, n: int = 3, e: float = 1.0, *, block: Factory | None = None) -> None:
         super().__init__()
         width = int(c2 * e)
@@ -47,6 +49,8 @@ class RepC3(nn.Module):
 
 class C3(nn.Module):
     """Two 1x1 branches, one of them through `n` bottlenecks, concatenated and mixed."""
+
+    entries = ("cv1", "cv2")
 
     def __init__(
         self,
@@ -80,6 +84,8 @@ def _aggregate(x: Tensor, stages: nn.Sequential | list[nn.Module]) -> Tensor:
 
 class C2f(nn.Module):
     """Split in two, run `n` bottlenecks on one half, and mix every intermediate map."""
+
+    entries = ("cv1",)
 
     def __init__(
         self,

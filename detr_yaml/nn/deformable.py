@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from detr_yaml.nn.constants import shape_constant
 
 Shapes = tuple[tuple[int, int], ...]  # (height, width) of each level
+Memory = Tensor | list[Tensor]  # (B, cells, C), or each level's part where the projections have been folded
 
 
 @shape_constant
@@ -97,7 +98,7 @@ class DeformableAttention(nn.Module):
         locations = torch.addcmul(centres[:, :, None], offsets, sizes.flatten(2)[:, :, None])
         return locations.unflatten(3, (count, 2)), weights
 
-    def forward(self, queries: Tensor, boxes: Tensor, memory: Tensor, shapes: Shapes) -> Tensor:
+    def forward(self, queries: Tensor, boxes: Tensor, memory: Memory, shapes: Shapes) -> Tensor:
         """(B, Q, C) queries, (B, Q, 4) boxes, (B, cells, C) memory -> (B, Q, C)."""
         values = self.value_proj(memory).unflatten(2, (self.heads, -1))
         locations, weights = self.sampling_points(queries, boxes)

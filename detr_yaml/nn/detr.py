@@ -107,7 +107,7 @@ class DETRDecoder(nn.Module):
         if min(nc, queries, layers) < 1:
             raise ValueError("nc, queries and layers must all be at least 1")
         width = in_channels[0]
-        self.nc, self.queries, self.eval_layers = nc, queries, layers
+        self.nc, self.queries, self.depth, self.eval_layers = nc, queries, layers, layers
         self.query_embed = nn.Embedding(queries, width)
         self.layers = nn.ModuleList(
             DecoderLayer(Attention(width, heads, dropout), width, ffn_width, heads, dropout, "relu")
@@ -143,7 +143,7 @@ class DETRDecoder(nn.Module):
     def shorten(self, layers: int | None, queries: int | None) -> None:
         if queries not in (None, self.queries):
             raise ValueError(f"queries={queries} does not apply to DETRDecoder: each learned query has its own region")
-        check_cut("layers", layers, len(self.layers))
+        check_cut("layers", layers, self.depth)
         self.eval_layers = layers or self.eval_layers
 
     def inherit(self, tensors: dict[str, Tensor], heritage: Heritage) -> dict[str, Tensor]:

@@ -18,6 +18,7 @@ class Head(Protocol):
 
     nc: int
     queries: int
+    depth: int  # decoder layers
     one_class_per_query: bool  # whether evaluation takes each query's best class, or the best of query x class
 
     def criterion(self, class_loss: str | None, triton: bool) -> Criterion:

@@ -11,8 +11,9 @@ from detr_yaml.losses.structures import Output, Targets, TrainingOutput
 from detr_yaml.nn.activations import Activation
 from detr_yaml.nn.constants import shape_constant
 from detr_yaml.nn.conv import Conv
-from detr_yaml.nn.deformable import DeformableAttention, Shapes
+from detr_yaml.nn.deformable import DeformableAttention, Memory, Shapes
 from detr_yaml.nn.denoising import noised_queries
+from detr_yaml.nn.folding import PerLevel, linear_part
 from detr_yaml.nn.head import Criterion, Heritage, check_cut, inherit_classes, pick
 from detr_yaml.nn.transformer import MLP, DecoderLayer, PreciseLinear, to_tokens
 
@@ -75,9 +76,10 @@ class RTDETRDecoder(nn.Module):
         if not -layers <= eval_idx < layers:
             raise ValueError(f"eval_idx is {eval_idx}, but there are {layers} layers")
         self.nc, self.queries, self.points, self.heads = nc, queries, counts, heads
-        self.eval_layers = eval_idx % layers + 1
+        self.depth, self.eval_layers = layers, eval_idx % layers + 1
         self.denoising, self.label_noise, self.box_noise = denoising, label_noise, box_noise
         self.deployed = False
+        self.folded_encoder: PerLevel | None = None
 
         self.input_proj = nn.ModuleList(Conv(width, hidden, act=False) for width in in_channels)
         self.enc_output = nn.Sequential(nn.Linear(hidden, hidden), nn.LayerNorm(hidden))
@@ -104,7 +106,8 @@ class RTDETRDecoder(nn.Module):
 
     def forward(self, maps: list[Tensor], targets: Targets | None = None) -> Output | TrainingOutput:
         shapes = tuple((x.shape[2], x.shape[3]) for x in maps)
-        memory = torch.cat([to_tokens(project(x)) for project, x in zip(self.input_proj, maps)], 1)
+        levels = [to_tokens(project(x)) for project, x in zip(self.input_proj, maps)]
+        memory = levels if self.folded_encoder else torch.cat(levels, 1)
         content, box_logits = self._select_queries(memory, shapes)
         if not self.training or targets is None:
             boxes = box_logits.sigmoid()
@@ -114,17 +117,18 @@ class RTDETRDecoder(nn.Module):
             return Output(self.dec_score_head[self.eval_layers - 1](content), boxes)
         return self._supervised(content, box_logits, targets, memory, shapes)
 
-    def _select_queries(self, memory: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
+    def _select_queries(self, memory: Memory, shapes: Shapes) -> tuple[Tensor, Tensor]:
         """(B, cells, C) -> the best cells' content (B, Q, C) and box logits (B, Q, 4)."""
-        if memory.shape[1] < self.queries:
-            raise ValueError(f"its inputs have {memory.shape[1]} cells, fewer than its {self.queries} queries")
-        anchors = _anchor_logits(memory, shapes)
-        valid = (anchors[:, :1] < _FAR).to(memory.dtype)
+        if (cells := sum(height * width for height, width in shapes)) < self.queries:
+            raise ValueError(f"its inputs have {cells} cells, fewer than its {self.queries} queries")
+        anchors = _anchor_logits(memory[0], shapes)
+        valid = anchors[:, :1] < _FAR
         with torch.no_grad():
-            encoded = self.enc_output(memory * valid)
+            encoded = self._encode(memory, valid)
             chosen = self.enc_score_head(encoded).amax(2).topk(self.queries).indices
-        if self.training:  # only the chosen cells receive a gradient, so only they need a record of the way there
-            content = self.enc_output(_take(memory, chosen) * valid[chosen])
+        if self.training and isinstance(memory, Tensor):
+            # Only the chosen cells receive a gradient, so only they need a record of the way there.
+            content = self._encode(_take(memory, chosen), valid[chosen])
         else:
             content = _take(encoded, chosen)
         # Plain evaluation gives every cell a box, as the published network does: that is what `info` counts.
@@ -132,15 +136,21 @@ class RTDETRDecoder(nn.Module):
         offsets = self.enc_bbox_head(content) if lean else _take(self.enc_bbox_head(encoded), chosen)
         return content.float(), offsets + anchors[chosen]
 
+    def _encode(self, memory: Memory, valid: Tensor) -> Tensor:
+        """A cell whose anchor touches the border counts as zeros, which a linear layer turns into its bias."""
+        linear, norm = self.enc_output
+        mapped = (self.folded_encoder or linear)(memory)
+        return norm(torch.where(valid, mapped, linear.get_parameter("bias").to(mapped.dtype)))
+
     def _refine(
-        self, layer: int, content: Tensor, boxes: Tensor, visible: Tensor | None, memory: Tensor, shapes: Shapes
+        self, layer: int, content: Tensor, boxes: Tensor, visible: Tensor | None, memory: Memory, shapes: Shapes
     ) -> tuple[Tensor, Tensor]:
         """One layer's new content, and its change to the boxes' logits."""
         content = self.layers[layer](content, self.query_pos_head(boxes), visible, boxes, memory, shapes)
         return content, self.dec_bbox_head[layer](content)
 
     def _supervised(
-        self, content: Tensor, box_logits: Tensor, targets: Targets, memory: Tensor, shapes: Shapes
+        self, content: Tensor, box_logits: Tensor, targets: Targets, memory: Memory, shapes: Shapes
     ) -> TrainingOutput:
         proposals = Output(self.enc_score_head(content), box_logits.sigmoid())
         content, box_logits = content.detach(), box_logits.detach()
@@ -175,12 +185,26 @@ class RTDETRDecoder(nn.Module):
         return output.logits.sigmoid()
 
     def shorten(self, layers: int | None, queries: int | None) -> None:
-        check_cut("layers", layers, len(self.layers))
+        check_cut("layers", layers, self.depth)
         check_cut("queries", queries, self.queries)
         self.eval_layers, self.queries = layers or self.eval_layers, queries or self.queries
 
     def fuse(self) -> nn.Module:
+        """Drop the layers that are never run, and fold each level's projection into whatever reads it."""
         self.deployed = True
+        for per_layer in (self.layers, self.dec_score_head, self.dec_bbox_head):
+            del per_layer[self.eval_layers :]
+        projections = [
+            part for conv in self.input_proj if isinstance(conv, Conv) and (part := linear_part(conv.fuse()))
+        ]
+        # A projection that narrows its level saves more than it costs.
+        if len(projections) == len(self.input_proj) and all(
+            weight.shape[1] <= len(weight) for weight, _ in projections
+        ):
+            self.folded_encoder = PerLevel(projections, self.enc_output[0])
+            for attention in (layer.get_submodule("cross_attn") for layer in self.layers):
+                attention.value_proj = PerLevel(projections, attention.get_submodule("value_proj"))
+            self.input_proj = nn.ModuleList(nn.Identity() for _ in projections)
         return self
 
     def inherit(self, tensors: dict[str, Tensor], heritage: Heritage) -> dict[str, Tensor]:

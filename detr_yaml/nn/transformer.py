@@ -14,7 +14,7 @@ class PreciseLinear(nn.Linear):
     keeps_precision = True
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.is_autocast_enabled(input.device.type):
+        if input.is_meta or not torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
         with torch.autocast(input.device.type, enabled=False):
             return super().forward(input.float())
@@ -38,7 +38,7 @@ class MLP(nn.Module):
 
 
 class Attention(nn.Module):
-    """Multi-head attention over (B, N, C), with the parameters of `nn.MultiheadAttention` and none of its transposes."""
+    """Multi-head attention over (B, N, C), with the same parameters as `nn.MultiheadAttention`."""
 
     def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()

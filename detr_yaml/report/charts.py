@@ -36,30 +36,80 @@ def save_history(path: Path, history: list[dict[str, float]]) -> None:
     figure.savefig(path)
 
 
-def save_pr_curves(path: Path, curves: np.ndarray, box_counts: np.ndarray, names: list[str]) -> None:
-    """`curves` is (classes, recalls). The legend names the classes with the most boxes."""
+def _ink(place: int) -> np.ndarray:
+    return np.array(class_colour(place)[::-1]) / 255 * 0.85
+
+
+def _save_with_legend(path: Path, figure: Any, entries: list[tuple[str, Any]]) -> None:
+    """`entries` are texts with matplotlib's RGB colours."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    chart = cv2.cvtColor(np.asarray(canvas.buffer_rgba()), cv2.COLOR_RGBA2BGR)
+    legend = np.full((len(chart), max(text_width(text, 16) for text, _ in entries) + 55, 3), 255, np.uint8)
+    for line, (text, colour) in enumerate(entries):
+        cv2.line(legend, (8, 35 + 22 * line), (32, 35 + 22 * line), [255 * float(part) for part in colour[::-1]], 3)
+        put_text(legend, text, 40, 40 + 22 * line, 16)
+    write_image(path, np.hstack([chart, legend]))
+
+
+def save_pr_curves(path: Path, curves: np.ndarray, box_counts: np.ndarray, names: list[str]) -> None:
+    """`curves` is (classes, recalls). The classes with the most boxes are drawn."""
     present = np.flatnonzero(box_counts)
     named = sorted(present[np.argsort(-box_counts[present], kind="stable")[:_MOST_IN_LEGEND]].tolist())
     figure, recalls = new_figure(6, 5), np.linspace(0, 1, curves.shape[1])
     axes = figure.subplots()
     for label in named:
-        axes.plot(recalls, curves[label], color=np.array(class_colour(label)[::-1]) / 255, linewidth=1.2)
+        axes.plot(recalls, curves[label], color=_ink(label), linewidth=1.2)
     axes.plot(recalls, curves[present].mean(0), color="black", linewidth=2.5)
     axes.set(xlim=(0, 1), ylim=(0, 1.02))
     style(axes, "Precision against recall at IoU 0.5", "recall", "precision")
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    chart = cv2.cvtColor(np.asarray(canvas.buffer_rgba()), cv2.COLOR_RGBA2BGR)
+    entries = [(f"{names[label][:40]}  {curves[label].mean():.3f}", _ink(label)) for label in named]
+    _save_with_legend(path, figure, [(f"all classes  {curves[present].mean():.3f}", BLACK), *entries])
 
-    entries = [(f"all classes  {curves[present].mean():.3f}", BLACK)]
-    entries += [(f"{names[label][:40]}  {curves[label].mean():.3f}", class_colour(label)) for label in named]
-    legend = np.full((len(chart), max(text_width(text, 15) for text, _ in entries) + 55, 3), 255, np.uint8)
-    for line, (text, colour) in enumerate(entries):
-        cv2.line(legend, (8, 35 + 22 * line), (32, 35 + 22 * line), colour, 3)
-        put_text(legend, text, 40, 40 + 22 * line, 15)
-    write_image(path, np.hstack([chart, legend]))
+
+def save_curves(path: Path, variants: list[dict[str, Any]]) -> None:
+    """Every run's AP by epoch, coloured by its model."""
+    figure = new_figure(5.5, 4.2)
+    axes = figure.subplots()
+    for place, variant in enumerate(variants):
+        for curve in variant["curves"]:
+            axes.plot(*(np.array(curve) * (1, 100)).T, color=_ink(place), marker=".", linewidth=1.2, alpha=0.8)
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    style(axes, "Each run", "epoch", "AP")
+    _save_with_legend(path, figure, [(variant["name"], _ink(place)) for place, variant in enumerate(variants)])
+
+
+def save_trade_off(path: Path, variants: list[dict[str, Any]]) -> None:
+    figure, timed = new_figure(5.5, 4.2), variants[0]["latency_ms"] is not None
+    axes = figure.subplots()
+    for place, variant in enumerate(variants):
+        cost, ap = variant["latency_ms" if timed else "gflops"], variant["map"]
+        axes.errorbar(cost, 100 * ap["mean"], 100 * (ap["deviation"] or 0), color=_ink(place), marker="o", capsize=4)
+        axes.scatter(
+            [cost] * len(ap["values"]), 100 * np.array(ap["values"]), 14, color=_ink(place), marker="x", alpha=0.6
+        )
+    axes.margins(0.15)
+    style(axes, "Mean, deviation and each seed", "milliseconds for one image" if timed else "GFLOPs", "AP")
+    _save_with_legend(path, figure, [(variant["name"], _ink(place)) for place, variant in enumerate(variants)])
+
+
+def save_benchmark(path: Path, result: dict[str, Any]) -> None:
+    """AP against latency if there is any AP, and otherwise the decoder's depth against it."""
+    figure, height = new_figure(6.5, 4.5), "map" if "map" in result["rows"][0] else "layers"
+    axes = figure.subplots()
+    setups = list(dict.fromkeys((row["runtime"], row["precision"]) for row in result["rows"]))
+    for place, setup in enumerate(setups):
+        rows = [row for row in result["rows"] if (row["runtime"], row["precision"]) == setup]
+        axes.plot([row["median_ms"] for row in rows], [row[height] for row in rows], color=_ink(place), marker="o")
+        for row in rows if height == "map" else []:
+            axes.annotate(row["layers"], (row["median_ms"], row["map"]), (4, -10), textcoords="offset points", size=8)
+    axes.set_xlim(left=0)
+    axes.yaxis.get_major_locator().set_params(integer=height == "layers")
+    title, label = ("Numbers are decoder layers", "AP") if height == "map" else ("", "decoder layers")
+    style(axes, title, f"median milliseconds for one image at {result['imgsz']} px", label)
+    _save_with_legend(path, figure, [(" ".join(setup), _ink(place)) for place, setup in enumerate(setups)])
 
 
 def save_confusion(path: Path, matrix: np.ndarray, names: list[str]) -> None:

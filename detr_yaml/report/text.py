@@ -6,6 +6,8 @@ from typing import Any
 
 from detr_yaml.errors import listing
 
+_HEADINGS = ("row", "from", "module", "output", "stride", "params", "GFLOPs")
+
 
 def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
@@ -30,32 +32,84 @@ def arguments_text(arguments: dict[str, Any]) -> str:
     return " ".join(f"{name}={value}".replace(", ", ",") for name, value in arguments.items())
 
 
+def _row_lines(row: dict[str, Any], measured: Sequence[str] = ()) -> list[list[Any]]:
+    """A line for each of a row's outputs."""
+    sources = ",".join("image" if source < 0 else str(source) for source in row["from"])
+    module = f"{row['copies']} x " * (row["copies"] > 1) + row["module"] + f" ({row['name']})" * bool(row["name"])
+    flops = f"{row['gflops']:.2f}" + "*" * bool(row["uncounted"])
+    figures = [
+        f"{row['parameters']:,}",
+        flops,
+        *(f"{row[key]:.2f}" for key in measured),
+        arguments_text(row["arguments"]),
+    ]
+    lines = [
+        ["", "", "", shape_text(shape), stride or "", *[""] * len(figures)]
+        for shape, stride in zip(row["shapes"], row["strides"])
+    ]
+    lines[0] = [row["index"], sources, module, *lines[0][3:5], *figures]
+    if row["span"] > 1:
+        for line, number in zip(reversed(lines), reversed(range(row["index"], row["index"] + row["span"]))):
+            line[0] = number
+    return lines
+
+
 def model_text(summary: dict[str, Any]) -> str:
-    rows: list[list[Any]] = [["row", "from", "module", "output", "stride", "params", "GFLOPs", "arguments"]]
-    for row in summary["rows"]:
-        sources = ",".join("image" if source < 0 else str(source) for source in row["from"])
-        module = f"{row['copies']} x " * (row["copies"] > 1) + row["module"] + f" ({row['name']})" * bool(row["name"])
-        flops = f"{row['gflops']:.2f}" + "*" * bool(row["uncounted"])
-        last = row["index"] + row["span"] - 1
-        for place, (shape, stride) in enumerate(zip(row["shapes"], row["strides"])):
-            number = last - len(row["shapes"]) + 1 + place if row["span"] > 1 else "" if place else row["index"]
-            known = (
-                [sources, module, f"{row['parameters']:,}", flops, arguments_text(row["arguments"])]
-                if not place
-                else [""] * 5
-            )
-            rows.append([number, *known[:2], shape_text(shape), stride or "", *known[2:]])
-    lines = [table(rows, "><<<>>><"), ""]
+    measured = {"ms": "ms", "output_mb": "output MB", "saved_mb": "saved MB"} if "hardware" in summary else {}
+    rows = [[*_HEADINGS, *measured.values(), "arguments"]]
+    rows += [line for row in summary["rows"] for line in _row_lines(row, list(measured))]
+    lines = [table(rows, "><<<>>>" + ">" * len(measured) + "<"), ""]
     lines += [
         f"* row {row['index']}: FLOPs leave out {', '.join(row['uncounted'])}, which the counter does not know"
         for row in summary["rows"]
         if row["uncounted"]
     ]
-    size = summary["imgsz"]
-    lines.append(
-        f"{summary['model']}: {summary['parameters']:,} parameters, {summary['gflops']:.1f} GFLOPs at {size}x{size}"
-    )
+    size, parameters = summary["imgsz"], summary["parameters"]
+    lines.append(f"{summary['model']}: {parameters:,} parameters, {summary['gflops']:.1f} GFLOPs at {size}x{size}")
+    if measured:
+        time, saved = (sum(row[key] for row in summary["rows"]) for key in ("ms", "saved_mb"))
+        lines.append(f"one image on {summary['hardware']}: {time:.1f} ms; {saved:.0f} MB saved for a backward pass")
     return "\n".join(lines)
+
+
+def contrast_text(contrast: dict[str, Any]) -> str:
+    rows = [["", *_HEADINGS, "arguments"]]
+    rows += [[row["change"], *line] for row in contrast["rows"] for line in _row_lines(row)]
+    first, second = contrast["models"]
+    totals = [["", f"- {first['model']}", f"+ {second['model']}", "change", ""]]
+    for title, key, form in (
+        ("imgsz", "imgsz", ""),
+        ("parameters", "parameters", ","),
+        ("GFLOPs", "gflops", ".2f"),
+        ("latency, ms", "latency_ms", ".1f"),
+    ):
+        change = second[key] - first[key]
+        totals.append(
+            [title, f"{first[key]:{form}}", f"{second[key]:{form}}", f"{change:+{form}}", f"{change / first[key]:+.1%}"]
+        )
+    changes = table(rows, "<><<<>>><") if contrast["rows"] else "no row differs"
+    return f"{changes}\n\n{table(totals, '<>>>>')}\n\nlatency is the median for one image on {contrast['hardware']}"
+
+
+def benchmark_text(result: dict[str, Any]) -> str:
+    columns = {
+        "runtime": ("runtime", ""),
+        "device": ("device", ""),
+        "precision": ("precision", ""),
+        "layers": ("layers", ""),
+    }
+    columns |= {
+        "median_ms": ("median ms", ".1f"),
+        "p95_ms": ("p95 ms", ".1f"),
+        "images_per_second": ("images/s", ".1f"),
+    }
+    columns |= {"size_mb": ("MB", ".1f")} | (
+        {"map": ("AP", ".4f"), "map50": ("AP50", ".4f")} if "map" in result["rows"][0] else {}
+    )
+    rows = [[title for title, _ in columns.values()]]
+    rows += [[f"{row[key]:{form}}" for key, (_, form) in columns.items()] for row in result["rows"]]
+    method = f"{result['model']} at {result['imgsz']} px: latency at batch 1, throughput at batch {result['batch']}"
+    return f"{table(rows, '<<<' + '>' * 7)}\n\n{method}; saved to {result['folder']}"
 
 
 def metrics_text(metrics: dict[str, Any]) -> str:
@@ -89,10 +143,10 @@ def metrics_text(metrics: dict[str, Any]) -> str:
         "",
     ]
     lines.append(
-        f"{metrics['images']} {metrics['split']} images at {metrics['imgsz']} px; at most {metrics['max_det']} detections of a class in an image"
+        "{images} images ({split}) at {imgsz} px; up to {max_det} detections a class an image".format(**metrics)
     )
     lines.append(
-        f"precision and recall are at IoU 0.5 and conf={metrics['best_conf']}, where F1 is highest ({metrics['f1']:.4f})"
+        "precision and recall are at IoU 0.5 and conf={best_conf}, where F1 peaks at {f1:.4f}".format(**metrics)
     )
     return "\n".join(lines + [f"saved to {metrics.get('folder')}"] * ("folder" in metrics))
 
@@ -114,7 +168,7 @@ def dataset_text(report: dict[str, Any]) -> str:
         for what in dict.fromkeys(w for s in splits for w in s["repairs"])
     ]
     rows.append(["unreadable images", *(len(s["unreadable"]) for s in splits)])
-    heading = f"{report['data']}: {report['format']}, {report['images']:,} images, {report['boxes']:,} boxes, {len(report['names'])} classes"
+    heading = "{data}: {format}, {images:,} images, {boxes:,} boxes, {0} classes".format(len(report["names"]), **report)
     lines = [heading, "", table(rows, "<" + ">" * len(splits)), "", *report["notes"]]
     for shared in report["shared"]:
         pairs = listing((" = ".join(dict.fromkeys(pair)) for pair in shared["images"]), 5)

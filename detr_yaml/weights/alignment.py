@@ -24,7 +24,7 @@ def align(own: list[StoredRow], stored: list[StoredRow]) -> dict[int, int]:
             + 0.2 * _overlap(own_facts.before[i], stored_facts.before[j])
             + 0.1 * _overlap(own_facts.after[i], stored_facts.after[j])
             + 0.1 * (row.recipe == other.recipe)
-            + 0.01 * (row.index == other.index)
+            + 0.01 * (row.index == other.index or len(own) - i == len(stored) - j)
         )
         # A row that an edit inserted is known to be new, so it yields to any other claimant.
         scores[i, j] = fits[i, j] * (1 + likeness) * (0.1 if row.inserted else 1)

@@ -13,9 +13,8 @@ import pytest
 import torch
 import yaml
 
-from detr_yaml import DETR, UserError
+from detr_yaml import DETR, Callback, UserError
 from detr_yaml.engine.step import Step
-from detr_yaml.engine.trainer import Callback
 from tests.helpers import ROOT, TINY, identical, tensors_of, write
 
 

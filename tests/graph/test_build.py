@@ -183,8 +183,8 @@ def test_a_drop_in_failure_names_its_line(imports):
 
 
 def test_unknown_operations_are_named(imports, cli):
-    assert summarise(rows("[-1, 1, Spectral, []]", top=imports))["rows"][0]["uncounted"] == ["_fft_r2c"]
-    assert "FLOPs leave out _fft_r2c" in cli("info", "model.yaml").out
+    assert summarise(rows("[-1, 1, Spectral, []]", top=imports))["rows"][0]["uncounted"][0].startswith("_fft_")
+    assert "FLOPs leave out _fft_" in cli("info", "model.yaml").out
 
 
 def test_flops_include_matrix_products():

@@ -31,6 +31,8 @@ def test_rtdetr_matches_transformers(kind, model, bottleneck):
         id2label={0: "cat", 1: "dog"},
     )
     theirs = randomised(getattr(transformers, f"{kind}ForObjectDetection")(config)).eval()
+    for weight in (parameter for parameter in theirs.parameters() if parameter.dim() > 1):
+        weight.normal_(0, weight[0].numel() ** -0.5)  # or every cell ends up alike, and the selection is all ties
     theirs.save_pretrained("saved")
     detector, images = DETR(model, imgsz=128, pretrained="saved"), torch.rand(1, 3, 160, 160)
     expected, output = theirs(images), detector.model(images)

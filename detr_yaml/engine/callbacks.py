@@ -1,0 +1,58 @@
+"""Hooks for loggers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detr_yaml.errors import import_extra
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    folder: Path
+    metrics: dict[str, Any]  # of the best epoch, as `val` gives them
+    finished: bool  # false if a signal stopped the run
+
+    @property
+    def best(self) -> Path:
+        return self.folder / "weights" / "best.pt"
+
+    @property
+    def last(self) -> Path:
+        return self.folder / "weights" / "last.pt"
+
+
+class Callback:
+    """Override what you need. Only the leading rank calls these."""
+
+    def on_train_start(self, folder: Path, options: dict[str, Any]) -> None:
+        """Also when a run is resumed."""
+
+    def on_step_end(self, step: int) -> None:
+        """Steps count from 1. The device may still be working on this one."""
+
+    def on_epoch_end(self, row: dict[str, float]) -> None:
+        """`row` is the epoch's line of results.csv."""
+
+    def on_train_end(self, result: TrainResult) -> None:
+        """Also when a signal has stopped the run."""
+
+
+class TensorBoard(Callback):
+    """results.csv's columns as scalars, in the run's folder."""
+
+    def __init__(self) -> None:
+        import_extra("tensorboard", "tensorboard", "tensorboard=true")
+
+    def on_train_start(self, folder: Path, options: dict[str, Any]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.writer = SummaryWriter(str(folder))
+
+    def on_epoch_end(self, row: dict[str, float]) -> None:
+        for column in row.keys() - {"epoch"}:
+            self.writer.add_scalar(column.removesuffix("(B)"), row[column], int(row["epoch"]))
+        self.writer.flush()
+
+    def on_train_end(self, result: TrainResult) -> None:
+        self.writer.close()

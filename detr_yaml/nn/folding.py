@@ -1,0 +1,83 @@
+"""Exact rewrites of deployed layers that span more than one module. Linear maps compose, and commute with copying."""
+
+import torch
+from torch import Tensor, nn
+
+from detr_yaml.nn.conv import FusedConv
+from detr_yaml.nn.merge import Concat
+
+
+def linear_part(module: nn.Module) -> tuple[Tensor, Tensor] | None:
+    """The (out, in) weight and the bias of a fused 1x1 convolution."""
+    if not isinstance(module, FusedConv):
+        return None
+    conv = module.conv
+    pointwise = (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
+    return (conv.weight.flatten(1), conv.bias) if pointwise and conv.bias is not None else None
+
+
+def pointwise(weight: Tensor, bias: Tensor | None) -> nn.Conv2d:
+    conv = nn.Conv2d(weight.shape[1], weight.shape[0], 1, bias=bias is not None, device="meta")
+    conv.weight = nn.Parameter(weight[..., None, None].clone(), requires_grad=False)
+    conv.bias = None if bias is None else nn.Parameter(bias.clone(), requires_grad=False)
+    return conv
+
+
+class PerLevel(nn.ModuleList):
+    """A linear layer with each level's own projection folded into it: N x (B, cells_i, C_i) -> (B, cells, C)."""
+
+    def __init__(self, projections: list[tuple[Tensor, Tensor]], linear: nn.Module) -> None:
+        super().__init__()
+        outer, outer_bias = linear.get_parameter("weight"), linear.get_parameter("bias")
+        for weight, bias in projections:
+            self.append(folded := nn.Linear(weight.shape[1], len(outer), device="meta"))
+            folded.weight = nn.Parameter(outer @ weight, requires_grad=False)
+            folded.bias = nn.Parameter(outer @ bias + outer_bias, requires_grad=False)
+
+    def forward(self, levels: list[Tensor]) -> Tensor:
+        return torch.cat([linear(tokens) for linear, tokens in zip(self, levels)], 1)
+
+
+class SplitPointwise(nn.Module):
+    """A 1x1 convolution of concatenated maps, as the sum of one convolution of each."""
+
+    def __init__(self, parts: list[nn.Module], act: nn.Module) -> None:
+        super().__init__()
+        self.parts, self.act = nn.ModuleList(parts), act
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        first, *others = (part(x) for part, x in zip(self.parts, maps))
+        return self.act(sum(others, first))
+
+
+def absorb_concat(
+    reader: nn.Module, concat: nn.Module, feeders: list[nn.Module | None], widths: list[int]
+) -> list[bool] | None:
+    """Make a block whose `entries` are 1x1 convolutions read a concatenation's inputs directly.
+
+    `feeders` are the modules that make those inputs, where nothing else needs them. A nearest-neighbour upsampling
+    moves behind its convolution, which then has a quarter of the pixels; a linear 1x1 is composed with it. Returns
+    which feeders were absorbed, or None if nothing was changed.
+    """
+    entries = {name: reader.get_submodule(name) for name in vars(type(reader)).get("entries", ())}
+    linears = [linear_part(entry) for entry in entries.values()]
+    if type(concat) is not Concat or concat.dimension != 1 or not entries or None in linears:
+        return None
+    copies = [type(feeder) is nn.Upsample and feeder.mode == "nearest" for feeder in feeders]
+    inner = [linear_part(f) if isinstance(f, FusedConv) and type(f.act) is nn.Identity else None for f in feeders]
+    inner = [part if part and part[0].shape[1] <= part[0].shape[0] else None for part in inner]  # else it saves work
+    if not any(copies) and not any(inner):
+        return None
+
+    for (name, entry), (weight, bias) in zip(entries.items(), filter(None, linears)):
+        weights = list(weight.split(widths, 1))
+        for place, part in enumerate(inner):
+            if part:
+                weights[place], bias = weights[place] @ part[0], bias + weights[place] @ part[1]
+        parts: list[nn.Module] = [pointwise(own, None if place else bias) for place, own in enumerate(weights)]
+        parts = [
+            nn.Sequential(part, feeder) if feeder and moved else part
+            for part, feeder, moved in zip(parts, feeders, copies)
+        ]
+        setattr(reader, name, SplitPointwise(parts, entry.get_submodule("act")))
+    return [moved or part is not None for moved, part in zip(copies, inner)]

@@ -1,0 +1,128 @@
+"""Prediction latency beside Ultralytics and transformers: one network and one image, all taking turns in one process.
+
+python scripts/bench_predict.py              image in, boxes out
+python scripts/bench_predict.py --exported   each one's ONNX file on ONNX Runtime and on OpenVINO
+"""
+
+import argparse
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import peers
+import torch
+
+from detr_yaml import DETR
+from detr_yaml.engine.exported import import_runtime
+from detr_yaml.engine.timing import time_in_turn
+from detr_yaml.report.text import table
+
+
+def report(title, calls):
+    times = time_in_turn(list(calls.values()), seconds=2, fewest=20)
+    medians = np.median(times, 1)
+    best = min(median for name, median in zip(calls, medians) if name.startswith("detr-yaml"))
+    rows = [
+        [name, f"{median:.1f}", f"{np.percentile(own, 95):.1f}", f"{median / best:.2f}"]
+        for name, median, own in zip(calls, medians, times)
+    ]
+    print(table([[title, "median ms", "p95 ms", "it / ours"], *rows], "<>>>"), end="\n\n", flush=True)
+
+
+def end_to_end(size, imgsz, device, folder):
+    from transformers import RTDetrImageProcessor
+
+    threads, image = torch.get_num_threads(), peers.photo(np.random.default_rng(0))
+    variants = {"detr-yaml": {}, "detr-yaml amp=false": {"amp": False}}
+    variants |= {"detr-yaml captured": {"kernels": True, "cuda_graph": True}} if device == "cuda" else {}
+    calls = {
+        name: functools.partial(
+            DETR(f"rtdetr-{size}", pretrained=False, imgsz=imgsz).predict, image, device=device, **settings
+        )
+        for name, settings in variants.items()
+    }
+    calls["ultralytics"] = functools.partial(
+        peers.ultralytics_model(size, folder).predict, image, imgsz=imgsz, device=device, verbose=False
+    )
+    calls["ultralytics"]()
+    torch.set_num_threads(threads)  # it has just given one up
+    processor = RTDetrImageProcessor(size={"height": imgsz, "width": imgsz})
+
+    def run(model, layout, tuned):
+        pixels = processor(image, return_tensors="pt")["pixel_values"].to(device, memory_format=layout)
+        with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=tuned):
+            return processor.post_process_object_detection(model(pixels), 0.25, [image.shape[:2]])[0]["boxes"].cpu()
+
+    for name, layout in (("transformers", torch.contiguous_format), ("transformers tuned", torch.channels_last)):
+        model = peers.transformers_model(size).eval().to(device, memory_format=layout)
+        calls[name] = functools.partial(run, model, layout, "tuned" in name)
+    report(f"{size} at {imgsz} on {device}", calls)
+
+
+def exported(size, imgsz, folder):
+    threads, images = torch.get_num_threads(), np.random.default_rng(0).random((1, 3, imgsz, imgsz), np.float32)
+    runtime, openvino = import_runtime("onnx"), import_runtime("openvino")
+
+    def varied(model):
+        """Exporters merge equal tensors and drop products with zeros, which trained weights would not allow."""
+        for parameter in model.parameters():
+            parameter.data += 0.01 * torch.randn_like(parameter)
+        return model
+
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = varied(peers.transformers_model(size))
+
+        def forward(self, images):
+            output = self.model(images)
+            return output.logits, output.pred_boxes
+
+    ours, theirs = DETR(f"rtdetr-{size}", pretrained=False, imgsz=imgsz), peers.ultralytics_model(size, folder)
+    varied(ours.model).load_state_dict(ours.model.state_dict())
+    varied(theirs.model)
+    files = {
+        "detr-yaml": ours.export(project=folder),
+        "ultralytics": theirs.export(format="onnx", imgsz=imgsz, simplify=False),
+    }
+    files["transformers"] = Path(folder, "transformers.onnx")
+    torch.onnx.export(Plain().eval(), (torch.from_numpy(images),), files["transformers"], verbose=False)
+    torch.set_num_threads(threads)
+
+    settings = runtime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 3
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    sessions = {name: runtime.InferenceSession(str(file), settings) for name, file in files.items()}
+    report(
+        "ONNX Runtime",
+        {name: functools.partial(s.run, None, {s.get_inputs()[0].name: images}) for name, s in sessions.items()},
+    )
+    for precision in ("default", "f32"):
+        hints = {"INFERENCE_NUM_THREADS": threads} | (
+            {} if precision == "default" else {"INFERENCE_PRECISION_HINT": precision}
+        )
+        calls = {}
+        for name, file in files.items():
+            model = openvino.Core().read_model(file)
+            model.reshape(images.shape)  # the peers' files have a fixed batch
+            calls[name] = functools.partial(openvino.compile_model(model, "CPU", hints), images)
+        report(f"OpenVINO, {precision} precision", calls)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--size", default="r18", choices=["r18", "r50"])
+    parser.add_argument("--imgsz", type=int, default=640)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--exported", action="store_true")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.exported:
+            exported(arguments.size, arguments.imgsz, folder)
+        else:
+            end_to_end(arguments.size, arguments.imgsz, arguments.device, folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,237 @@
+"""Training speed beside Ultralytics and transformers: one network, data set and device, each in a fresh process.
+
+python scripts/bench_train.py                      every case
+python scripts/bench_train.py r18:640:4:sparse     model:imgsz:batch:labels
+python scripts/bench_train.py --loader             the loaders alone, on one core
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import peers
+import torch
+
+from detr_yaml.report.text import table
+
+BOXES = {"sparse": 7, "crowded": 100}
+CASES = {
+    "cpu": ["r18:640:4:sparse", "r18:320:2:sparse", "r18:320:16:crowded", "r50:320:4:sparse"],
+    "cuda": ["r18:640:8:sparse", "r18:640:32:sparse", "r18:320:64:crowded", "r50:640:16:sparse"],
+}
+
+
+class Enough(Exception):
+    pass
+
+
+class Clock:
+    """Told of each step's end. Waits for the device only every `stride` steps, so as not to hold a fast loop back."""
+
+    def __init__(self, job):
+        self.job, self.steps, self.marks = job, 0, []
+        self.warm_up, self.stride = (24, 8) if job["device"] == "cuda" else (2, 1)
+
+    def tick(self, *_):
+        self.steps += 1
+        if self.steps == 1 or (self.steps >= self.warm_up and self.steps % self.stride == 0):
+            if self.job["device"] == "cuda":
+                torch.cuda.synchronize()
+            self.marks.append(time.time())
+        if len(self.marks) >= 2 + self.job["laps"]:
+            raise Enough
+
+    def result(self):
+        laps = [after - before for before, after in zip(self.marks[1:], self.marks[2:])]
+        on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return {
+            "speed": self.stride * self.job["batch"] / statistics.median(laps),
+            "memory": torch.cuda.max_memory_reserved() if self.job["device"] == "cuda" else on_host,
+            "start": self.marks[0] - self.job["began"],
+        }
+
+
+def common(job):
+    return {key: job[key] for key in ("data", "imgsz", "batch", "project", "device")} | {"plots": False, "epochs": 50}
+
+
+def ours(job, clock, **settings):
+    from detr_yaml import DETR, Callback
+
+    class Timer(Callback):
+        on_step_end = staticmethod(clock.tick)
+
+    DETR(f"rtdetr-{job['size']}", imgsz=128).train(**common(job), pretrained=False, callbacks=[Timer()], **settings)
+
+
+def ultralytics(job, clock, best=False):
+    model, threads, settings = peers.ultralytics_model(job["size"], job["project"]), torch.get_num_threads(), {}
+    if best:
+        model.add_callback("on_train_start", lambda _: torch.set_num_threads(threads))  # it leaves one core idle
+        settings = {"deterministic": False, "cache": "ram", "mosaic": 0.0}
+        settings |= (
+            {"compile": True, "amp": "bf16", "channels_last": True, "workers": 16} if job["device"] == "cuda" else {}
+        )
+    model.add_callback("on_train_batch_end", clock.tick)
+    model.train(**common(job), val=False, **settings)
+
+
+def transformers(job, clock, tuned=False):
+    """It has no detection loader; this one only resizes, which is in its favour."""
+    import cv2
+    import numpy as np
+
+    class Images(torch.utils.data.Dataset):
+        files = sorted(Path(job["data"]).parent.glob("train/images/*"))
+
+        def __len__(self):
+            return 10**6
+
+        def __getitem__(self, index):
+            file = self.files[index % len(self.files)]
+            rows = torch.from_numpy(np.loadtxt(file.parents[1] / "labels" / f"{file.stem}.txt", np.float32, ndmin=2))
+            return torch.from_numpy(cv2.resize(cv2.imread(str(file)), (job["imgsz"],) * 2)), rows
+
+    device, layout = job["device"], torch.channels_last if tuned else torch.contiguous_format
+    model = peers.transformers_model(job["size"]).to(device, memory_format=layout).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=tuned or None)
+    torch.backends.cudnn.benchmark = tuned
+    for samples in torch.utils.data.DataLoader(
+        Images(), job["batch"], collate_fn=list, num_workers=8 * (device == "cuda")
+    ):
+        images = (
+            torch.stack([image for image, _ in samples]).to(device).permute(0, 3, 1, 2).contiguous(memory_format=layout)
+            / 255
+        )
+        labels = [
+            {"class_labels": rows[:, 0].long().to(device), "boxes": rows[:, 1:].to(device)} for _, rows in samples
+        ]
+        with torch.autocast(device, torch.bfloat16, enabled=tuned):
+            loss = model(images, labels=labels).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+        clock.tick()
+
+
+CONTENDERS = {
+    "detr-yaml": (ours, {}),
+    "detr-yaml amp=false": (ours, {"amp": False}),
+    "detr-yaml captured": (ours, {"kernels": True, "cuda_graph": True}),
+    "detr-yaml compiled": (ours, {"kernels": True, "cuda_graph": True, "compile": True}),
+    "ultralytics": (ultralytics, {}),
+    "ultralytics best": (ultralytics, {"best": True}),
+    "transformers": (transformers, {}),
+    "transformers tuned": (transformers, {"tuned": True}),
+}
+
+
+def run_case(case, names, device, laps):
+    size, imgsz, batch, labels = case.split(":")
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        steps = 32 + 8 * laps if device == "cuda" else 4 + laps  # all within one epoch
+        data = peers.write_dataset(Path(folder, "data"), int(batch) * steps, BOXES[labels])
+        for name in names:
+            job = {"name": name, "size": size, "imgsz": int(imgsz), "batch": int(batch), "laps": laps, "device": device}
+            job |= {"data": str(data), "project": folder, "began": time.time()}
+            done = subprocess.run([sys.executable, __file__, "--job", json.dumps(job)], capture_output=True, text=True)
+            if done.returncode:
+                print(f"{name} failed:\n{done.stderr[-1500:]}")
+            else:
+                results[name] = json.loads(done.stdout.splitlines()[-1])
+    fastest = max((result["speed"] for name, result in results.items() if name.startswith("detr-yaml")), default=0)
+    rows = [[case, "images/s", "ours / it", "peak GB", "first step, s"]]
+    rows += [
+        [name, f"{r['speed']:.2f}", f"{fastest / r['speed']:.2f}", f"{r['memory'] / 1e9:.2f}", f"{r['start']:.1f}"]
+        for name, r in results.items()
+    ]
+    print(table(rows, "<>>>>"), end="\n\n", flush=True)
+
+
+def compare_loaders():
+    """Default augmentation at 640, decoding every image, in one thread."""
+    import cv2
+    from ultralytics.cfg import get_cfg
+    from ultralytics.models.rtdetr.val import RTDETRDataset
+
+    from detr_yaml.data.colour import to_network_input
+    from detr_yaml.data.dataset import load_dataset
+    from detr_yaml.data.discovery import discover
+    from detr_yaml.data.loader import InputShape, Loader
+    from detr_yaml.options import TrainOptions
+
+    cv2.setNumThreads(1)
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        data = peers.write_dataset(Path(folder, "data"), 640, BOXES["sparse"])
+        dataset = load_dataset("benchmark", discover(data))
+        loader, cached = (
+            Loader(dataset.splits["train"].samples, TrainOptions(cache=c), InputShape(640), 16) for c in (False, True)
+        )
+        described = {"names": dict(enumerate(dataset.names)), "channels": 3, "nc": 80}
+        theirs = RTDETRDataset(
+            img_path=str(data.parent / "train/images"), imgsz=640, augment=True, hyp=get_cfg(), data=described
+        )
+        makers = {
+            "detr-yaml": loader.make,
+            "detr-yaml, cached": lambda number: cached.make(0),
+            "detr-yaml, with the device's colour work": lambda number: to_network_input(*loader.make(number)[:2]),
+            "ultralytics": lambda number: theirs.collate_fn([theirs[16 * number + n] for n in range(16)]),
+        }
+        laps = {name: [] for name in makers}
+        for number in range(30):
+            for name, make in makers.items():
+                began = time.perf_counter()
+                make(number)
+                laps[name].append(time.perf_counter() - began)
+    speeds = {name: 16 / statistics.median(times) for name, times in laps.items()}
+    print(
+        table(
+            [
+                ["loader", "images/s", "ratio"],
+                *([n, f"{s:.0f}", f"{s / speeds['ultralytics']:.1f}"] for n, s in speeds.items()),
+            ],
+            "<>>",
+        )
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=CASES)
+    parser.add_argument("--only", type=lambda text: text.split(","), help=f"some of: {','.join(CONTENDERS)}")
+    parser.add_argument("--laps", type=int, default=6, help="timed laps: a step on a CPU, 8 steps on a GPU")
+    parser.add_argument("--loader", action="store_true")
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if job := arguments.job:
+        (function, settings), clock = CONTENDERS[job["name"]], Clock(job)
+        os.chdir(job["project"])
+        with contextlib.suppress(Enough):
+            function(job, clock, **settings)
+        print("\n" + json.dumps(clock.result()))
+    elif arguments.loader:
+        compare_loaders()
+    else:
+        names = [
+            name
+            for name, (_, settings) in CONTENDERS.items()
+            if arguments.device == "cuda" or "kernels" not in settings
+        ]
+        for case in arguments.cases or CASES[arguments.device]:
+            run_case(case, arguments.only or names, arguments.device, arguments.laps)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""RT-DETR-R18 and R50 as Ultralytics and transformers build them, and data for benchmarks. Neither is a dependency."""
+
+import os
+from pathlib import Path
+
+import cv2
+import numpy as np
+import yaml
+from torch import nn
+
+from detr_yaml import DETR
+from detr_yaml.config import load_spec
+from detr_yaml.nn import ConvNormLayer
+
+os.environ |= {"YOLO_OFFLINE": "1", "YOLO_VERBOSE": "false", "YOLO_AUTOINSTALL": "false"}
+
+
+def ultralytics_model(size, folder):
+    """Our rows, in its parser. It has no ResNet-vd, so that goes in as a torchvision model made of its own `Conv`."""
+    from torchvision.models._api import register_model
+    from ultralytics import RTDETR
+    from ultralytics.nn.modules import Conv
+
+    def converted(module):
+        if isinstance(module, ConvNormLayer):
+            conv = module.conv
+            return Conv(conv.in_channels, conv.out_channels, conv.kernel_size[0], conv.stride[0], act=module.act)
+        for name, child in module.named_children():
+            setattr(module, name, converted(child))
+        return module
+
+    ours = DETR(f"rtdetr-{size}", imgsz=128).model
+    register_model(f"{size}vd")(
+        lambda weights=None: converted(nn.Sequential(*DETR(f"rtdetr-{size}", imgsz=128).model.rows[:8]))
+    )
+    widths = [trace.outputs[0].size[0] for trace in ours.traces[5:8]]
+    # Four rows of nothing keep the numbering, so that the head's rows carry over as they are.
+    backbone = [[-1, 1, "TorchVision", [widths[2], f"{size}vd", None, True, 0, True]]]
+    backbone += [[0, 1, "Index", [32, 1]]] * 4 + [[0, 1, "Index", [width, 6 + n]] for n, width in enumerate(widths)]
+    head = []
+    for row, trace in zip(load_spec("rtdetr-r18").rows[8:], ours.traces[8:]):
+        args = list(row.args)
+        if row.module == "RepC3":
+            args[1] = trace.arguments["e"]
+        elif row.module == "RTDETRDecoder":
+            args[5] = trace.arguments["layers"]
+        head.append([list(row.sources) if row.takes_list else row.sources[0], row.repeats, row.module, args])
+    path = Path(folder, f"rtdetr-{size}vd.yaml")
+    path.write_text(yaml.safe_dump({"nc": 80, "backbone": backbone, "head": head}))
+    return RTDETR(str(path))
+
+
+def transformers_model(size):
+    import transformers
+
+    small = size == "r18"
+    widths = [width * (1 if small else 4) for width in (64, 128, 256, 512)]
+    backbone = transformers.RTDetrResNetConfig(
+        depths=[2, 2, 2, 2] if small else [3, 4, 6, 3],
+        hidden_sizes=widths,
+        layer_type="basic" if small else "bottleneck",
+        out_indices=[2, 3, 4],
+    )
+    config = transformers.RTDetrConfig(
+        backbone_config=backbone,
+        encoder_in_channels=widths[1:],
+        hidden_expansion=0.5 if small else 1.0,
+        decoder_layers=3 if small else 6,
+        freeze_backbone_batch_norms=False,
+        num_labels=80,
+    )
+    return transformers.RTDetrForObjectDetection(config)
+
+
+def photo(random, width=640, height=480):
+    """Noise at several scales, which takes about as many bytes and as long to decode as a photograph."""
+    layers = (
+        cv2.resize(random.normal(0, spread, (height // step, width // step, 3)), (width, height))
+        for step, spread in ((80, 50), (16, 25), (2, 10))
+    )
+    return (128 + sum(layers)).clip(0, 255).astype(np.uint8)
+
+
+def write_dataset(folder, images, boxes):
+    """A YOLO set of 80 classes, with about `boxes` boxes in each image."""
+    random, folder = np.random.default_rng(0), Path(folder)
+    encoded = [cv2.imencode(".jpg", photo(random))[1].tobytes() for _ in range(32)]
+    for split, count in (("train", images), ("val", 8)):
+        for kind in ("images", "labels"):
+            (folder / split / kind).mkdir(parents=True)
+        for index in range(count):
+            (folder / split / "images" / f"{index}.jpg").write_bytes(
+                encoded[index % 24 if split == "train" else 24 + index]
+            )
+            sides = random.uniform(0.03, 0.3, (max(random.poisson(boxes), 1), 2))
+            rows = np.hstack(
+                [random.integers(80, size=(len(sides), 1)), random.uniform(sides / 2, 1 - sides / 2), sides]
+            )
+            np.savetxt(folder / split / "labels" / f"{index}.txt", rows, "%d %.5f %.5f %.5f %.5f")
+    names = [f"class{index}" for index in range(80)]
+    (folder / "data.yaml").write_text(
+        yaml.safe_dump({"path": str(folder), "train": "train/images", "val": "val/images", "names": names})
+    )
+    return folder / "data.yaml"
