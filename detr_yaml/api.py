@@ -72,7 +72,7 @@ class DETR:
     def train(self, *, callbacks: Sequence[Callback] = (), **options: Any) -> TrainResult:
         """Afterwards this detector holds the best epoch's weights, or the last step's if a signal stopped it."""
         chosen = with_recipe(kinds.TrainOptions.parse(options))
-        result = train(self._current(chosen), chosen, callbacks)
+        result = train(self._current(chosen, reseed=True), chosen, callbacks)
         imports = tuple(map(str, self._source.spec.imports))
         kept = result.best if result.finished and result.best.is_file() else result.last
         self._adopt(ModelSource.open(kept, kinds.ModelOptions(imports=imports)))
@@ -116,12 +116,14 @@ class DETR:
         tensors = (*self._model.parameters(), *self._model.buffers()) if self._model else ()
         return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
 
-    def _current(self, options: kinds.ModelOptions) -> ModelSource:
+    def _current(self, options: kinds.ModelOptions, reseed: bool = False) -> ModelSource:
+        """What to build from. With `reseed`, values that were never loaded or changed are drawn again."""
         model = self.model
         if late := [name for name in _AT_CONSTRUCTION if getattr(options, name)]:
             raise UserError(f"{late[0]} decides what the model is, so give it to DETR(...)")
         source = self._source
-        if self._edits() != self._as_built:
+        settled = self.report.rows[-1].status != "new" if self.report else not source.wants_default
+        if self._edits() != self._as_built or (settled and not reseed):
             source = replace(source, spec=model.spec, weights=[weights_of(model)], exact=True, backbone_only=False)
         return source.revised(options)
 

@@ -78,6 +78,8 @@ def _convert(kind: Any, value: Any) -> Any:
             return tuple(f"{key}:{item}" for key, item in value.items())
         items = value if isinstance(value, list | tuple) else text.strip("[]").split(",")
         return tuple(str(item).strip(" '\"") for item in items if str(item).strip())
+    if kind in (int, float) and isinstance(value, list | tuple):
+        raise TypeError
     if kind is str and (not text or isinstance(value, bool)):
         raise ValueError
     return os.fspath(value) if kind is str and isinstance(value, os.PathLike) else kind(text)
@@ -179,12 +181,14 @@ class TrainOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
     tensorboard: bool = option(False, "also log to TensorBoard, in the run's folder")
 
     optimizer: Literal["muon", "adamw"] = option("muon", "muon: Muon on hidden matrices and AdamW on the rest")
-    lr0: float = option(1e-3, "the peak learning rate", 0, 10)
+    lr0: float | None = option(
+        None, "the peak rate (default: 2e-3, or 2e-4 from a trained detector; with adamw, 4e-4 or 1e-4)", 0, 10
+    )
     lrf: float = option(0.0, "the final rate, as a share of lr0", 0, 1)
     backbone_lr: float = option(1.0, "the backbone's rate, as a share of lr0", 0, 100)
     warmup: float = option(0.05, "the share of the run over which the rate rises; at most 2,000 steps", 0, 1)
     decay: float = option(0.5, "the closing share of the run over which the rate falls linearly", 0, 1)
-    weight_decay: float = option(1e-4, "on matrices; never on norms and biases", 0, 10)
+    weight_decay: float = option(0.05, "on matrices; never on norms and biases", 0, 10)
     clip: float = option(0.1, "the largest gradient norm", 1e-9)
     ema: float = option(
         0.9999, "the highest decay of the averaged weights, which are the ones validated and saved", 0, 1
@@ -202,7 +206,6 @@ class TrainOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
     channel_shuffle: float = option(0.0, "the chance of permuting the colour channels", 0, 1)
     zoom_out: float = option(0.0, "the chance of placing the image on a canvas up to 4 times as wide", 0, 1)
     iou_crop: float = option(0.0, "the chance of an SSD-style crop", 0, 1)
-    mosaic: float = option(0.0, "the chance of tiling four images, in the first half of the run", 0, 1)
     multi_scale: bool = option(False, "resize each batch to between 0.75 and 1.25 of imgsz")
 
     workers: int | None = option(

@@ -1,4 +1,7 @@
-"""Start-up and scoring on a generated set of COCO's size, or a multiple: python scripts/bench_data.py [coco|yolo] [TIMES]"""
+"""Start-up and scoring on a generated set of COCO's size, or a multiple of it.
+
+python scripts/bench_data.py [coco|yolo] [TIMES]
+"""
 
 import json
 import os
@@ -53,11 +56,10 @@ def write_split(folder, kind, split, images, random):
             listed = [{"id": i, "file_name": f"{i}.jpg", "width": 640, "height": 480} for i in range(images)]
             categories = [{"id": c, "name": f"class{c}"} for c in range(80)]
             file.write(json.dumps({"images": listed, "categories": categories})[:-1] + ', "annotations": [')
-            for n, (owner, box) in enumerate(zip(owners, boxes * (1, 640, 480, 640, 480))):
-                c, x, y, w, h = box.tolist()
-                file.write(
-                    f'{"," * bool(n)}{{"id":{n},"image_id":{owner},"category_id":{c:.0f},"bbox":[{x:.2f},{y:.2f},{w:.2f},{h:.2f}]}}'
-                )
+            for n, (owner, row) in enumerate(zip(owners, boxes * (1, 640, 480, 640, 480))):
+                c, x, y, w, h = row.tolist()
+                box = f"[{x:.2f},{y:.2f},{w:.2f},{h:.2f}]"
+                file.write(f'{"," * bool(n)}{{"id":{n},"image_id":{owner},"category_id":{c:.0f},"bbox":{box}}}')
             file.write("]}")
 
 
@@ -66,7 +68,8 @@ def time_scoring(folder):
     from detr_yaml.data.dataset import load_dataset
     from detr_yaml.data.discovery import discover
     from detr_yaml.engine.metrics import Detections, score
-    from detr_yaml.engine.val import draw_results, write_predictions
+    from detr_yaml.engine.plots import draw_results
+    from detr_yaml.engine.val import write_predictions
 
     dataset, random = load_dataset("benchmark", discover(folder / "set"), ["val"]), np.random.default_rng(0)
     split = dataset.splits["val"]
@@ -85,9 +88,8 @@ def time_scoring(folder):
     scored = time.perf_counter()
     write_predictions(folder / "predictions.json", split, found)
     draw_results(folder, split, found, scores, dataset.names)
-    print(
-        f"{len(near):,} detections: scored in {scored - began:.1f} s; {time.perf_counter() - began:.1f} s with files and plots"
-    )
+    total = time.perf_counter() - began
+    print(f"{len(near):,} detections: scored in {scored - began:.1f} s; {total:.1f} s with files and plots")
 
 
 def main(kind="coco", times="1"):
@@ -103,10 +105,8 @@ def main(kind="coco", times="1"):
             done = subprocess.run(
                 [sys.executable, "-c", FIRST_STEP, folder / "set", folder], capture_output=True, text=True, check=True
             )
-            print(
-                f"{kind}, {images:,} images, {attempt} time: first step after {time.perf_counter() - began:.1f} s; the whole process peaked at {float(done.stdout):.2f} GB",
-                flush=True,
-            )
+            figures = f"first step after {time.perf_counter() - began:.1f} s, peak memory {float(done.stdout):.2f} GB"
+            print(f"{kind}, {images:,} images, {attempt} time: {figures}", flush=True)
         if times == "1":
             time_scoring(folder)
 

@@ -19,7 +19,7 @@ backbone:
   - [-1, 1, Conv, [64, 3, 2]]
   - [-1, 1, Conv, [128, 3, 2]]
   - [-1, 4, C3, [128]]
-  - [-1, 1, nn.Conv2d, [128, 3, 2, 1]]
+  - [-1, 1, DWConv, [128, 3, 2]]
   - [-1, 2, C3k2, [256, False, 0.25]]
   - [-1, 1, Conv, [256, 3, 2]]
   - [-1, 2, C3k2, [256, True]]
@@ -27,7 +27,7 @@ backbone:
 head:
   - [-1, 1, nn.ConvTranspose2d, [128, 2, 2]]
   - [[-1, 4], 1, Concat, [1]]
-  - [[-1, 7], 1, RTDETRDecoder, [nc]]
+  - [[9, 7], 1, RTDETRDecoder, [nc]]
 """
 
 

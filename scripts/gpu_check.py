@@ -1,7 +1,7 @@
 """Everything that only a GPU can show, in one call. Each check runs whatever became of the others.
 
 python scripts/gpu_check.py                          correctness, the demo, and our own speed and memory
-python scripts/gpu_check.py --peers --data PATH      also the peers' speed, and AP on the fast path against the plain one
+python scripts/gpu_check.py --peers --data PATH      also the peers' speed, and AP on the fast and the plain path
 python scripts/gpu_check.py --device cpu             a rehearsal, without the checks that need CUDA
 """
 
@@ -106,6 +106,22 @@ def capture_changes_nothing(run):
     torch.testing.assert_close(steps[1].flat.counters, steps[0].flat.counters)
 
 
+def compiling_changes_nothing(run):
+    """a compiled and captured step against an eager one"""
+    model, batch = DETR("rtdetr-nano", imgsz=256).model, batch_of([5, 0, 20])
+    steps = [
+        fresh_step(model, Hardware(run.device, kernels=run.cuda, cuda_graph=run.cuda and fast))
+        for fast in (False, True)
+    ]
+    for step, compiles in zip(steps, (False, True)):
+        fast = Accelerated(step, compiles)
+        for _ in range(5):
+            fast.accumulate(batch)
+            fast.update(1.0, 0.1)
+    assert not run.cuda or fast._accumulate.graphs, "it was not captured"
+    torch.testing.assert_close(steps[1].totals, steps[0].totals, rtol=0.02, atol=0)
+
+
 def deterministic(run):
     """the same weights twice"""
     data = write_demo(run.folder / "few", train=32, val=4)
@@ -157,6 +173,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda:0", type=torch.device)
     parser.add_argument("--peers", action="store_true", help="needs ultralytics and transformers")
+    parser.add_argument("--compile", action="store_true", help="also check torch.compile, which takes minutes")
     parser.add_argument("--data", help="a real data set")
     parser.add_argument(
         "--pretrained", default="true", help="timm/resnet18.a1_in1k as a file, where there is no network"
@@ -171,6 +188,7 @@ def main():
     if run.cuda:
         checks[1:1] = [kernels_match_their_oracles, capture_changes_nothing]
         checks += [the_fast_path_learns_as_well] * bool(run.data) + [prediction_speed] * run.peers + [training_speed]
+    checks += [compiling_changes_nothing] * run.compile
     failures = 0
     with tempfile.TemporaryDirectory() as folder:
         run.folder, run.options = Path(folder), {"device": str(run.device), "project": folder, "plots": False}

@@ -1,4 +1,7 @@
-"""A model that is wired rightly can learn a few images by heart: python scripts/overfit.py cfg/detr-r50.yaml [key=value ...]"""
+"""A model that is wired rightly can learn a few images by heart.
+
+python scripts/overfit.py cfg/detr-r50.yaml [key=value ...]
+"""
 
 import sys
 import tempfile
@@ -22,7 +25,7 @@ if __name__ == "__main__":
             "plots": False,
         }
         options |= {"time": 1, "val_period": 1000}  # with a time budget, epochs that are not validated are not saved
-        options |= dict.fromkeys(("fliplr", "zoom", "translate", "photometric", "mosaic"), 0)
+        options |= dict.fromkeys(("fliplr", "zoom", "translate", "photometric"), 0)
         metrics = DETR(model, imgsz=128).train(**options | dict(pair.split("=", 1) for pair in extra)).metrics
     print(f"{model}: AP {metrics['map']:.3f}, AP50 {metrics['map50']:.3f} on its 4 training images")
     sys.exit(metrics["map50"] < 0.9)

@@ -25,4 +25,3 @@ fliplr: 0.5
 multi_scale: true
 zoom: 0
 translate: 0
-mosaic: 0

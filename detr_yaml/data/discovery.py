@@ -93,9 +93,7 @@ def _coco_files(root: Path) -> list[Path]:
         root,
         *(f for f in sorted(root.iterdir()) if f.is_dir() and (f.name.lower() == "annotations" or split_named(f.name))),
     ]
-    files = [
-        folder / name for folder in folders for name in sorted(os.listdir(folder)) if name.lower().endswith(".json")
-    ]
+    files = [file for folder in folders for file in sorted(folder.glob("*.[jJ][sS][oO][nN]"))]
     files = [file for file in files if file.name.startswith("instances_")] or files
     return [file for file in files if not file.name.startswith(".") and looks_like_coco(file)]
 

@@ -52,21 +52,6 @@ def _iou_crop(
     return window, None
 
 
-def mosaic_tiles(
-    width: int, height: int, zoom: float, random: np.random.Generator
-) -> list[tuple[int, int, int, int, Window]]:
-    """Four rectangles of a canvas that meet at a random point, each with a window that touches it by a corner."""
-    x, y = (round(side * share) for side, share in zip((width, height), random.uniform(0.25, 0.75, 2).tolist()))
-    tiles = []
-    for left, right in ((0, x), (x, width)):
-        for top, bottom in ((0, y), (y, height)):
-            scale = 1 + zoom * random.uniform(-1, 1)
-            across, down = (right - left) / width / scale, (bottom - top) / height / scale
-            x1, y1 = 0 if left else 1 - across, 0 if top else 1 - down
-            tiles.append((left, top, right, bottom, (x1, y1, x1 + across, y1 + down)))
-    return tiles
-
-
 def draw_window(
     image: np.ndarray, boxes: np.ndarray, window: Window, canvas: np.ndarray, kept: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:

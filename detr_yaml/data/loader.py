@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from detr_yaml.data.colour import draw_colour_map
-from detr_yaml.data.geometry import choose_window, draw_window, flip, mosaic_tiles
+from detr_yaml.data.geometry import choose_window, draw_window, flip
 from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding_mask, read_image
 from detr_yaml.data.table import Samples
 from detr_yaml.options import TrainOptions
@@ -38,7 +38,9 @@ class Batch(NamedTuple):
     padding_mask: Tensor | None  # (B, H, W)
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch._make(None if part is None else part.to(device, non_blocking=True) for part in self)
+        return Batch._make(
+            None if part is None else part.to(device, non_blocking=device.type == "cuda") for part in self
+        )
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,12 @@ def prefetched(make: Callable[[Item], Made], items: Iterable[Item], workers: int
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def multi_scale_sizes(imgsz: int, step: int) -> list[int]:
+    """At 640, the paper's list: 480 to 800, with 640 three times."""
+    reach = imgsz // 4 // step * step
+    return [*range(imgsz - reach, imgsz + reach + 1, step), imgsz, imgsz]
 
 
 def memory_bytes() -> int:
@@ -106,7 +114,7 @@ class Loader:
             lambda epoch: np.random.default_rng([options.seed, epoch]).permutation(len(samples))
         )
 
-    def make(self, number: int, mosaic: bool = True) -> Batch:
+    def make(self, number: int) -> Batch:
         epoch, place = divmod(number, self.batches_per_epoch)
         chosen = self.order(epoch).take([place * self.batch + slot for slot in self.slots], mode="wrap").tolist()
         imgsz, shape = self._size_of_batch(number), self.shape
@@ -118,7 +126,7 @@ class Loader:
         for slot, index, (width, height), image in zip(self.slots, chosen, sizes, pixels.numpy()):
             random = np.random.default_rng([self.options.seed, number, slot, 1])
             image.fill(0)
-            targets.append(self._draw(index, image[:height, :width], mosaic, random))
+            targets.append(self._draw(index, image[:height, :width], random))
             colours.append(
                 draw_colour_map(image[:height, :width], self.options.photometric, self.options.channel_shuffle, random)
             )
@@ -140,11 +148,9 @@ class Loader:
         return 100 * 2 ** max(math.ceil(math.log2(max(most, 1) / 100)), 0)
 
     def _size_of_batch(self, number: int) -> int:
-        imgsz, step = self.shape.imgsz, self.shape.step
         if not self.options.multi_scale:
-            return imgsz
-        reach = imgsz // 4 // step * step
-        sizes = [*range(imgsz - reach, imgsz + reach + 1, step), imgsz, imgsz]  # the paper's list has 640 three times
+            return self.shape.imgsz
+        sizes = multi_scale_sizes(self.shape.imgsz, self.shape.step)
         return sizes[np.random.default_rng([self.options.seed, number, 0, 2]).integers(len(sizes))]
 
     def _source(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -157,26 +163,13 @@ class Loader:
         own = slice(self.starts[index], self.starts[index + 1])
         return image, self.labels[own], self.boxes[own]
 
-    def _draw(
-        self, index: int, canvas: np.ndarray, mosaic: bool, random: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _draw(self, index: int, canvas: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Fill the canvas; return its labels, and its boxes as corners in shares of it."""
         options, (height, width) = self.options, canvas.shape[:2]
-        if mosaic and random.random() < options.mosaic:
-            parts = []
-            others = random.integers(len(self.paths), size=3).tolist()
-            tiles = mosaic_tiles(width, height, options.zoom, random)
-            for source, (left, top, right, bottom, window) in zip(random.permutation([index, *others]).tolist(), tiles):
-                image, labels, boxes = self._source(source)
-                boxes, kept = draw_window(image, boxes, window, canvas[top:bottom, left:right])
-                parts.append((labels[kept], boxes[kept] + (left, top, left, top)))
-            labels, boxes = map(np.concatenate, zip(*parts))
-        else:
-            image, labels, boxes = self._source(index)
-            window, cropped = choose_window(boxes, image.shape[1] / image.shape[0], options, random)
-            boxes, kept = draw_window(image, boxes, window, canvas, cropped)
-            labels, boxes = labels[kept], boxes[kept]
-        boxes = boxes / (width, height, width, height)
+        image, labels, boxes = self._source(index)
+        window, cropped = choose_window(boxes, image.shape[1] / image.shape[0], options, random)
+        boxes, kept = draw_window(image, boxes, window, canvas, cropped)
+        labels, boxes = labels[kept], boxes[kept] / (width, height, width, height)
         for axis, chance in enumerate((options.fliplr, options.flipud)):
             if random.random() < chance:
                 flip(canvas, boxes, axis)

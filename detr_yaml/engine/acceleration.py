@@ -41,7 +41,7 @@ class Accelerated:
             step.loss_terms = _compiled(step.loss_terms)  # type: ignore[method-assign,assignment]
         self._accumulate: Callable[[Batch], None] | None = None
         self._update: Callable[[Tensor], None] = lambda schedule: step.update(
-            schedule.to(self.device, non_blocking=True)
+            schedule.to(self.device, non_blocking=self.device.type == "cuda")
         )
 
     def accumulate(self, batch: Batch) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from detr_yaml.data.loader import InputShape, Loader, memory_bytes
+from detr_yaml.data.loader import InputShape, Loader, memory_bytes, multi_scale_sizes
 from detr_yaml.engine.device import Hardware
 from detr_yaml.engine.job import Job
 from detr_yaml.engine.ranks import Ranks
@@ -20,9 +20,7 @@ _FEWEST_STEPS = 4  # in an epoch: a batch of most of the data would leave the mo
 def largest_batch(graph: Graph, job: Job, hardware: Hardware, ranks: Ranks) -> int:
     """For one device, from the memory that a step on the most crowded images, at the largest size, takes for each."""
     options, samples = replace(job.options, multi_scale=False, accumulate=1), job.train.samples
-    imgsz = graph.spec.imgsz + (
-        graph.spec.imgsz // 4 // graph.size_step * graph.size_step if job.options.multi_scale else 0
-    )
+    imgsz = max(multi_scale_sizes(graph.spec.imgsz, graph.size_step)) if job.options.multi_scale else graph.spec.imgsz
     crowded = samples.keep_images(samples.counts() == samples.counts().max())
     loader = Loader(crowded, options, InputShape(imgsz, graph.spec.keep_aspect, graph.size_step), _PROBE)
     step, batch = Step(copy.deepcopy(graph), options, hardware), loader.make(0).to(hardware.device)

@@ -1,5 +1,6 @@
 """Replay a function of tensors as a CUDA graph, one for each set of input shapes."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from detr_yaml.errors import UserError
 from detr_yaml.log import log
 
 _REAL_CALLS_FIRST = 2  # they tune and compile kernels. Being real steps, they leave no state to restore
@@ -22,15 +24,18 @@ class Captured:
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any, Any]] = {}
         self.pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, so they can share their memory
         self.stream = torch.cuda.Stream(device)
-        self.failed = False
+        self.waits = False
 
     def __call__(self, *inputs: Any) -> Any:
         key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(inputs))
         if key not in self.graphs:
             self.calls[key] += 1
             placed = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, copy=True), inputs)
-            if self.failed or self.calls[key] <= _REAL_CALLS_FIRST or not self._capture(key, placed):
+            if self.waits or self.calls[key] < _REAL_CALLS_FIRST:
                 return self._call_aside(placed)
+            if self.calls[key] == _REAL_CALLS_FIRST:
+                return self._rehearse(placed)
+            self._capture(key, placed)
         graph, static, output = self.graphs[key]
         for target, source in zip(tree_leaves(static), tree_leaves(inputs)):
             if isinstance(source, Tensor):
@@ -46,7 +51,21 @@ class Captured:
         torch.cuda.current_stream().wait_stream(self.stream)
         return output
 
-    def _capture(self, key: Hashable, inputs: Any) -> bool:
+    def _rehearse(self, inputs: Any) -> Any:
+        """A real call, watched for waits on the device: a capture that fails cannot be undone."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                output = self._call_aside(inputs)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if waits := [entry for entry in caught or [] if "called a synchronizing" in str(entry.message)]:
+            log.warning(f"running without a CUDA graph: {waits[0].filename}:{waits[0].lineno} waits for the device")
+            self.waits = True
+        return output
+
+    def _capture(self, key: Hashable, inputs: Any) -> None:
         graph = torch.cuda.CUDAGraph()
         try:
             # The loader's threads go on pinning memory meanwhile.
@@ -55,8 +74,6 @@ class Captured:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            log.warning(f"running without a CUDA graph, since capturing one failed: {str(error).splitlines()[0]}")
-            self.failed = True
-            return False
+            reason = str(error).splitlines()[0]
+            raise UserError(f"capturing a CUDA graph failed ({reason}): run with cuda_graph=false") from error
         self.graphs[key] = graph, inputs, output
-        return True

@@ -32,6 +32,13 @@ class Hardware:
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
 
+    def seed(self, value: int) -> None:
+        """This device's generator alone; `torch.manual_seed` takes too long to call at every step."""
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(value)
+        else:
+            (torch.default_generator if self.is_cpu else torch.mps).manual_seed(value)
+
     def spare_cores(self, ranks: int = 1) -> int:
         """Threads to load images with. On a CPU the network wants every core."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

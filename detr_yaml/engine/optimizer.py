@@ -13,6 +13,11 @@ _MUON_MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024: the steepest quintic that stays near 1
 
 
+def default_rate(optimizer: str, detects_already: bool) -> float:
+    """A rate that suits a new neck and head would undo what a trained detector knows."""
+    return {"muon": (2e-3, 2e-4), "adamw": (4e-4, 1e-4)}[optimizer][detects_already]
+
+
 def orthogonalise(matrices: Tensor) -> Tensor:
     """(N, R, C) -> nearly the same singular vectors, with every singular value near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
@@ -38,6 +43,7 @@ class Optimizer:
 
     def __init__(self, flat: FlatModel, options: TrainOptions, matrix_dtype: torch.dtype) -> None:
         self.flat, self.options, self.matrix_dtype = flat, options, matrix_dtype
+        self.peak = default_rate(options.optimizer, False) if options.lr0 is None else options.lr0
         self.muon_kinds = [kind for kind in flat.spans if kind.role == "hidden" and options.optimizer == "muon"]
         self.adam_spans: dict[Kind, slice] = {}
         for kind, span in flat.spans.items():
@@ -54,7 +60,7 @@ class Optimizer:
     def step(self, gradient: Tensor, rate: Tensor, sound: Tensor) -> None:
         """`rate` is a share of lr0. `sound` is 1, or 0 to change nothing; the gradient must be finite either way."""
         options, weights = self.options, self.flat.weights
-        rates = {"head": rate * sound * options.lr0, "backbone": rate * sound * (options.lr0 * options.backbone_lr)}
+        rates = {"head": rate * sound * self.peak, "backbone": rate * sound * (self.peak * options.backbone_lr)}
         for (kind, span), variance, step in zip(self.adam_spans.items(), self.variances, self.steps):
             adamw(
                 [weights[span]], [gradient[span]], [self.momentum[span]], [variance], [], [step],

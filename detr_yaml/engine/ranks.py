@@ -17,6 +17,7 @@ from torch import Tensor
 from detr_yaml.errors import UserError
 
 Value = TypeVar("Value")
+READY = b"ready to join\n"
 
 
 @dataclass(frozen=True)
@@ -92,12 +93,17 @@ def launched(devices: list[torch.device], job: Any) -> Iterator[Ranks]:
         probe.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, "-m", "detr_yaml.engine.worker"]
-    workers = [subprocess.Popen(command, stdin=subprocess.PIPE) for _ in devices[1:]]
+    workers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in devices[1:]]
     try:
         for rank, worker in enumerate(workers, start=1):
             assert worker.stdin is not None
             with worker.stdin:
                 pickle.dump((devices[rank], rank, len(devices), address, job), worker.stdin)
+        for rank, worker in enumerate(workers, start=1):
+            assert worker.stdout is not None
+            with worker.stdout:  # or a worker that died on starting would be waited for in vain
+                if READY not in worker.stdout:
+                    raise UserError(f"the process for rank {rank} ended as it started; see its message above")
         with joined(devices[0], 0, len(devices), len(devices), address) as ranks:
             yield ranks
     finally:

@@ -13,6 +13,7 @@ from detr_yaml.data.images import canvas_for, input_size, padding_mask, resize_i
 from detr_yaml.engine.capture import Captured
 from detr_yaml.engine.deploy import Deployed
 from detr_yaml.engine.device import Hardware
+from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 
 
@@ -68,8 +69,9 @@ class TorchRunner(Runner):
         self.network = Deployed(graph, layers, queries)
         hardware.prepare(self.network)
         self.network.cast(hardware.dtype)
-        captures = hardware.cuda_graph and not self.card.keep_aspect
-        self.run = Captured(self._run, hardware.device) if captures else self._run
+        if hardware.cuda_graph and self.card.keep_aspect:
+            raise UserError("cuda_graph=true needs one input size, and this model keeps each image's shape")
+        self.run = Captured(self._run, hardware.device) if hardware.cuda_graph else self._run
 
     def _run(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         device = self.hardware.device

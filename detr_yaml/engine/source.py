@@ -56,6 +56,8 @@ class ModelSource:
     def revised(self, options: ModelOptions) -> "ModelSource":
         """With `imgsz`, `pretrained` and `backbone_only` applied."""
         source = replace(self, spec=replace(self.spec, imgsz=options.imgsz or self.spec.imgsz))
+        if getattr(options, "resume", False):  # the run's own weights have long since taken the place of those
+            return source
         if options.pretrained is not True:
             weights = read_weights(options.pretrained) if options.pretrained else None
             source = replace(source, weights=weights, wants_default=False, exact=False)
@@ -83,14 +85,15 @@ class ModelSource:
             raise UserError(f"{self.path} no longer fits its own model; has a drop-in module changed?\n{report}")
         return graph, report
 
-    def build_for_training(self, names: list[str]) -> Graph:
+    def build_for_training(self, names: list[str]) -> tuple[Graph, bool]:
+        """The model, and whether nearly all of it came from a trained detector."""
         source = self.with_default_weights()
-        graph, _ = source.build(names)
+        graph, report = source.build(names)
         _check_usable(graph)
         if source.weights is None and source.wants_default:
             for row, module in zip(graph.spec.rows, graph.rows):
                 _fetch_own_weights(row.label, module)
-        return graph
+        return graph, report is not None and report.rows[-1].status != "new" and report.share > 0.75
 
     def build_for_inference(self) -> Graph:
         source = self.with_default_weights()

@@ -10,16 +10,19 @@ from dataclasses import replace
 import torch
 
 from detr_yaml.data.images import cv2
+from detr_yaml.data.loader import multi_scale_sizes
 from detr_yaml.engine.batch_size import largest_batch
 from detr_yaml.engine.callbacks import Callback, TensorBoard, TrainResult
 from detr_yaml.engine.check import crowding
 from detr_yaml.engine.device import choose_hardware, parse_devices
 from detr_yaml.engine.job import Job, plan, resumed_options
+from detr_yaml.engine.optimizer import default_rate
 from detr_yaml.engine.ranks import Ranks, joined, launched, launched_externally, own_device
 from detr_yaml.engine.run_folder import RunFolder
 from detr_yaml.engine.source import ModelSource
 from detr_yaml.engine.trainer import Trainer
 from detr_yaml.errors import UserError
+from detr_yaml.graph import Graph
 from detr_yaml.log import log
 from detr_yaml.options import TrainOptions
 
@@ -36,14 +39,15 @@ def train(
             return TrainResult(folder.path, summary, finished=True)
     callbacks = [*callbacks, TensorBoard()] if options.tensorboard else callbacks
     devices = parse_devices(options.device)
+    if launched_externally():
+        devices = [own_device(devices, named=any(map(str.isdecimal, options.device or "")))]
     choose_hardware(options, devices[0])  # refuse impossible options before the data is read
 
     if launched_externally():
         rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         log.setLevel(logging.ERROR if rank else log.level)
-        device = own_device(devices, named=len(devices) > 1)
-        with joined(device, rank, count, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) as ranks:
-            return train_as_rank(plan(source, options, started), device, ranks, callbacks)
+        with joined(devices[0], rank, count, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) as ranks:
+            return train_as_rank(plan(source, options, started), devices[0], ranks, callbacks)
     job = plan(source, options, started)
     if len(devices) == 1:
         return train_as_rank(job, devices[0], Ranks(), callbacks)
@@ -54,7 +58,11 @@ def train(
 def train_as_rank(job: Job, device: torch.device, ranks: Ranks, callbacks: Sequence[Callback] = ()) -> TrainResult:
     options, hardware = job.options, choose_hardware(job.options, device)
     torch.manual_seed(options.seed)
-    graph = job.source.build_for_training(job.names)
+    graph, detects_already = job.source.build_for_training(job.names)
+    if options.lr0 is None:
+        options = replace(options, lr0=default_rate(options.optimizer, detects_already))
+    if options.multi_scale:
+        _check_smallest_size(graph)
     if warning := crowding(job.train, graph.head.queries):
         log.warning(warning)
 
@@ -78,6 +86,15 @@ def train_as_rank(job: Job, device: torch.device, ranks: Ranks, callbacks: Seque
             log.info(f"See the detections in {result.folder / 'val_predictions.jpg'}")
         log.info(f"To train on your own data:\n  detr-yaml train {shlex.quote(job.source.path)} data=PATH/TO/DATASET")
     return result
+
+
+def _check_smallest_size(graph: Graph) -> None:
+    size = min(multi_scale_sizes(graph.spec.imgsz, graph.size_step))
+    try:
+        with torch.no_grad():
+            graph(torch.zeros(1, graph.spec.ch, size, size))
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"multi_scale goes down to {size} pixels, too few for this model ({error})") from None
 
 
 def _explained(error: Exception, batch: int, options: TrainOptions, ranks: Ranks) -> UserError | None:

@@ -18,14 +18,14 @@ from detr_yaml.data.loader import prefetched
 from detr_yaml.data.paths import split_named
 from detr_yaml.data.table import DataSet, Samples, Split
 from detr_yaml.engine.check import approve
-from detr_yaml.engine.metrics import Detections, Scores, confusion, score
+from detr_yaml.engine.metrics import Detections, score
+from detr_yaml.engine.plots import draw_results
 from detr_yaml.engine.ranks import Ranks
 from detr_yaml.engine.runner import Inputs, Runner
 from detr_yaml.errors import UserError
 from detr_yaml.files import atomic_write, new_folder
 from detr_yaml.log import log
 from detr_yaml.options import ValOptions
-from detr_yaml.report import charts, pictures
 
 _BOX_DIGITS, _SCORE_DIGITS = 3, 7  # rounded before scoring, so that predictions.json scores exactly the same
 
@@ -72,16 +72,6 @@ def detect_all(
     return Detections._make(map(np.concatenate, zip(*parts)))
 
 
-def draw_predictions(path: Path, samples: Samples, found: Detections, names: list[str], confidence: float) -> None:
-    cells = []
-    for image in range(min(len(samples), 9)):
-        own = found.take((found.images == image) & (found.scores >= confidence))
-        own = own.take(np.sort(np.unique(own.boxes, axis=0, return_index=True)[1]))  # each box's best class only
-        corners = np.hstack([own.boxes[:, :2], own.boxes[:, :2] + own.boxes[:, 2:]])
-        cells.append(pictures.Cell(read_image(samples.paths[image]), corners, own.labels, own.scores))
-    pictures.save_sheet(path, cells, names)
-
-
 def validate(runner: Runner, options: ValOptions) -> dict[str, Any]:
     dataset, split = load_split(options, runner.held_out_from)
     places = match_classes(dataset.names, runner.card.names)
@@ -103,15 +93,6 @@ def validate(runner: Runner, options: ValOptions) -> dict[str, Any]:
         if options.plots:
             draw_results(folder, split, found, scores, dataset.names)
     return summary
-
-
-def draw_results(folder: Path, split: Split, found: Detections, scores: Scores, names: list[str]) -> None:
-    draw_predictions(folder / "val_predictions.jpg", split.samples, found, names, scores.confidence)
-    charts.save_pr_curves(folder / "PR_curve.png", scores.precision_curves[0], scores.box_counts, names)
-    if len(names) <= charts.MOST_CLASSES_IN_MATRIX:
-        charts.save_confusion(
-            folder / "confusion_matrix.png", confusion(split.truth, found, len(names), scores.confidence), names
-        )
 
 
 def load_split(options: ValOptions, held_out_from: str | None) -> tuple[DataSet, Split]:

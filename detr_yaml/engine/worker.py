@@ -1,10 +1,11 @@
 """A rank other than the first, started by `device=0,1`. Its parent sends the job on standard input."""
 
 import logging
+import os
 import pickle
 import sys
 
-from detr_yaml.engine.ranks import joined
+from detr_yaml.engine.ranks import READY, joined
 from detr_yaml.engine.train import train_as_rank
 from detr_yaml.errors import UserError
 from detr_yaml.log import log
@@ -12,6 +13,8 @@ from detr_yaml.log import log
 if __name__ == "__main__":
     device, rank, count, address, job = pickle.load(sys.stdin.buffer)
     log.setLevel(logging.ERROR)
+    os.write(1, b"\n" + READY)
+    os.dup2(2, 1)  # the parent listens no further
     try:
         with joined(device, rank, count, count, address) as ranks:
             train_as_rank(job, device, ranks)

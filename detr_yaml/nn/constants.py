@@ -16,7 +16,8 @@ def shape_constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(make)
     def get(like: Tensor, *shape: Any) -> Tensor:
         if torch.compiler.is_compiling() or type(like) is not Tensor:  # traced stand-ins must not outlive the trace
-            return make(*shape).to(like.device)
+            with torch.device(like.device):
+                return make(*shape)
         key = (like.device, shape)
         if key not in made:
             with torch.inference_mode(False):  # an inference tensor could not be used in training afterwards

@@ -45,7 +45,7 @@ def sample_by_grid(
 
 
 def sample_by_index(values: Tensor, locations: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
-    """The same as a plain look-up, whose backward pass, unlike `grid_sample`'s, has a deterministic form on a GPU."""
+    """The same as a look-up. `grid_sample`'s backward pass is not deterministic on CUDA, and older MPS has none."""
     batch, cells, heads, depth = values.shape
     height, width, start = levels[:, :, None]  # (P, 1)
     corner = torch.arange(4, device=values.device)
@@ -102,7 +102,8 @@ class DeformableAttention(nn.Module):
         """(B, Q, C) queries, (B, Q, 4) boxes, (B, cells, C) memory -> (B, Q, C)."""
         values = self.value_proj(memory).unflatten(2, (self.heads, -1))
         locations, weights = self.sampling_points(queries, boxes)
-        if not values.is_cpu and values.requires_grad and torch.are_deterministic_algorithms_enabled():
+        repeatable = values.is_cuda and torch.are_deterministic_algorithms_enabled()
+        if values.requires_grad and (repeatable or values.is_mps):
             mixed = sample_by_index(values, locations, weights, point_levels(values, shapes, self.points))
         elif self.use_triton:
             from detr_yaml.kernels.sampling import sample

@@ -1,4 +1,4 @@
-"""Curves and matrices. Class names are drawn by `pictures`, since matplotlib's own font has no Chinese."""
+"""Curves and matrices. Users' names are drawn by `lettering`: matplotlib lacks their scripts, and reads $ as maths."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from detr_yaml.data.images import cv2, write_image
-from detr_yaml.report.pictures import BLACK, WHITE, class_colour, put_text, text_width
+from detr_yaml.report.lettering import BLACK, WHITE, put_text, text_width
+from detr_yaml.report.pictures import class_colour
 
 MOST_CLASSES_IN_MATRIX = 200
 _MOST_IN_LEGEND = 24

@@ -84,7 +84,10 @@ def _edge(source: _Node, target: _Node, nodes: list[_Node]) -> str:
     rightwards = target.column > source.column
     x1, x2 = source.left + _WIDTH * rightwards, target.left + target.width * (not rightwards)
     bend = x1 + (1 if rightwards else -1) * (_COLUMN - _WIDTH) / 2
-    return f"M{x1},{y1} H{x2}" if y1 == y2 else f"M{x1},{y1} C{bend},{y1} {bend},{y2} {2 * bend - x1},{y2} H{x2}"
+    if y1 == y2:
+        return f"M{x1},{y1} H{x2}"
+    y1 += 9  # clear of a level arrow on the same side
+    return f"M{x1},{y1} C{bend},{y1} {bend},{y2} {x1 + 1.6 * (bend - x1)},{y2} H{x2}"
 
 
 def draw_model(summary: dict[str, Any]) -> str:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from detr_yaml.data.images import cv2, write_image
-from detr_yaml.report.pictures import WHITE, Cell, draw_boxes, save_sheet
+from detr_yaml.report.lettering import WHITE
+from detr_yaml.report.pictures import Cell, draw_boxes, save_sheet
 
 _SIDE = 800  # pixels, the longer one
 _MOST_PANELS = 25

@@ -1,39 +1,23 @@
-"""Boxes and text on images. OpenCV's built-in fonts cover Chinese as well as Latin scripts."""
+"""Boxes and text on images."""
 
 import colorsys
-import functools
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from detr_yaml.data.images import cv2, write_image
+from detr_yaml.report.lettering import BLACK, WHITE, Colour, put_text, text_width
 
-Colour = tuple[int, int, int]  # BGR
-BLACK, WHITE = (0, 0, 0), (255, 255, 255)
 _CELL = 480  # pixels, on a sheet
 _MOST_CAPTIONS = 60  # more would hide the image
-
-
-@functools.cache
-def _font() -> Any:
-    return cv2.FontFace("sans")
 
 
 def class_colour(label: int) -> Colour:
     """Hues a golden angle apart stay distinct however many classes there are."""
     red, green, blue = colorsys.hsv_to_rgb((0.58 + label * 0.381966) % 1, 0.8, 0.95 - 0.15 * (label // 7 % 2))
     return int(255 * blue), int(255 * green), int(255 * red)
-
-
-def text_width(text: str, size: int) -> int:
-    return int(cv2.getTextSize((0, 0), text, (0, 0), _font(), size)[2])
-
-
-def put_text(image: np.ndarray, text: str, x: int, y: int, size: int, colour: Colour = BLACK) -> None:
-    """With its baseline starting at (x, y)."""
-    cv2.putText(image, text, (x, y), colour, _font(), size)
 
 
 def _tag(image: np.ndarray, text: str, x: int, y: int, size: int, colour: Colour) -> None:

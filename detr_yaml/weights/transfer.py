@@ -34,9 +34,12 @@ class TransferReport:
     def complete(self) -> bool:
         return all(row.status in ("loaded", "moved") for row in self.rows)
 
+    @property
+    def share(self) -> float:
+        return sum(row.loaded for row in self.rows) / sum(row.values for row in self.rows)
+
     def __str__(self) -> str:
-        share = sum(row.loaded for row in self.rows) / sum(row.values for row in self.rows)
-        lines = [f"weights from {self.origin}: {'all' if self.complete else f'{share:.1%}'} of the model's values"]
+        lines = [f"weights from {self.origin}: {'all' if self.complete else f'{self.share:.1%}'} of the model's values"]
         if any(row.status != "loaded" for row in self.rows):
             for report in self.rows:
                 moved = f"from row {report.source}" if report.source not in (None, report.row.index) else ""

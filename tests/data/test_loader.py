@@ -39,10 +39,10 @@ def samples():
 @pytest.mark.parametrize("keep_aspect", [False, True])
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"flipud": 0.5, "zoom": 0.8}, {"zoom_out": 0.5, "iou_crop": 0.8, "multi_scale": True}, {"mosaic": 1}],
+    [{}, {"flipud": 0.5, "zoom": 0.8}, {"zoom_out": 0.5, "iou_crop": 0.8, "multi_scale": True}],
 )
 def test_boxes_stay_on_their_objects(samples, settings, keep_aspect):
-    loader, seen = Loader(samples, TrainOptions.parse({"mosaic": 0} | settings), InputShape(256, keep_aspect), 3), 0
+    loader, seen = Loader(samples, TrainOptions.parse(settings), InputShape(256, keep_aspect), 3), 0
     for batch in map(loader.make, range(12)):
         for image, slot in batch.mask.nonzero().tolist():
             inside = torch.ones(batch.pixels.shape[1:3]) if batch.padding_mask is None else ~batch.padding_mask[image]
@@ -51,15 +51,14 @@ def test_boxes_stay_on_their_objects(samples, settings, keep_aspect):
             lit = batch.pixels[image, :, :, batch.labels[image, slot]] > 127
             assert batch.labels[image, slot] != 2
             assert lit[top + 2 : max(bottom - 2, 0), left + 2 : max(right - 2, 0)].all()
-            if not settings.get("mosaic"):
-                lit[max(top - 2, 0) : bottom + 2, max(left - 2, 0) : right + 2] = False
-                assert not lit.any()
+            lit[max(top - 2, 0) : bottom + 2, max(left - 2, 0) : right + 2] = False
+            assert not lit.any()
             seen += 1
     assert seen > 30
 
 
 def test_batches_depend_on_nothing_but_their_number(samples):
-    options, shape = TrainOptions(mosaic=0.5), InputShape(64)
+    options, shape = TrainOptions(), InputShape(64)
     whole = [Loader(samples, options, shape, 4).make(number) for number in range(5)]
     threaded = list(prefetched(Loader(samples, options, shape, 4).make, range(5), workers=3))
     second_rank = Loader(samples, options, shape, 4, rank=1, ranks=2).make(3)

@@ -12,7 +12,7 @@ from detr_yaml import DETR, UserError
 from detr_yaml.engine import tiling
 from detr_yaml.engine.runner import TorchRunner
 from detr_yaml.losses.boxes import iou_and_giou
-from detr_yaml.report.pictures import put_text
+from detr_yaml.report import lettering
 from tests.helpers import write, write_image
 
 
@@ -122,10 +122,15 @@ def test_outputs_never_collide_and_names_stay_text(cli, trained):
     assert len(list(out.glob("crops/*/*/*.jpg"))) > 40
 
 
-def test_chinese_is_drawn_as_glyphs():
+@pytest.mark.parametrize("fonts", [None, []], ids=["the system's fonts", "no fonts"])
+def test_chinese_is_legible(fonts, monkeypatch):
+    monkeypatch.setattr(lettering, "_system_fonts", lettering._system_fonts if fonts is None else lambda: fonts)
+    lettering._font_for.cache_clear()
+    lettering._ink.cache_clear()
+
     def drawn(text):
         canvas = np.full((40, 40, 3), 255, np.uint8)
-        put_text(canvas, text, 2, 30, 24)
+        lettering.put_text(canvas, text, 2, 30, 24)
         return canvas.tobytes()
 
     assert len({drawn(text) for text in ("猫", "狗", "?", " ")}) == 4

@@ -43,7 +43,7 @@ def test_every_model_takes_a_step_and_survives_a_checkpoint(path, tmp_path):
 
 
 def test_adamw_equals_torchs_with_clipping_and_groups(tiny):
-    options, ours = TrainOptions(optimizer="adamw", backbone_lr=0.1, weight_decay=0.5), built(tiny)
+    options, ours = TrainOptions(optimizer="adamw", lr0=1e-3, backbone_lr=0.1, weight_decay=0.5), built(tiny)
     theirs, step = copy.deepcopy(ours), Step(ours, options, CPU)
     groups = [
         {"params": [p], "lr": options.lr0 * (0.1 if row < 4 else 1), "weight_decay": 0.5 * (p.dim() > 1)}
@@ -126,7 +126,7 @@ def test_a_row_that_cannot_be_captured_is_named(tiny):
     assert first_waiting_row(plain, lambda: plain(images)) is None
 
 
-@pytest.mark.parametrize(("freeze", "frozen"), [(2, [0, 1]), ("[1,4]", [1, 4]), ("backbone", [0, 1, 2, 3])])
+@pytest.mark.parametrize(("freeze", "frozen"), [(2, [0, 1]), ("[1,4]", [1, 4]), ([3], [3]), ("backbone", [0, 1, 2, 3])])
 def test_frozen_rows_stay_as_they_are(tiny, freeze, frozen):
     graph = built(tiny)
     before, step = list(map(snapshot, graph.rows)), Step(graph, TrainOptions.parse({"freeze": freeze}), CPU)

@@ -67,13 +67,13 @@ class Signal(Callback):
 
 
 def test_resuming_after_signals_gives_the_same_weights(train, cli):
-    settings = {"epochs": 3, "mosaic": 0.5, "accumulate": 2, "batch": 2}
+    settings = {"epochs": 3, "pretrained": False, "freeze": [1], "accumulate": 2, "batch": 2}
     whole = train(**settings)
     run = train(**settings, callbacks=[Signal(signal.SIGTERM, 2)])
     assert not run.finished
     assert not DETR(run.last).train(resume=True, callbacks=[Signal(signal.SIGINT, 7)]).finished
     assert "lr0=0.5 differs" in cli("train", run.last, "resume=true", "lr0=0.5", status=2).err
-    cli("train", run.last, "resume=true")
+    cli("train", run.last, "resume=true", "pretrained=false")
     assert identical(tensors_of(run.last), tensors_of(whole.last))
     assert identical(tensors_of(run.best), tensors_of(whole.best))
     assert [row["train/cls_loss"] for row in history(run)] == [row["train/cls_loss"] for row in history(whole)]
@@ -140,7 +140,7 @@ def test_a_time_budget_fits_the_whole_schedule(train, monkeypatch):
         now = 1000.0
 
         def on_step_end(self, step):
-            self.now += 10
+            self.now += 60 if step == 1 else 10  # a slow first step, as when compiling
 
     clock = Clock()
     monkeypatch.setattr("time.time", lambda: clock.now)
@@ -202,3 +202,8 @@ def test_memory_holds_over_twenty_epochs(train):
 
     train(epochs=20, workers=1, callbacks=[Watch()])
     assert sizes[-1] < 1.05 * sizes[1]
+
+
+def test_the_default_rate_spares_a_trained_detector(train, trained):
+    runs = train(epochs=1), train(trained[0].best, epochs=1), train(trained[0].best, epochs=1, backbone_only=True)
+    assert [yaml.safe_load((run.folder / "args.yaml").read_text())["lr0"] for run in runs] == [2e-3, 2e-4, 2e-3]
