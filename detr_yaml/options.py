@@ -196,7 +196,7 @@ class TrainOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
     ema_ramp: int | None = option(
         None, "ramp that decay by 1 - exp(-step / N) (default: average the last tenth of the steps so far)", 1
     )
-    class_loss: Literal["varifocal", "mal"] | None = option(None, "RT-DETR's class loss (default: varifocal)")
+    class_loss: Literal["varifocal", "mal"] | None = option(None, "RT-DETR's class loss (default: mal)")
 
     fliplr: float = option(0.5, "the chance of a left-right flip", 0, 1)
     flipud: float = option(0.0, "the chance of an up-down flip", 0, 1)

@@ -14,7 +14,7 @@ from detr_yaml import DETR
 # The modules that none of its RT-DETR files uses.
 OTHERS = """
 nc: 5
-scales: {n: [0.5, 0.5, 1024]}
+scales: {l: [0.5, 0.5, 1024]}
 backbone:
   - [-1, 1, Conv, [64, 3, 2]]
   - [-1, 1, Conv, [128, 3, 2]]

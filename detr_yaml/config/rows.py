@@ -1,5 +1,6 @@
 """One `[from, repeats, module, args]` row, and the numbering of a list of them."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -64,7 +65,7 @@ def parse_row(value: Any, location: Location, variables: dict[str, Any]) -> Row:
         raise location.error(f"`from` is a row's number or name, or a list of them, not {source!r}")
     if type(repeats) is not int or not 1 <= repeats <= limits.REPEATS:
         raise location.error(f"`repeats` is a whole number from 1 to {limits.REPEATS}, not {repeats!r}")
-    if not isinstance(module, str) or not all(part.isidentifier() for part in module.split(".")):
+    if not isinstance(module, str) or not re.fullmatch(r"[^\W\d]\w*(\.\w+)*", module):
         raise location.error(f"`module` is a name such as Conv or nn.Upsample, not {module!r}")
     args = [args] if isinstance(args, dict) else args
     if not isinstance(args, list):
@@ -123,4 +124,4 @@ def link(row: Row, names: dict[str, int]) -> Row:
 
 def names_a_pyramid(module: str) -> bool:
     """timm's models, and the factory functions that make backbones, start in lower case; classes do not."""
-    return module[0].islower() and "." not in module
+    return module[0].islower() and not module.startswith(("nn.", "torch.", "torchvision.", "timm."))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from detr_yaml.errors import Location, UserError
@@ -13,6 +13,7 @@ class Scale:
     depth: float = 1.0
     width: float = 1.0
     max_channels: float = math.inf
+    name: str = field(default="", compare=False)
 
     def repeats(self, written: int) -> int:
         return max(round(written * self.depth), 1) if written > 1 else written
@@ -39,7 +40,7 @@ def choose_scale(scales: Any, location: Location, asked: str | None, own: Any, s
     values = scales[name]
     if not isinstance(values, list) or len(values) not in (2, 3) or not all(map(is_positive, values)):
         raise location.error(f"scale {name!r} must be [depth, width, max_channels], all above zero")
-    return Scale(*values), f"scale {name} ({reason})"
+    return replace(Scale(*values), name=name), f"scale {name} ({reason})"
 
 
 def is_positive(value: Any) -> bool:

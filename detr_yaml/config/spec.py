@@ -1,6 +1,7 @@
 """A model file, with everything that it extends, as one flat description."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -177,8 +178,12 @@ def _check_variables(variables: dict[Any, Any], documents: list[Mapping], locati
             yield value
 
     used = set(words(documents))
-    for key in variables:
-        if key not in used and (meant := nearest(key, _KEYS, cutoff=0.8)):
+    for key, value in variables.items():
+        # A lone value beside the real key, such as `heads: 8`, is somebody's own note.
+        absent = [
+            name for name in _KEYS if isinstance(value, list | dict) or name not in locations or name in _SETTINGS
+        ]
+        if key not in used and (meant := nearest(key, absent, cutoff=0.82)):
             raise locations[key].error(f"unknown key {key!r}; did you mean {meant[0]}?")
 
 
@@ -219,15 +224,13 @@ def _link_all(rows: list[Row], has_imports: bool) -> list[Row]:
         names = numbers_by_name(numbered)
         return [link(row, names) for row in numbered]
 
-    if names_a_pyramid(rows[0].module):
-        return linked(PYRAMID_SPAN)
-    try:
-        return linked(1)
-    except UserError as error:
-        # A drop-in backbone class shows itself only by its numbering: one row, and `from`s that count on five.
-        if not has_imports or sum(row.section == "backbone" for row in rows) > 2:
-            raise
-        try:
-            return linked(PYRAMID_SPAN)
-        except UserError:
-            raise error from None
+    spans = [PYRAMID_SPAN, 1] if names_a_pyramid(rows[0].module) else [1, PYRAMID_SPAN]
+    if not has_imports:
+        return linked(spans[0])
+    # A drop-in's name proves nothing, but only the right numbering has every row read.
+    for span in spans:
+        with suppress(UserError):
+            read = {source for row in linked(span) for source in row.sources}
+            if all(read.intersection(row.numbers) for row in linked(span)[:-1]):
+                return linked(span)
+    return linked(spans[0])

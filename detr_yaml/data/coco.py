@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from detr_yaml.data.paths import ImageFinder, split_named
-from detr_yaml.data.table import Annotations
+from detr_yaml.data.table import Annotations, turned
 from detr_yaml.errors import Location, UserError
 
 
@@ -55,14 +55,9 @@ class CocoSource:
             if "image_id" not in entry or "category_id" not in entry:
                 return entry
             box = entry.get("bbox") or _outline_box(entry.get("segmentation"))
-            return (
-                entry.get("id"),
-                entry["image_id"],
-                entry["category_id"],
-                box,
-                entry.get("iscrowd"),
-                entry.get("area"),
-            )
+            angle = attributes.get("rotation") if isinstance(attributes := entry.get("attributes"), dict) else None
+            extras = entry.get("iscrowd"), entry.get("area"), angle
+            return entry.get("id"), entry["image_id"], entry["category_id"], box, *extras
 
         try:
             document = json.loads(self.file.read_bytes(), object_hook=slim)
@@ -102,7 +97,7 @@ class CocoSource:
         for entry in document["annotations"]:
             if not isinstance(entry, tuple):
                 raise UserError(f"{self.file}: an annotation lacks image_id or category_id: {str(entry)[:120]}")
-            name, image, category, box, crowd, area = entry
+            name, image, category, box, crowd, area, angle = entry
             try:
                 x, y, width, height = map(float, box)
                 if not math.isfinite(x + y + width + height):
@@ -117,18 +112,8 @@ class CocoSource:
                     f"{self.file}: annotation {name} names {kind} {missing!r}, which the file does not list"
                 )
             crowded = str(crowd).lower() in ("1", "1.0", "true")
-            values.extend(
-                (
-                    images[_key(image)],
-                    labels[_key(category)],
-                    x,
-                    y,
-                    x + width,
-                    y + height,
-                    crowded,
-                    float(area or "nan"),
-                )
-            )
+            corners = turned(x, y, x + width, y + height, float(angle or 0))
+            values.extend((images[_key(image)], labels[_key(category)], *corners, crowded, float(area or "nan")))
         result.boxes = np.frombuffer(values)
         return result
 

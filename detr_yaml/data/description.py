@@ -1,65 +1,52 @@
 """A data.yaml: class names, and where each split lies."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from detr_yaml.config.document import Mapping, read_yaml
-from detr_yaml.data.coco import CocoSource
-from detr_yaml.data.paths import ImageFinder, images_under, parts_of, read_lines, split_named
-from detr_yaml.data.yolo import YoloSource
+from detr_yaml.data.paths import parts_of, split_named
 from detr_yaml.errors import Location, nearest
 
 _ABSENT = ("", "null", "None", "~")
 
 
-def read_description(file: Path, notes: list[str]) -> dict[str, CocoSource | YoloSource]:
+@dataclass(frozen=True)
+class Description:
+    root: Path
+    places: dict[str, list[Path]]  # by split: folders, lists of images, or a COCO file
+    names: dict[int, str] | None
+    has_keypoints: bool
+
+
+def read_description(file: Path, notes: list[str]) -> Description:
     document = read_yaml(file, as_text=True)
-    names = _names(document)
-    sources: dict[str, CocoSource | YoloSource] = {}
-    for key, value in document.items():
-        split, location = split_named(key) if key.isalpha() else None, document.locations[key]
-        if split is None or not value or value in _ABSENT:
+    names, places = _names(document), dict[str, list[Path]]()
+    keys = {key: split for key in document if key.isalpha() and (split := split_named(key))}
+    if "train" not in keys.values() and "default" in document:  # CVAT's unnamed subset
+        keys["default"] = "train"
+    for key, split in keys.items():
+        value, location = document[key], document.locations[key]
+        if not value or value in _ABSENT:
             continue
-        if split in sources:
+        if split in places:
             raise location.error(f"`{key}` gives the {split} split a second time")
         try:
-            places = [
-                _locate(file, document, entry, location, notes)
-                for entry in (value if isinstance(value, list) else [value])
-            ]
+            entries = value if isinstance(value, list) else [value]
+            places[split] = [_locate(file, document, entry, location, notes) for entry in entries]
         except LookupError as error:
-            if split != "test":  # exports often list a test split that they do not hold
+            # Roboflow lists all three splits, whichever it holds, and puts a set that has none under export/.
+            by_roboflow = str(value) in ("../train/images", "../valid/images")
+            if by_roboflow and split == "train" and (file.parent / "export").is_dir():
+                places[split] = [file.parent / "export"]
+            elif split == "test" or (by_roboflow and split == "val"):
+                notes.append(f"{file} lists a {split} split that is not there")
+            else:
                 raise location.error(f"cannot find the {split} split; tried:", *error.args) from None
-            notes.append(f"{file} lists a test split that is not there")
-            continue
-        if len(places) == 1 and places[0].suffix.lower() == ".json":
-            sources[split] = CocoSource(places[0], file.parent)
-        else:
-            sources[split] = yolo_source(places, file.parent, split, names, "kpt_shape" in document)
-    if not sources:
+    if not places:
         raise document.location.error("a data.yaml needs `train:` or `val:`, and this has neither")
-    return sources
-
-
-def yolo_source(
-    places: list[Path], root: Path, split: str, names: dict[int, str] | None, has_keypoints: bool = False
-) -> YoloSource:
-    """From folders, text files that list images, and single images."""
-    images, missing = [], []
-    for place in places:
-        if place.is_dir():
-            images += images_under(place / "images" if (place / "images").is_dir() else place)
-        elif place.suffix.lower() != ".txt":
-            images.append(str(place))
-        else:
-            finder = ImageFinder(root, [place.parent, root], split)
-            for line in filter(str.strip, read_lines(place)):
-                try:
-                    images.append(finder.find(line))
-                except LookupError as error:
-                    missing.append(str(error))
-    return YoloSource(list(dict.fromkeys(images)), names, tuple(missing), all(map(Path.is_dir, places)), has_keypoints)
+    return Description(file.parent, places, names, "kpt_shape" in document)
 
 
 def _names(document: Mapping) -> dict[int, str] | None:

@@ -13,7 +13,7 @@ from detr_yaml.data.images import IMAGE_SUFFIXES
 from detr_yaml.errors import Location
 
 _SPLIT_WORDS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
-_SPLIT_WORDS |= {"minival": "val", "test": "test", "testing": "test"}
+_SPLIT_WORDS |= {"minival": "val", "eval": "val", "test": "test", "testing": "test"}
 
 
 def split_named(text: str) -> str | None:
@@ -23,8 +23,11 @@ def split_named(text: str) -> str | None:
 
 
 def split_of(folder: str, root: Path) -> str | None:
-    """By the innermost folder under `root` whose name says."""
-    return next(filter(None, map(split_named, reversed(Path(folder).relative_to(root).parts))), None)
+    """By the outermost folder under `root` that is named for a split, or else the innermost whose name holds one."""
+    parts = Path(folder).relative_to(root).parts
+    return next(
+        filter(None, (*(_SPLIT_WORDS.get(part.lower()) for part in parts), *map(split_named, reversed(parts)))), None
+    )
 
 
 def parts_of(written: str) -> list[str]:
@@ -72,6 +75,8 @@ class ImageFinder:
     def __init__(self, root: Path, likely: Iterable[Path], split: str | None) -> None:
         self.root, self.split = root, split
         self.likely = [str(folder) for folder in dict.fromkeys(likely) if folder.is_dir()]
+        self.splits: dict[str, str | None] = {}
+        self.claims: dict[str, str] = {}
 
     @functools.cached_property
     def _by_stem(self) -> dict[str, list[str]]:
@@ -80,17 +85,34 @@ class ImageFinder:
             found[_comparable(stem_of(path))].append(path)
         return found
 
+    def _split_of(self, path: str) -> str | None:
+        folder = path.rpartition(os.sep)[0]
+        if folder not in self.splits:
+            self.splits[folder] = split_of(folder, self.root)
+        return self.splits[folder]
+
     def find(self, written: str, any_suffix: bool = False) -> str:
         """The image's path. Raises LookupError, with the reason, if no file or several fit."""
+        path = self._search(written, any_suffix)
+        if parts_of(self.claims.setdefault(path, written)) != parts_of(written):
+            raise LookupError(f"{written} and {self.claims[path]} both lead to {path}, so one of them is missing")
+        return path
+
+    def _search(self, written: str, any_suffix: bool) -> str:
         relative = written.strip().replace("\\", "/")
         for folder in self.likely:
             if os.path.isfile(path := os.path.join(folder, relative)):  # noqa: PTH113, PTH118
                 return os.path.normpath(path)
         wanted = [_comparable(part) for part in parts_of(written)] or [""]
         if not self._by_stem.get(stem_of(wanted[-1])):
-            wanted = [unquote(part) for part in wanted]
+            # Label Studio writes URLs, some with the path in their query.
+            url = unquote(written.partition("?d=")[2] or written.partition("?")[0])
+            wanted = [_comparable(part) for part in parts_of(url)] or [""]
         candidates = self._by_stem.get(stem_of(wanted[-1]), [])
         candidates = [path for path in candidates if any_suffix or _comparable(path).endswith(wanted[-1])]
+        stated = next(filter(None, map(split_named, wanted[:-1])), self.split)
+        if stated in _SPLIT_WORDS:  # another split's image of the same name is another image
+            candidates = [path for path in candidates if self._split_of(path) in (None, stated)]
         if not candidates:
             raise LookupError(f"{written}: missing (looked under {self.root})")
         if len(candidates) == 1:
@@ -100,7 +122,7 @@ class ImageFinder:
             pairs = zip(reversed(parts_of(_comparable(path))[:-1]), reversed(wanted[:-1]))
             shared = next((count for count, (a, b) in enumerate([*pairs, (0, 1)]) if a != b))
             folder = str(Path(path).parent)
-            return self.split is not None and split_of(folder, self.root) == self.split, shared, folder in self.likely
+            return self._split_of(path) == self.split, shared, folder in self.likely
 
         best, second = sorted(candidates, key=closeness, reverse=True)[:2]
         if closeness(best) == closeness(second):

@@ -1,6 +1,7 @@
 """Annotations as arrays, whatever format they came in."""
 
 import hashlib
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
@@ -49,6 +50,16 @@ class Samples:
         names = "\0".join(PurePath(path).name for path in self.paths) if len(self) < 10_000 else str(len(self))
         parts = (names.encode(errors="replace"), self.owners.astype(np.int64), self.labels.astype(np.int64), self.boxes)
         return hashlib.sha256(b"".join(bytes(np.ascontiguousarray(part).data) for part in parts)).hexdigest()[:16]
+
+
+def turned(left: float, top: float, right: float, bottom: float, degrees: float) -> tuple[float, float, float, float]:
+    """The upright box around one that CVAT stores unrotated, with its angle beside it."""
+    if not degrees:
+        return left, top, right, bottom
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    x, y, width, height = (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
+    across, down = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
+    return x - across, y - down, x + across, y + down
 
 
 @dataclass

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from detr_yaml.data.paths import ImageFinder, stem_of
-from detr_yaml.data.table import Annotations
+from detr_yaml.data.table import Annotations, turned
 from detr_yaml.data.yolo import image_ids
 from detr_yaml.errors import Location, UserError
 
@@ -28,11 +28,14 @@ class VocSource:
         result, values = Annotations(), array("d")
         finder = ImageFinder(self.root, [], self.split)
         labels: dict[str, int] = {}
-        for place, (file, name) in enumerate(self.entries):
+        for file, name in self.entries:
+            place = len(result.paths)
             annotation = _parse(file) if file else ElementTree.Element("annotation")
             try:
                 result.paths.append(_find(finder, name, annotation.findtext("filename")))
             except LookupError as error:
+                if file is None and any(stem_of(path) == name.rpartition("/")[2] for path in finder.claims):
+                    continue  # no background after all: an XML file of another name has claimed it
                 result.paths.append(str(self.root / f"{name}.jpg"))
                 result.problems[place] = f"the image of {file or name}: {error}"
             result.sizes.append([_number(file, annotation.find("size"), side, 0.0) for side in ("width", "height")])
@@ -40,7 +43,9 @@ class VocSource:
                 if not (label := (item.findtext("name") or "").strip()):
                     raise UserError(f"{file}: an object has no <name>")
                 box = item.find("bndbox")
-                corners = [_number(file, box, corner) for corner in ("xmin", "ymin", "xmax", "ymax")]
+                left, top, right, bottom = (_number(file, box, side) for side in ("xmin", "ymin", "xmax", "ymax"))
+                angle = _number(file, item.find("attributes/attribute[name='rotation']"), "value", 0.0)
+                corners = turned(left, top, right, bottom, angle)
                 values.extend((place, labels.setdefault(label, len(labels)), *corners, 0, math.nan))
 
         names = sorted(labels)

@@ -6,6 +6,7 @@ import os
 from array import array
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from detr_yaml.data.table import Annotations
 from detr_yaml.errors import Location, listing
 
 NAME_FILES = ("classes.txt", "obj.names", "classes.names", "labels.txt", "_darknet.labels")
+_LABEL_FOLDERS = ("labels", "Labels", "annotations", "Annotations", "label", "txt")
 _OVERHANG = 1.5  # a share of the image past which a value is no overhanging box but a count of pixels
 
 
@@ -27,11 +29,15 @@ def _labels_for(image_folder: str) -> dict[str, str]:
         for name in ("labels", "Labels")
         if parts[at].lower() in ("images", "jpegimages")
     ]
-    for folder in filter(Path.is_dir, [*folders, Path(image_folder), Path(image_folder, "labels")]):
+    own = Path(image_folder)
+    # Last, wherever else beside the images a labelling tool was told to save.
+    for folder in filter(
+        Path.is_dir, [*folders, own, *(base / name for base in (own, own.parent) for name in _LABEL_FOLDERS)]
+    ):
         names = [name for name in os.listdir(folder) if name.lower().endswith(".txt")]  # noqa: PTH208
         prefix = f"{folder}{os.sep}"
         if found := {name[:-4]: prefix + name for name in names if name not in NAME_FILES and name[0] != "."}:
-            return found
+            return {unquote(stem): path for stem, path in found.items() if "%" in stem} | found
     return {}
 
 
@@ -49,7 +55,7 @@ class YoloSource:
         return {folder: _labels_for(folder) for folder in {path.rpartition(os.sep)[0] for path in self.images}}
 
     def files(self) -> list[str]:
-        return sorted(path for labels in self._by_folder.values() for path in labels.values())
+        return sorted({path for labels in self._by_folder.values() for path in labels.values()})
 
     def read(self) -> Annotations:
         stems = list(map(stem_of, self.images))
@@ -84,6 +90,8 @@ class YoloSource:
             label, *numbers = map(float, words[:5] if self.has_keypoints else words)
         except ValueError:
             raise ValueError("expected numbers with decimal points, separated by spaces") from None
+        if len(numbers) == 5 and words[5].isdecimal():  # CVAT's track id
+            numbers.pop()
         if len(numbers) == 4:
             x, y, width, height = numbers
             box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)

@@ -258,9 +258,8 @@ class Trainer:
             f"{key}={settings[key]}" for key in ("imgsz", "batch", "lr0", "epochs", "time") if settings[key]
         )
         devices = f"{self.ranks.count} x " * (self.ranks.count > 1) + str(self.hardware)
-        log.info(
-            f"{f'resuming at step {self.progress.step} of' if job.resumed else 'training'} {spec.name} on {devices}: {shown}"
-        )
+        doing = f"resuming at step {self.progress.step} of" if job.resumed else "training"
+        log.info(f"{doing} {spec.name} on {devices}: {shown}")
         self.saved_at = time.time()
         if self.ranks.leads and not job.resumed:
             folder.write_arguments({"model": job.source.path} | settings)

@@ -1,9 +1,11 @@
 """Turn a row's arguments into the keyword arguments of its module's constructor."""
 
+import ast
 import collections.abc
 import re
 import types
 import typing
+from contextlib import suppress
 from dataclasses import replace
 from inspect import Parameter
 from typing import Any
@@ -12,12 +14,14 @@ from torch import nn
 
 from detr_yaml import limits
 from detr_yaml.config import Row
+from detr_yaml.config.document import plain
 from detr_yaml.config.scaling import Scale
 from detr_yaml.errors import did_you_mean
 from detr_yaml.graph.registry import Registry
 from detr_yaml.nn.activations import make_activation
 from detr_yaml.nn.protocol import (
     OUTPUT_NAMES,
+    WIDTH_NAMES,
     Factory,
     input_parameter,
     parameters_of,
@@ -82,6 +86,25 @@ class Binder:
     def __init__(self, registry: Registry, scale: Scale, nc: int) -> None:
         self.registry, self.scale, self.nc = registry, scale, nc
 
+    def make(self, row: Row, factory: Factory, channels: Channels) -> tuple[nn.Module, dict[str, Any]]:
+        """The module and its arguments. One that fuses maps of a single width may want that width, and not a list."""
+        row = self._without_own_width(row, factory, channels)
+        try:
+            return construct(factory, arguments := self.bind(row, factory, channels)), arguments
+        except TypeError:
+            if not isinstance(channels, list) or len(set(channels)) > 1:
+                raise
+        return construct(factory, arguments := self.bind(row, factory, channels[0])), arguments
+
+    def _without_own_width(self, row: Row, factory: Factory, channels: Channels) -> Row:
+        """`CBAM, [256]` restates its input's width: nobody means that as a kernel size or a reduction."""
+        following = next(iter(open_parameters(factory).values()), None)
+        written, default = row.args[0] if row.args else None, following.default if following else 0
+        restated = type(written) is int and written >= 64 and channels in (written, self.scale.channels(written))
+        small = type(default) is int and default <= 32 and not set(OUTPUT_NAMES) & set(parameters_of(factory))
+        leads = input_parameter(factory) == next(iter(parameters_of(factory)), "")
+        return replace(row, args=row.args[1:]) if restated and small and leads else row
+
     def bind(self, row: Row, factory: Factory, channels: Channels) -> dict[str, Any]:
         """Every argument of the constructor that the row decides, in the signature's order."""
         parameters = parameters_of(factory)
@@ -91,7 +114,7 @@ class Binder:
             for name, value in self._named(row, factory, by_hand).items()
         }
         if not by_hand and (name := input_parameter(factory)):
-            if not _fits(channels, parameters[name].annotation):
+            if name not in WIDTH_NAMES and not _fits(channels, parameters[name].annotation):
                 wanted = "one input" if isinstance(channels, list) else "a list of inputs"
                 raise row.error(
                     f"it reads {wanted}, but `from` is {list(row.sources) if row.takes_list else row.sources[0]}"
@@ -135,6 +158,13 @@ class Binder:
             return channels
         if value == "nc" or (name == "nc" and type(value) is int):
             return self.nc
+        if (
+            isinstance(value, str)
+            and annotation is not str
+            and re.fullmatch(r"True|False|[(\[]?[\d., -]{1,60}[)\]]?", value)
+        ):
+            with suppress(ValueError, SyntaxError):  # a literal in quotes
+                value = plain(ast.literal_eval(value))
         if isinstance(value, str) and not _is_text(parameter):
             try:
                 value = self._object(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from detr_yaml import limits
 from detr_yaml.config import IMAGE, ModelSpec, Row
 from detr_yaml.errors import UserError
-from detr_yaml.graph.binding import Binder, Channels, carry_over, construct, describe, open_parameters
+from detr_yaml.graph.binding import Binder, Channels, carry_over, describe, open_parameters
 from detr_yaml.graph.flops import FlopCounter
 from detr_yaml.graph.model import Call, Graph, Repeated, Shape, Trace, numbered_outputs, read_inputs
 from detr_yaml.graph.registry import Registry
@@ -75,7 +75,7 @@ class _Builder:
         except ValueError as error:
             raise self.spec.locations["activation"].error(str(error)) from None
         factories = [self.resolve(row, row.module) for row in self.spec.rows]
-        rows = [self.after_swap(row, factory) for row, factory in zip(self.spec.rows, factories)]
+        rows = [self.settle(row, factory) for row, factory in zip(self.spec.rows, factories)]
         written_count = rows[-1].args[0] if rows[-1].args and type(rows[-1].args[0]) is int else None
         nc = self.spec.nc or (written_count if hasattr(factories[-1], "criterion") else None) or 80
         self.binder = Binder(self.registry, self.spec.scale, nc)
@@ -93,13 +93,15 @@ class _Builder:
         except LookupError as error:
             raise row.error(str(error), hint="for a module of your own, list its file under `imports:`") from None
 
-    def after_swap(self, row: Row, factory: Factory) -> Row:
-        if row.written_for is None:
+    def settle(self, row: Row, factory: Factory) -> Row:
+        """The row with what a swap or the scale does to its arguments written in, as a checkpoint must store it."""
+        forced = getattr(factory, "arguments_at_scale", {}).get(self.spec.scale.name, {})
+        if row.written_for is None and not forced:
             return row
-        row, dropped = carry_over(row, self.resolve(row, row.written_for), factory)
+        row, dropped = carry_over(row, self.resolve(row, row.written_for or row.module), factory)
         if dropped:
             self.notes.append(f"{row.label} has no place for {', '.join(dropped)}")
-        return row
+        return replace(row, kwargs=row.kwargs | forced)
 
     def build_row(self, row: Row, factory: Factory) -> tuple[nn.Module, Trace]:
         if absent := [source for source in row.sources if source not in self.outputs]:
@@ -111,9 +113,10 @@ class _Builder:
         copies: list[nn.Module] = []
         bound = []
         for _ in range(1 if repeat_parameter(factory) else self.spec.scale.repeats(row.repeats)):
-            bound.append(self.binder.bind(row, factory, _channels(x)))
             try:
-                copies.append(construct(factory, bound[-1]).eval())
+                module, arguments = self.binder.make(row, factory, _channels(x))
+                copies.append(module.eval())
+                bound.append(arguments)
             except UserError:
                 raise
             except Exception as error:

@@ -33,10 +33,13 @@ class Timm(nn.Module):
     input_mean: Tensor
     input_std: Tensor
 
-    def __init__(self, name: str, in_channels: int, pretrained: bool = False, **settings: Any) -> None:
+    def __init__(
+        self, name: str, in_channels: int, pretrained: bool = False, file: str | None = None, **settings: Any
+    ) -> None:
         super().__init__()
-        self.name, self.pretrained = name, pretrained
+        self.name, self.pretrained = name, pretrained or bool(file)
         self.settings = {"features_only": True, "in_chans": in_channels, **settings}
+        self.settings |= {"pretrained_cfg_overlay": {"file": file}} if file else {}
         self.m = self._create(pretrained=False)
         self.channels_last = str(getattr(self.m, "output_fmt", "")).endswith("NHWC")
         for statistic in ("mean", "std"):

@@ -5,6 +5,7 @@ dicts that users already have, so that these load without a table for each modul
 """
 
 import math
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -122,7 +123,7 @@ class RepConv(nn.Module):
 class SPDConv(nn.Module):
     """Halve the resolution without discarding pixels: 2x2 space-to-depth, then a 3x3 Conv."""
 
-    def __init__(self, c1: int, c2: int) -> None:
+    def __init__(self, c1: int, c2: int, dimension: Literal[1] = 1) -> None:
         super().__init__()
         self.conv = Conv(4 * c1, c2, 3)
 

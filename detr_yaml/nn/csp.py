@@ -1,6 +1,7 @@
 """Cross-stage blocks. In those that take `block`, any module can be the inner block."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -111,6 +112,8 @@ class C2f(nn.Module):
 class C3k2(C2f):
     """C2f with narrower bottlenecks or, if `c3k`, a small C3 as each inner block."""
 
+    arguments_at_scale: ClassVar = {scale: {"c3k": True} for scale in "mlx"}  # as the files that use it expect
+
     def __init__(
         self, c1: int, c2: int, n: int = 1, c3k: bool = False, e: float = 0.5, g: int = 1, shortcut: bool = True
     ) -> None:
@@ -131,9 +134,6 @@ def _rep_bottleneck(channels: int) -> nn.Module:
 
 class RepNCSPELAN4(nn.Module):
     """GELAN: split `c3` channels in two, run two `c4`-wide RepVGG stages on one half, and mix all four maps."""
-
-    scaled_arguments = ("c2", "c3", "c4")
-    written_arguments = ("n",)
 
     def __init__(self, c1: int, c2: int, c3: int, c4: int, n: int = 1) -> None:
         super().__init__()

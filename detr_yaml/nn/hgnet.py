@@ -13,8 +13,6 @@ from detr_yaml.nn.conv import Conv, DWConv
 class HGStem(nn.Module):
     """The stride-4 stem: a pooled and a convolved branch, `cm` wide, mixed to `c2`."""
 
-    scaled_arguments = ()
-
     def __init__(self, c1: int, cm: int, c2: int) -> None:
         super().__init__()
         self.stem1 = Conv(c1, cm, 3, 2, act="relu")
@@ -32,8 +30,6 @@ class HGStem(nn.Module):
 
 class HGBlock(nn.Module):
     """A chain of `n` convolutions, `cm` wide, whose outputs are all concatenated, squeezed and expanded to `c2`."""
-
-    scaled_arguments = ()
 
     def __init__(
         self,

@@ -179,7 +179,7 @@ class RTDETRDecoder(nn.Module):
         return TrainingOutput(matching.logits[-1], matching.boxes[-1], layers, denoised if plan else None, plan)
 
     def criterion(self, class_loss: str | None, triton: bool) -> Criterion:
-        return QualityCriterion(matchability=class_loss == "mal", triton=triton)
+        return QualityCriterion(matchability=class_loss != "varifocal", triton=triton)
 
     def probabilities(self, output: Output) -> Tensor:
         return output.logits.sigmoid()

@@ -91,4 +91,6 @@ def test_colour_maps_follow_torchvision(amounts, name, factor):
     pixels = torch.randint(100, 160, (1, 256, 256, 3), dtype=torch.uint8)
     colour = torch.from_numpy(draw_colour_map(pixels[0].numpy(), 1, 0, Fixed(amounts)))[None]
     expected = getattr(transforms, f"adjust_{name}")(to_network_input(pixels), factor)
-    assert (to_network_input(pixels, colour) - expected).abs().mean() < 0.01
+    assert (to_network_input(pixels, colour) - expected).abs().mean() < (
+        0.012 if name == "hue" else 0.003
+    )  # a rotation only approximates HSV

@@ -61,6 +61,14 @@ EXPORTS = {
     "Roboflow VOC": (BOTH, {"train/a.jpg": None, "train/a.xml": voc(), "valid/a.jpg": None, "valid/a.xml": voc()}),
     "CVAT VOC": (["all"], {"JPEGImages/a.PNG": None, "Annotations/a.xml": voc(), "ImageSets/Main/default.txt": "a", "labelmap.txt": "cat:::"}),
     "Label Studio VOC": (["all"], {"images/a.jpg": None, "Annotations/1.xml": voc()}),
+    "beside a README": (BOTH, {"README.md": "", **{f"ds/{name}": content for name, content in TREE.items()}, "ds/data.yaml": NAMES + "train: train\nval: valid"}),
+    "Roboflow, no validation": (["train"], {"export/images/a.jpg": None, "export/labels/a.txt": YOLO, "data.yaml": NAMES + "train: ../train/images\nval: ../valid/images"}),
+    "CVAT tracks": (["train"], {"images/default/a.jpg": None, "labels/default/a.txt": YOLO.replace("\n", " 12\n"), "default.txt": "data/images/default/a.jpg", "data.yaml": NAMES + "path: .\ndefault: default.txt"}),
+    "LabelImg save dir": (["all"], {"img/a.jpg": None, "annotations/a.txt": YOLO, "annotations/classes.txt": "cat\ndog", "notes.xml": "<x/>"}),
+    "two CVAT exports": (BOTH, {f"{s}/obj_train_data/a.{e}": c for s in BOTH for e, c in (("jpg", None), ("txt", YOLO))} | {"train/obj.names": "cat\ndog"}),
+    "a list for each folder": (BOTH, {"train/a.jpg": None, "train/a.txt": YOLO, "train/classes.txt": "cat\ndog", "val/a.jpg": None, "val/a.txt": "1 .3 .3 .4 .4\n0 .7 .7 .4 .4", "val/classes.txt": "dog\ncat"}),
+    "CVAT subsets": (BOTH, {"images/default/a.jpg": None, "images/Validation/a.jpg": None, "annotations/instances_default.json": coco, "annotations/instances_Validation.json": coco}),
+    "Label Studio local files": (["all"], {"images/a.jpg": None, "result.json": lambda file: coco(file, "/data/local-files/?d=pets%5Ca.jpg")}),
     "VOCdevkit": (["train"], {"VOC2007/JPEGImages/a.jpg": None, "VOC2007/Annotations/a.xml": voc(), "VOC2007/ImageSets/Main/trainval.txt": "a"}),
     "Roboflow COCO": (BOTH, {"train/a.jpg": None, "train/_annotations.coco.json": coco, "valid/a.jpg": None, "valid/_annotations.coco.json": coco}),
     "COCO": (BOTH, {"train2017/a.jpg": None, "val2017/a.jpg": None, "annotations/instances_train2017.json": coco, "annotations/instances_val2017.json": coco, "annotations/person_keypoints_val2017.json": coco}),
@@ -83,7 +91,8 @@ def test_exports(export):
     dataset = load()
     assert list(dataset.splits) == splits
     assert all(boxes_of(dataset, split) == BOXES and not dataset.splits[split].problems for split in splits)
-    assert len({dataset.splits[split].samples.paths[0] for split in splits}) == len(splits)
+    assert len({path for split in splits for path in dataset.splits[split].samples.paths}) == len(splits)
+    assert all(len(dataset.splits[split].samples) == 1 for split in splits)
     assert sorted(Path("set").rglob("*")) == before
 
 
@@ -142,6 +151,25 @@ def test_any_yolo_line_is_a_finite_box_or_an_error(words):
     else:
         assert label == int(label) >= 0
         assert np.isfinite(box).all()
+
+
+def test_a_missing_image_is_never_replaced_by_a_namesake():
+    lay_out({"train/cam1/a.jpg": None})
+    write_coco("set/train/x.json", [(1, "cam1/a.jpg"), (2, "cam2/a.jpg")], [(1, 1, [1, 1, 5, 5])], [(1, "cat")])
+    coco("set/val/x.json")
+    assert [len(split.problems) for split in load().splits.values()] == [1, 1]
+
+
+def test_a_mix_of_formats_is_refused():
+    lay_out({"a.jpg": None, "a.xml": voc(), "b.jpg": None, "b.txt": YOLO})
+    with pytest.raises(UserError, match=r"a\.xml and b\.txt"):
+        load()
+
+
+def test_cvats_rotated_boxes_are_enclosed():
+    lay_out({"a.jpg": None})
+    write_coco("set/x.json", [(1, "a.jpg")], [(1, 1, [12, 20, 40, 8], {"attributes": {"rotation": 90}})], [(1, "cat")])
+    assert boxes_of(load(), "all") == [("cat", [28, 4, 36, 44])]
 
 
 def test_names_stay_text():

@@ -155,6 +155,16 @@ class Pyramid(nn.Module):
     def forward(self, x):
         return [x[..., ::s, ::s] for s in (4, 8, 16, 32)]
 
+class Gate(nn.Module):
+    def __init__(self, dim, channels=16):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(dim, 1, 1))
+    def forward(self, maps):
+        return maps[0] * self.scale + maps[1]
+
+def stem(inc, ouc):
+    return nn.Conv2d(inc, ouc, 1)
+
 class Broken(nn.Module):
     def forward(self, x):
         return x.nothing
@@ -172,13 +182,29 @@ def test_drop_ins_need_no_registration(imports, cli):
     assert "Odd [gain, width]" in cli("modules", "imports=mine.py").out
 
 
+def test_signatures_as_papers_write_them(imports):
+    graph = rows(
+        "[-1, 1, stem, [128]]",
+        "[-1, 1, CBAM, [128, 3]]",
+        "[[0, 1], 1, Gate, [4]]",
+        "[-1, 1, Conv, [16, '(1, 3)', {act: 'False'}]]",
+        top=f"{imports}\nwidth_multiple: 0.5",
+    )
+    assert [trace.arguments for trace in graph.traces] == [
+        {"inc": 3, "ouc": 64},
+        {"c1": 64, "kernel_size": 3},
+        {"dim": 64, "channels": 4},
+        {"c1": 64, "c2": 8, "k": [1, 3], "act": False},
+    ]
+
+
 def test_a_drop_in_backbone_may_take_five_numbers(imports):
     graph = built_from(f"{imports}\nbackbone: [[-1, 1, Pyramid, []]]\nhead: [[3, 1, Conv, [8]]]")
     assert (graph.traces[1].row.index, graph.traces[1].stride) == (5, 16)
 
 
 def test_a_drop_in_failure_names_its_line(imports):
-    with pytest.raises(UserError, match=r"(?s)row 0 \(Broken\): AttributeError.*mine.py:26"):
+    with pytest.raises(UserError, match=r"(?s)row 0 \(Broken\): AttributeError.*mine.py:36"):
         rows("[-1, 1, Broken, []]", top=imports)
 
 
