@@ -1,6 +1,7 @@
 """Class names, and matching one list of them to another."""
 
 import re
+import unicodedata
 
 COCO = [
     "person", "bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat", "traffic light",
@@ -15,6 +16,12 @@ COCO = [
 
 # Pascal VOC's names for COCO's classes, which the published RT-DETR weights use.
 _SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
+
+
+def clean_name(name: str) -> str:
+    """Without what nobody can see: kinds of space, ways of composing a letter, control characters."""
+    visible = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1f\x7f\u200b\ufeff]", "", name)
+    return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 def _loosely(name: str) -> str:

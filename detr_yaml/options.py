@@ -171,7 +171,9 @@ class TrainOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
     freeze: int | tuple[str, ...] = option(
         0, "rows to leave untrained: the first N, a list such as [0,1,p3], or backbone", 0
     )
-    freeze_norm: bool = option(False, "leave the backbone's batch norms untrained")
+    freeze_norm: bool | None = option(
+        None, "leave the backbone's batch norms untrained (default: if it is a trained detector's)"
+    )
     patience: int = option(0, "stop after this many epochs with no better AP; 0 never stops", 0)
     val_period: int | None = option(
         None, "validate every N epochs (default: 1 or, with `time`, as often as costs a twentieth of it)", 1

@@ -4,6 +4,8 @@ epochs: 72
 batch: 16
 imgsz: 640
 
+freeze_norm: false
+
 optimizer: adamw
 lr0: 1.0e-4
 backbone_lr: 0.1

@@ -1,5 +1,6 @@
 """A model file, with everything that it extends, as one flat description."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -139,6 +140,8 @@ def _flatten(
     settings = {key: values[key] for key in _SETTINGS if values.get(key) is not None}
     for key, value in settings.items():
         valid, expected = _SETTINGS[key]
+        if isinstance(value, str) and not valid(value) and re.fullmatch(r"[\d.]+", value):  # a number in quotes
+            value = settings[key] = parse_yaml(value, key)
         if not valid(value):
             raise locations[key].error(f"`{key}` must be {expected}, not {value!r}")
 

@@ -91,6 +91,8 @@ class CocoSource:
             result.sizes.append((float(image.get("width") or 0), float(image.get("height") or 0)))
 
         categories = self._categories(document)
+        if nameless := [category["id"] for category in categories if category.get("name") in (None, "")]:
+            raise UserError(f"{self.file}: category {nameless[0]!r} has no name")
         result.categories = [(category["id"], str(category["name"]).strip()) for category in categories]
         images, labels = self._places("image", result.ids), self._places("category", [c["id"] for c in categories])
         values = array("d")
@@ -124,7 +126,7 @@ class CocoSource:
         kept = [
             c
             for c in document["categories"]
-            if _key(c["id"]) in used or not (c["name"] in parents and c.get("supercategory") == "none")
+            if _key(c["id"]) in used or not (c.get("name") in parents and c.get("supercategory") == "none")
         ]
         return sorted(kept, key=lambda category: (len(_key(category["id"])), _key(category["id"])))
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from detr_yaml import limits
+from detr_yaml.classes import clean_name
 from detr_yaml.data.cache import read_source
 from detr_yaml.data.discovery import UNSPLIT, Layout
 from detr_yaml.data.repair import place_boxes, repair
@@ -21,6 +22,8 @@ HOLD_OUT_SHARE, HOLD_OUT_MOST = 0.2, 5_000
 def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) -> DataSet:
     """Classes are matched across splits by name, and ordered as the first split lists them."""
     read = {name: read_source(layout.sources[name]) for name in _ORDER if name in splits and name in layout.sources}
+    for annotations, _ in read.values():
+        annotations.categories = [(identifier, clean_name(name)) for identifier, name in annotations.categories]
     categories = [category for annotations, _ in read.values() for category in annotations.categories]
     names = list(dict.fromkeys(name for _, name in categories))
     if all(identifier is None for identifier, _ in categories):

@@ -13,9 +13,9 @@ _MUON_MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024: the steepest quintic that stays near 1
 
 
-def default_rate(optimizer: str, detects_already: bool) -> float:
+def default_rate(optimizer: str, fine_tuning: bool) -> float:
     """A rate that suits a new neck and head would undo what a trained detector knows."""
-    return {"muon": (2e-3, 2e-4), "adamw": (4e-4, 1e-4)}[optimizer][detects_already]
+    return {"muon": (2e-3, 2e-4), "adamw": (4e-4, 1e-4)}[optimizer][fine_tuning]
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

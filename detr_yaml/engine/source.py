@@ -85,15 +85,14 @@ class ModelSource:
             raise UserError(f"{self.path} no longer fits its own model; has a drop-in module changed?\n{report}")
         return graph, report
 
-    def build_for_training(self, names: list[str]) -> tuple[Graph, bool]:
-        """The model, and whether nearly all of it came from a trained detector."""
+    def build_for_training(self, names: list[str]) -> tuple[Graph, TransferReport | None]:
         source = self.with_default_weights()
         graph, report = source.build(names)
         _check_usable(graph)
         if source.weights is None and source.wants_default:
             for row, module in zip(graph.spec.rows, graph.rows):
                 _fetch_own_weights(row.label, module)
-        return graph, report is not None and report.rows[-1].status != "new" and report.share > 0.75
+        return graph, report
 
     def build_for_inference(self) -> Graph:
         source = self.with_default_weights()

@@ -25,6 +25,7 @@ from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.log import log
 from detr_yaml.options import TrainOptions
+from detr_yaml.weights.transfer import TransferReport
 
 
 def train(
@@ -58,9 +59,8 @@ def train(
 def train_as_rank(job: Job, device: torch.device, ranks: Ranks, callbacks: Sequence[Callback] = ()) -> TrainResult:
     options, hardware = job.options, choose_hardware(job.options, device)
     torch.manual_seed(options.seed)
-    graph, detects_already = job.source.build_for_training(job.names)
-    if options.lr0 is None:
-        options = replace(options, lr0=default_rate(options.optimizer, detects_already))
+    graph, report = job.source.build_for_training(job.names)
+    options = _suited_to_weights(options, report)
     if options.multi_scale:
         _check_smallest_size(graph)
     if warning := crowding(job.train, graph.head.queries):
@@ -86,6 +86,19 @@ def train_as_rank(job: Job, device: torch.device, ranks: Ranks, callbacks: Seque
             log.info(f"See the detections in {result.folder / 'val_predictions.jpg'}")
         log.info(f"To train on your own data:\n  detr-yaml train {shlex.quote(job.source.path)} data=PATH/TO/DATASET")
     return result
+
+
+def _suited_to_weights(options: TrainOptions, report: TransferReport | None) -> TrainOptions:
+    """Fill in the defaults that differ between training a new detector and fine-tuning one."""
+    rows = report.rows if report else []
+    fine_tuning = report is not None and rows[-1].status != "new" and report.share > 0.75
+    # Detectors are often trained on frozen statistics, and then a batch's own would wreck their features.
+    whole_backbone = all(entry.loaded == entry.values for entry in rows if entry.row.section == "backbone")
+    return replace(
+        options,
+        lr0=default_rate(options.optimizer, fine_tuning) if options.lr0 is None else options.lr0,
+        freeze_norm=fine_tuning and whole_backbone if options.freeze_norm is None else options.freeze_norm,
+    )
 
 
 def _check_smallest_size(graph: Graph) -> None:

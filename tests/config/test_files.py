@@ -40,6 +40,7 @@ MISTAKES = {
     "no such name": (edited("[-1, 2]", "[-1, p3]"), r":11: .*no row has that name"),
     "duplicate key": (TINY + "nc: 4\n", r":14: duplicate key 'nc', first given on line 1"),
     "tab": (edited("  - [-1, 1, AIFI", "\t- [-1, 1, AIFI"), r":9: .*tab"),
+    "pasted space": (edited("imgsz: 96", "imgsz:\xa096"), r":2: .*non-breaking space"),
     "cycle": ("extends: model.yaml\n", r":1: .*cycle"),
     "tag": (edited("nc: 3", "nc: !!python/object/apply:os.mkdir [ran]"), r":1: YAML tags are not allowed"),
     "expression": ("activation: __import__('os').mkdir('ran')\n" + TINY, r":1: unknown activation"),

@@ -174,6 +174,7 @@ def test_cvats_rotated_boxes_are_enclosed():
 
 def test_names_stay_text():
     assert yolo(YOLO, "names: [no, 007]\n").names == ["no", "007"]
+    assert yolo(YOLO, 'names: ["red\xa0cell ", "cafe\u0301\\0"]\n').names == ["red cell", "caf\xe9"]
 
 
 def test_splits_are_matched_by_name_and_keep_their_own_ids():

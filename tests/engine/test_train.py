@@ -204,6 +204,7 @@ def test_memory_holds_over_twenty_epochs(train):
     assert sizes[-1] < 1.05 * sizes[1]
 
 
-def test_the_default_rate_spares_a_trained_detector(train, trained):
+def test_the_defaults_spare_a_trained_detector(train, trained):
     runs = train(epochs=1), train(trained[0].best, epochs=1), train(trained[0].best, epochs=1, backbone_only=True)
-    assert [yaml.safe_load((run.folder / "args.yaml").read_text())["lr0"] for run in runs] == [2e-3, 2e-4, 2e-3]
+    chosen = [yaml.safe_load((run.folder / "args.yaml").read_text()) for run in runs]
+    assert [(each["lr0"], each["freeze_norm"]) for each in chosen] == [(2e-3, False), (2e-4, True), (2e-3, False)]
