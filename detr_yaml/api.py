@@ -112,9 +112,13 @@ class DETR:
         self._source, self._as_built, self._runner = source, self._edits(), None
 
     def _edits(self) -> list[tuple[int, int]]:
-        """Changes whenever a tensor of the model is replaced or written to."""
-        tensors = (*self._model.parameters(), *self._model.buffers()) if self._model else ()
-        return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+        """Changes whenever a tensor of the model is replaced or written to. `parameters()` would slow `predict` down."""
+        modules, edits = list[Any]([self._model]), []
+        for module in (module for module in modules if module is not None):
+            modules += module._modules.values()
+            tensors = (*module._parameters.values(), *module._buffers.values())
+            edits += [(id(t), t._version) for t in tensors if t is not None and not t.is_inference()]
+        return edits
 
     def _current(self, options: kinds.ModelOptions, reseed: bool = False) -> ModelSource:
         """What to build from. With `reseed`, values that were never loaded or changed are drawn again."""

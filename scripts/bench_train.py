@@ -76,8 +76,8 @@ def ultralytics(job, clock, best=False):
     model, threads, settings = peers.ultralytics_model(job["size"], job["project"]), torch.get_num_threads(), {}
     model.add_callback("on_train_start", lambda _: torch.set_num_threads(threads))  # it would leave a core idle
     if best:
-        settings = {"deterministic": False, "cache": "ram", "mosaic": 0.0, "amp": "bf16", "channels_last": True}
-        settings |= {"compile": True, "workers": 16} if job["device"] == "cuda" else {}
+        settings = {"deterministic": False, "cache": "ram", "mosaic": 0.0, "channels_last": True}
+        settings |= {"compile": True, "amp": "bf16", "workers": 16} if job["device"] == "cuda" else {}
     model.add_callback("on_train_batch_end", clock.tick)
     model.train(**common(job), val=False, **settings)
 

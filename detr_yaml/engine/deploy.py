@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml.data.colour import as_channels
+from detr_yaml.engine.device import Hardware
+from detr_yaml.kernels.onednn import pack
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.losses.boxes import to_corners
@@ -72,11 +74,14 @@ class Deployed(nn.Module):
                 self.graph = _fold_across_rows(self.graph)
         self.eval()
 
-    def cast(self, dtype: torch.dtype) -> None:
-        """Round weights once, rather than in every call as autocast would."""
+    def place(self, hardware: Hardware) -> None:
+        """Move to the device, and round the weights once, rather than in every call as autocast would."""
+        hardware.prepare(self)
         for module in self.modules():
             if type(module) in (nn.Conv2d, nn.ConvTranspose2d, nn.Linear):
-                module.to(dtype)
+                module.to(hardware.dtype)
+        if hardware.is_cpu and hardware.dtype == torch.bfloat16 and torch.backends.mkldnn.is_available():
+            pack(self)
 
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         output = self.graph(as_channels(images, self.graph.spec.ch), padding_mask=padding_mask)

@@ -21,7 +21,7 @@ def default_rate(optimizer: str, fine_tuning: bool) -> float:
 def orthogonalise(matrices: Tensor) -> Tensor:
     """(N, R, C) -> nearly the same singular vectors, with every singular value near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
+    x = matrices.mT.contiguous() if tall else matrices
     a, b, c = _NEWTON_SCHULZ
     wide = x.shape[2] >= 2 * x.shape[1]
     # Each step is x <- p(x x^T) x. On a wide matrix, several steps are taken on the small Gram matrix alone and
@@ -71,8 +71,9 @@ class Optimizer:
         for kind in self.muon_kinds:
             matrices, slopes, momentum = (self.flat.matrices(flat, kind) for flat in (weights, gradient, self.momentum))
             momentum.lerp_(slopes, (1 - _MUON_MOMENTUM) * sound)
-            ahead = slopes.lerp_(momentum, _MUON_MOMENTUM)  # Nesterov; the gradient is not needed again
-            ahead = ahead.div_(torch.linalg.vector_norm(ahead, dim=(1, 2), keepdim=True) + 1e-20)
+            # Nesterov's look ahead, in the gradient's own memory, which is not needed again.
+            ahead = slopes.lerp_(momentum, _MUON_MOMENTUM).to(self.matrix_dtype)
+            change = orthogonalise(ahead.div_(torch.linalg.vector_norm(ahead, dim=(1, 2), keepdim=True) + 1e-20))
             # Scaled to the size of a typical AdamW update (Liu et al., 2025), so that one rate serves both.
-            change = ahead.copy_(orthogonalise(ahead.to(self.matrix_dtype))).mul_(0.2 * math.sqrt(max(kind.shape)))
-            matrices.addcmul_(change.add_(matrices, alpha=options.weight_decay), rates[kind.section], value=-1)
+            matrices.mul_(1 - rates[kind.section] * options.weight_decay)
+            matrices.addcmul_(slopes.copy_(change), rates[kind.section], value=-0.2 * math.sqrt(max(kind.shape)))

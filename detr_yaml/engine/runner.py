@@ -67,8 +67,7 @@ class TorchRunner(Runner):
     def __init__(self, graph: Graph, hardware: Hardware, layers: int | None = None, queries: int | None = None) -> None:
         self.card, self.hardware = ModelCard.of(graph), hardware
         self.network = Deployed(graph, layers, queries)
-        hardware.prepare(self.network)
-        self.network.cast(hardware.dtype)
+        self.network.place(hardware)
         if hardware.cuda_graph and self.card.keep_aspect:
             raise UserError("cuda_graph=true needs one input size, and this model keeps each image's shape")
         self.run = Captured(self._run, hardware.device) if hardware.cuda_graph else self._run

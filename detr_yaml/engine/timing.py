@@ -63,8 +63,7 @@ def profile_rows(graph: Graph, hardware: Hardware) -> dict[int, dict[str, float]
     }
 
     timed = Deployed(graph, across_rows=False)
-    hardware.prepare(timed)
-    timed.cast(hardware.dtype)
+    timed.place(hardware)
     last = 0.0
 
     def lap(row: Row, output: Any) -> None:

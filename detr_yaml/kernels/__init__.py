@@ -1,1 +1,1 @@
-"""Fast forms of two operations. Each is tested against the plain form that it replaces."""
+"""Fast forms of a few operations. Each is tested against the plain form that it replaces."""

@@ -13,17 +13,17 @@ Memory = Tensor | list[Tensor]  # (B, cells, C), or each level's part where the 
 
 
 @shape_constant
-def point_levels(shapes: Shapes, points: tuple[int, ...]) -> Tensor:
+def point_levels(device: torch.device, shapes: Shapes, points: tuple[int, ...]) -> Tensor:
     """(3, P) int32: the height, the width and the first cell of the level that each point reads."""
     starts = [sum(h * w for h, w in shapes[:level]) for level in range(len(shapes))]
     rows = [(*shape, start) for shape, start, count in zip(shapes, starts, points) for _ in range(count)]
-    return torch.tensor(list(zip(*rows)), dtype=torch.int32)
+    return torch.tensor(list(zip(*rows)), dtype=torch.int32, device=device)
 
 
 @shape_constant
-def _reach(points: tuple[int, ...]) -> Tensor:
+def _reach(device: torch.device, points: tuple[int, ...]) -> Tensor:
     """(P, 1): the share of a box's size that a unit offset moves each point."""
-    return torch.tensor([[0.5 / count] for count in points for _ in range(count)])
+    return torch.tensor([[0.5 / count] for count in points for _ in range(count)], device=device)
 
 
 def sample_by_grid(

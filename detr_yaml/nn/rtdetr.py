@@ -21,11 +21,12 @@ _FAR = 1e4  # stands for an infinite logit: its sigmoid is exactly 1, and every 
 
 
 @shape_constant
-def _anchor_logits(shapes: Shapes) -> Tensor:
+def _anchor_logits(device: torch.device, shapes: Shapes) -> Tensor:
     """(cells, 4): a box at each cell's centre, as logits; `_FAR` where it touches the border."""
     levels = []
     for level, (height, width) in enumerate(shapes):
-        x, y = torch.meshgrid((torch.arange(width) + 0.5) / width, (torch.arange(height) + 0.5) / height, indexing="xy")
+        centres = [(torch.arange(cells, device=device) + 0.5) / cells for cells in (width, height)]
+        x, y = torch.meshgrid(*centres, indexing="xy")
         side = torch.full_like(x, 0.05 * 2**level)
         levels.append(torch.stack([x, y, side, side], -1).flatten(0, 1))
     anchors = torch.cat(levels)

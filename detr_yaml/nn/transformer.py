@@ -114,10 +114,12 @@ class EncoderLayer(nn.Module):
 
 
 @shape_constant
-def sine_grid(height: int, width: int, channels: int) -> Tensor:
+def sine_grid(device: torch.device, height: int, width: int, channels: int) -> Tensor:
     """(H W, C): sin and cos of the row, then sin and cos of the column."""
-    frequencies = 10000.0 ** -(torch.arange(channels // 4) / (channels // 4))
-    rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+    frequencies = 10000.0 ** -(torch.arange(channels // 4, device=device) / (channels // 4))
+    rows, columns = torch.meshgrid(
+        torch.arange(height, device=device), torch.arange(width, device=device), indexing="ij"
+    )
     rows, columns = rows.reshape(-1, 1) * frequencies, columns.reshape(-1, 1) * frequencies
     return torch.cat([rows.sin(), rows.cos(), columns.sin(), columns.cos()], 1)
 

@@ -103,9 +103,10 @@ def test_fp16_scales_the_loss_and_backs_off(tiny):
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 @pytest.mark.parametrize("model", ["rtdetr-nano", "detr-r50"])
-def test_the_step_reads_nothing_back(model):
+def test_the_step_reads_nothing_back(model, monkeypatch):
     """Tensors on the meta device have no values, so any read, or any shape that depends on one, raises."""
     meta = torch.device("meta")
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *_, **__: None)  # torch's own kernel has no meta form
     step = Step(built(model, imgsz=96, nc=3), TrainOptions(), Hardware(meta, kernels=True))
     step.accumulate(batch_of([2, 0])._replace(padding_mask=torch.zeros(2, 96, 96, dtype=torch.bool)).to(meta))
     step.update(FULL_RATE.to(meta))
@@ -113,6 +114,19 @@ def test_the_step_reads_nothing_back(model):
     step.criterion = replace(step.criterion, triton=False)
     with pytest.raises(NotImplementedError, match="meta"):  # whereas scipy's round trip is caught
         step.accumulate(batch_of([2, 0]).to(meta))
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+def test_the_loss_compiles_as_one_graph(tiny):
+    from torch._dynamo.backends.common import aot_autograd
+
+    def stop(graph, inputs):
+        names = {str(node.target) for node in graph.graph.nodes}
+        raise RuntimeError(f"traced {sorted(name for name in names if 'detr_yaml' in name)}")
+
+    step = Step(built(tiny), TrainOptions(compile=True), replace(CPU, dtype=torch.bfloat16, kernels=True))
+    with pytest.raises(RuntimeError, match=r"traced .*detr_yaml.assign.*detr_yaml.sample"):
+        torch.compile(step.loss_terms, backend=aot_autograd(fw_compiler=stop), fullgraph=True)(batch_of([2, 0]))
 
 
 def test_a_row_that_cannot_be_captured_is_named(tiny):
