@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from detr_yaml.errors import UserError
 
 if TYPE_CHECKING:
-    from detr_yaml.api import DETR
+    from detr_yaml.api import DETR, ablate, check, compare
     from detr_yaml.engine.callbacks import Callback
 
 __version__ = "0.1.0"
-__all__ = ["DETR", "Callback", "UserError"]
+__all__ = ["DETR", "Callback", "UserError", "ablate", "check", "compare"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,9 @@ from typing import Any, Self
 
 from detr_yaml import options as kinds
 from detr_yaml.data.frames import Frames
+from detr_yaml.engine import ablate as ablation
+from detr_yaml.engine import check as checking
+from detr_yaml.engine import compare as comparison
 from detr_yaml.engine.benchmark import benchmark
 from detr_yaml.engine.callbacks import Callback, TrainResult
 from detr_yaml.engine.describe import describe
@@ -27,6 +30,21 @@ from detr_yaml.weights.transfer import TransferReport
 
 _AT_CONSTRUCTION = ("imports", "scale", "swap")
 _SHAPE_THE_RUNNER = [field.name for kind in (kinds.CutOptions, kinds.HardwareOptions) for field in kind.described()]
+
+
+def check(data: str | Path, **options: Any) -> dict[str, Any]:
+    """What `detr-yaml check --json` prints."""
+    return checking.check(kinds.CheckOptions.parse(options | {"data": data}))
+
+
+def ablate(*models: str | Path, **options: Any) -> dict[str, Any]:
+    """What `detr-yaml ablate --json` prints. The first model is the baseline."""
+    return ablation.ablate(list(map(str, models)), with_recipe(kinds.AblateOptions.parse(options)))
+
+
+def compare(*runs: str | Path, **options: Any) -> dict[str, Any]:
+    """What `detr-yaml compare --json` prints. The first run is the baseline's."""
+    return comparison.compare(runs, kinds.CompareOptions.parse(options))
 
 
 class DETR:
@@ -112,7 +130,7 @@ class DETR:
         self._source, self._as_built, self._runner = source, self._edits(), None
 
     def _edits(self) -> list[tuple[int, int]]:
-        """Changes whenever a tensor of the model is replaced or written to. `parameters()` would slow `predict` down."""
+        """Changes whenever a tensor is replaced or written to. Using `parameters()` would slow `predict` down."""
         modules, edits = list[Any]([self._model]), []
         for module in (module for module in modules if module is not None):
             modules += module._modules.values()

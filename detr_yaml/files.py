@@ -40,3 +40,18 @@ def cache_folder() -> Path:
     """Where derived files live, so that users' data folders stay untouched."""
     root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(root) / "detr-yaml"
+
+
+def distinct(names: list[str]) -> list[str]:
+    """The names, with -2, -3 and so on wherever they would collide, even on a file system that ignores case."""
+    taken, counts, result = {name.casefold() for name in names}, dict[str, int](), []
+    for name in names:
+        key = name.casefold()
+        counts[key] = counts.get(key, 0) + 1
+        if counts[key] > 1:
+            while f"{key}-{counts[key]}" in taken:
+                counts[key] += 1
+            name = f"{name}-{counts[key]}"
+            taken.add(name.casefold())
+        result.append(name)
+    return result

@@ -17,10 +17,9 @@ from filelock import FileLock, Timeout
 from detr_yaml.engine.compare import compare
 from detr_yaml.engine.device import choose_hardware, parse_devices
 from detr_yaml.engine.job import plan
-from detr_yaml.engine.outputs import distinct
 from detr_yaml.engine.source import ModelSource
 from detr_yaml.errors import UserError, listing
-from detr_yaml.files import atomic_write
+from detr_yaml.files import atomic_write, distinct
 from detr_yaml.graph import build
 from detr_yaml.log import log
 from detr_yaml.options import AblateOptions, CompareOptions, TrainOptions
@@ -47,14 +46,15 @@ def ablate(models: Sequence[str], options: AblateOptions) -> dict[str, Any]:
     devices = parse_devices(options.device)
     choose_hardware(options, devices[0])
     sources = [ModelSource.open(model, options) for model in models]
-    heads = [build(source.spec).head for source in sources]  # a typo fails now, not after the first variant's runs
+    for source in sources:  # a typo fails now, before any download or any other model's runs
+        build(source.spec)
     if len({source.spec.imgsz for source in sources}) > 1:
         raise UserError("these models have different image sizes: give one for all with imgsz=")
     shared = {name: value for name, value in options.values().items() if name not in ("seeds", "json")}
-    plan(sources[0], TrainOptions.parse(shared))
-    for source in sources[1:]:
-        source.with_default_weights()
-    log.info(f"all {len(heads)} models build")
+    classes = plan(sources[0], TrainOptions.parse(shared)).names
+    for source in sources:
+        source.build_for_training(classes)
+    log.info(f"all {len(sources)} models build")
 
     folder = Path(options.project).expanduser() / (options.name or "ablate")
     folder.mkdir(parents=True, exist_ok=True)

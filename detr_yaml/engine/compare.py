@@ -11,11 +11,10 @@ from typing import Any
 from detr_yaml.config import load_spec
 from detr_yaml.config.document import plain, read_yaml
 from detr_yaml.engine.device import choose_hardware
-from detr_yaml.engine.outputs import distinct
 from detr_yaml.engine.statistics import LEVEL, difference
 from detr_yaml.engine.timing import latencies
 from detr_yaml.errors import UserError
-from detr_yaml.files import new_folder
+from detr_yaml.files import distinct, new_folder
 from detr_yaml.graph import build
 from detr_yaml.log import log
 from detr_yaml.options import CompareOptions

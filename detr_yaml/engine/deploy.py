@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from detr_yaml.data.colour import as_channels
 from detr_yaml.engine.device import Hardware
-from detr_yaml.kernels.onednn import pack
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
+from detr_yaml.kernels.onednn import pack
 from detr_yaml.losses.boxes import to_corners
 from detr_yaml.nn.folding import absorb_concat
 

@@ -93,6 +93,8 @@ def choose_hardware(options: HardwareOptions, device: torch.device | None = None
         raise UserError("kernels=true needs Triton, which this installation of torch lacks")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        if not options.amp:
+            torch.backends.cudnn.allow_tf32 = False  # or convolutions would keep only 10 bits of fp32's 23
     elif device.type == "cpu":
         _keep_freed_memory()
     return Hardware(device, _fast_dtype(device) if options.amp else torch.float32, options.kernels, options.cuda_graph)

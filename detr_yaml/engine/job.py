@@ -22,8 +22,7 @@ from detr_yaml.options import TrainOptions
 Recipe = TypeVar("Recipe", bound=TrainOptions)
 
 DEFAULT_EPOCHS = 72
-_DEMO_OPTIONS = {"imgsz": demo.SIZE, "batch": 8}
-_DEMO_EPOCHS = 3
+_DEMO_BATCH, _DEMO_EPOCHS = 8, 3
 _MAY_CHANGE_ON_RESUME = {"resume", "data", "imports", "device", "workers", "cache", "compile", "kernels", "cuda_graph"}
 _MAY_CHANGE_ON_RESUME |= {"plots", "patience", "save_period", "skip_bad", "tensorboard"}
 
@@ -75,9 +74,9 @@ def plan(source: ModelSource, options: TrainOptions, started: float | None = Non
     if is_demo:
         folder = demo.write_demo(Path(options.project).expanduser() / "demo-data")
         log.info(f"No data= was given, so this trains on a generated demo set of shapes, in {folder}")
-        fallback = _DEMO_OPTIONS | ({} if options.time else {"epochs": _DEMO_EPOCHS})
+        fallback = {"batch": _DEMO_BATCH} | ({} if options.time else {"epochs": _DEMO_EPOCHS})
         options = TrainOptions.parse(fallback | options.values(only_given=True) | {"data": folder})
-        source = replace(source, spec=replace(source.spec, imgsz=options.imgsz or demo.SIZE))
+        source = source if source.size_given else replace(source, spec=replace(source.spec, imgsz=demo.SIZE))
         if "pretrained" not in options.given:
             source = replace(source, wants_default=False)
     if options.epochs is None and options.time is None:
@@ -109,6 +108,5 @@ def plan(source: ModelSource, options: TrainOptions, started: float | None = Non
             f"the training split of {options.data} has changed since {source.path} was saved, so it cannot be resumed"
         )
     options = replace(options, data=str(Path(options.data).expanduser().absolute()), imgsz=source.spec.imgsz)
-    return Job(
-        source.with_default_weights(), options, dataset.names, train, val, held_out_from, started, resumed, is_demo
-    )
+    source = source.with_default_weights()
+    return Job(source, options, dataset.names, train, val, held_out_from, started, resumed, is_demo)

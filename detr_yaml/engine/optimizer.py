@@ -25,8 +25,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     a, b, c = _NEWTON_SCHULZ
     wide = x.shape[2] >= 2 * x.shape[1]
     # Each step is x <- p(x x^T) x. On a wide matrix, several steps are taken on the small Gram matrix alone and
-    # applied at once; starting afresh from x after two keeps rounding from compounding.
-    for steps in (2, 3) if wide else (1,) * 5:
+    # applied at once; in bf16, starting afresh from x after two keeps rounding from compounding.
+    for steps in (1,) * 5 if not wide else (5,) if x.dtype == torch.float32 else (2, 3):
         gram, product = x @ x.mT, None
         for remaining in reversed(range(steps)):
             factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)

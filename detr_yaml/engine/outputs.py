@@ -11,26 +11,11 @@ from typing import Any
 from detr_yaml.data.frames import Frame
 from detr_yaml.data.images import cv2, write_image
 from detr_yaml.errors import UserError
-from detr_yaml.files import atomic_write
+from detr_yaml.files import atomic_write, distinct
 from detr_yaml.options import PredictOptions
 from detr_yaml.results import Result
 
 _WRITTEN_AS_IS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
-
-
-def distinct(names: list[str]) -> list[str]:
-    """The names, with -2, -3 and so on wherever they would collide, even on a file system that ignores case."""
-    taken, counts, result = {name.casefold() for name in names}, dict[str, int](), []
-    for name in names:
-        key = name.casefold()
-        counts[key] = counts.get(key, 0) + 1
-        if counts[key] > 1:
-            while f"{key}-{counts[key]}" in taken:
-                counts[key] += 1
-            name = f"{name}-{counts[key]}"
-            taken.add(name.casefold())
-        result.append(name)
-    return result
 
 
 def _folder_name(name: str) -> str:

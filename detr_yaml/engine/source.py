@@ -25,18 +25,16 @@ class ModelSource:
     path: str
     spec: ModelSpec
     weights: list[Weights] | None = None
-    wants_default: bool = True  # with no weights: whether to fetch the model's own when some are needed
+    wants_default: bool = True  # whether the model's own weights may be fetched, where it has no others
+    size_given: bool = False
     backbone_only: bool = False
     exact: bool = False  # the weights were saved from this very model, so all must fit
     record: dict[str, Any] = field(default_factory=dict)  # what else its checkpoint holds
 
     @classmethod
     def open(cls, model: str | Path, options: ModelOptions) -> "ModelSource":
-        imports, swap, path = (
-            tuple(Path(file).expanduser() for file in options.imports),
-            _pairs(options.swap),
-            Path(model).expanduser(),
-        )
+        imports = tuple(Path(file).expanduser() for file in options.imports)
+        swap, path = _pairs(options.swap), Path(model).expanduser()
         if path.suffix.lower() not in _WEIGHT_SUFFIXES:
             return cls(str(model), load_spec(model, scale=options.scale, swap=swap, imports=imports)).revised(options)
         if options.scale:
@@ -55,7 +53,7 @@ class ModelSource:
 
     def revised(self, options: ModelOptions) -> "ModelSource":
         """With `imgsz`, `pretrained` and `backbone_only` applied."""
-        source = replace(self, spec=replace(self.spec, imgsz=options.imgsz or self.spec.imgsz))
+        source = replace(self, spec=replace(self.spec, imgsz=options.imgsz), size_given=True) if options.imgsz else self
         if getattr(options, "resume", False):  # the run's own weights have long since taken the place of those
             return source
         if options.pretrained is not True:
@@ -65,7 +63,7 @@ class ModelSource:
 
     def with_default_weights(self) -> "ModelSource":
         if self.weights is None and self.wants_default and self.spec.pretrained:
-            return replace(self, weights=read_weights(self.spec.pretrained), wants_default=False)
+            return replace(self, weights=read_weights(self.spec.pretrained))
         return self
 
     def build(self, names: list[str] | None = None) -> tuple[Graph, TransferReport | None]:
@@ -75,7 +73,9 @@ class ModelSource:
         graph = build(replace(self.spec, nc=nc))
         graph.class_names = names or (stored.names if stored else None)
         for note in graph.notes:
-            (log.warning if "nothing reads" in note else log.info)(note)
+            log.info(note)
+        for row in graph.unread_rows():
+            log.warning(f"{row.location.file}:{row.location.line}: nothing reads {row.label}")
         if self.weights is None:
             return graph, None
         report = transfer(self.weights, graph, backbone_only=self.backbone_only)
@@ -89,8 +89,9 @@ class ModelSource:
         source = self.with_default_weights()
         graph, report = source.build(names)
         _check_usable(graph)
-        if source.weights is None and source.wants_default:
-            for row, module in zip(graph.spec.rows, graph.rows):
+        loaded = [entry.row for entry in report.rows if entry.status != "new"] if report else []
+        for row, module in zip(graph.spec.rows, graph.rows):
+            if source.wants_default and row not in loaded:
                 _fetch_own_weights(row.label, module)
         return graph, report
 

@@ -76,9 +76,8 @@ def train_as_rank(job: Job, device: torch.device, ranks: Ranks, callbacks: Seque
                 f"batch={batch} is shared among {ranks.count} devices, so it must be a multiple of {ranks.count}"
             )
         try:
-            result = Trainer(
-                replace(job, options=replace(options, batch=batch)), graph, hardware, ranks, callbacks
-            ).run()
+            settled = replace(job, options=replace(options, batch=batch))
+            result = Trainer(settled, graph, hardware, ranks, callbacks).run()
         except (MemoryError, RuntimeError) as error:
             raise _explained(error, batch, options, ranks) or error from None
     if job.is_demo and result.finished:

@@ -2,12 +2,12 @@
 
 import json
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from detr_yaml.classes import match_classes
@@ -30,6 +30,17 @@ from detr_yaml.options import ValOptions
 _BOX_DIGITS, _SCORE_DIGITS = 3, 7  # rounded before scoring, so that predictions.json scores exactly the same
 
 
+def _best(corners: Tensor, probabilities: Tensor, one_class_per_query: bool) -> list[np.ndarray]:
+    """Q corners, scores and labels for each image."""
+    probabilities, classes = probabilities.nan_to_num(0.0), probabilities.shape[2]
+    if one_class_per_query:
+        scores, labels = probabilities.max(2)
+    else:
+        scores, best = probabilities.flatten(1).topk(corners.shape[1])
+        labels, corners = best % classes, corners.gather(1, (best // classes)[..., None].expand(-1, -1, 4))
+    return [part.cpu().numpy() for part in (corners.nan_to_num(0.0), scores, labels)]
+
+
 def detect_all(
     runner: Runner, samples: Samples, names: list[str], batch: int | None = None, ranks: Ranks | None = None
 ) -> Detections:
@@ -49,25 +60,15 @@ def detect_all(
     own = chunks[ranks.rank :: ranks.count]
     loaded = prefetched(load, own, runner.hardware.spare_cores(ranks.local_count))
     parts = []
-    for images, inputs in tqdm(
-        loaded, "validating", len(own), leave=False, unit="batch", disable=None if ranks.leads else True
-    ):
+    hidden = None if ranks.leads else True
+    for images, inputs in tqdm(loaded, "validating", len(own), leave=False, unit="batch", disable=hidden):
         corners, probabilities = runner(inputs)
-        probabilities = probabilities.index_select(2, columns.to(corners.device)).nan_to_num(0.0)
-        if runner.card.one_class_per_query:
-            scores, labels = probabilities.max(2)
-        else:
-            scores, best = probabilities.flatten(1).topk(corners.shape[1])
-            labels, corners = best % len(known), corners.gather(1, (best // len(known))[..., None].expand(-1, -1, 4))
-        pixels = (
-            corners.nan_to_num(0.0).cpu().numpy().clip(0, 1)
-            * np.tile(samples.sizes[images.start : images.stop], 2)[:, None]
-        )
-        boxes = (
-            np.concatenate([pixels[..., :2], pixels[..., 2:] - pixels[..., :2]], 2).reshape(-1, 4).round(_BOX_DIGITS)
-        )
-        confidences = scores.cpu().double().numpy().ravel().round(_SCORE_DIGITS)
-        parts.append((np.repeat(images, scores.shape[1]), known[labels.cpu().numpy().ravel()], confidences, boxes))
+        probabilities = probabilities.index_select(2, columns.to(corners.device))
+        shares, scores, labels = _best(corners, probabilities, runner.card.one_class_per_query)
+        pixels = shares.clip(0, 1) * np.tile(samples.sizes[images.start : images.stop], 2)[:, None]
+        pixels[..., 2:] -= pixels[..., :2]
+        boxes, confidences = pixels.reshape(-1, 4).round(_BOX_DIGITS), scores.ravel().astype(float).round(_SCORE_DIGITS)
+        parts.append((np.repeat(images, scores.shape[1]), known[labels.ravel()], confidences, boxes))
     parts = sorted((part for share in ranks.gather(parts) for part in share), key=lambda part: part[0][0])
     return Detections._make(map(np.concatenate, zip(*parts)))
 
@@ -116,7 +117,7 @@ def load_split(options: ValOptions, held_out_from: str | None) -> tuple[DataSet,
         if asked or name == "train":
             raise UserError(f"{options.data} has no val split; choose split={' or split='.join(layout.sources)}")
         log.info(f"{options.data} has no val split: scoring {'all its images' if name == 'all' else 'its test split'}")
-    return replace(dataset, splits={split.name: split}), split
+    return dataset, split
 
 
 def write_predictions(path: Path, split: Split, found: Detections) -> None:

@@ -82,9 +82,6 @@ class _Builder:
         with torch.no_grad(), default_activation(self.spec.activation), _parameter_budget(), _plain_attention():
             modules, traces = zip(*map(self.build_row, rows, factories))
         graph = Graph(replace(self.spec, rows=rows, nc=nc), list(modules), list(traces), self.registry.used, self.notes)
-        self.notes += [
-            f"{row.location.file}:{row.location.line}: nothing reads {row.label}" for row in graph.unread_rows()
-        ]
         return graph.eval()
 
     def resolve(self, row: Row, name: str) -> Factory:

@@ -48,4 +48,5 @@ def summarise(graph: Graph) -> dict[str, Any]:
         "gflops": sum(graph.traces[step.position].flops for step in graph.steps) / 1e9,
         "rows": rows,
         "notes": graph.notes,
+        "unread_rows": [row.index for row in graph.unread_rows()],
     }

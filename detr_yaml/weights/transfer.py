@@ -69,7 +69,10 @@ def transfer(readings: list[Weights], graph: Graph, *, backbone_only: bool = Fal
         }
     if not pairs:
         part = "the backbone" if backbone_only else "any row"
-        raise UserError(f"nothing in {weights.origin} fits {part} of {graph.spec.name}")
+        raise UserError(
+            f"nothing in {weights.origin} fits {part} of {graph.spec.name}\n"
+            "hint: name other weights with pretrained=PATH, or start from random ones with pretrained=false"
+        )
 
     reports = []
     for i, target in enumerate(own):

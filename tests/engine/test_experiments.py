@@ -11,7 +11,7 @@ import psutil
 import pytest
 from scipy import stats
 
-from detr_yaml import DETR
+from detr_yaml import DETR, compare
 from detr_yaml.engine.statistics import difference
 from tests.helpers import write
 
@@ -60,10 +60,8 @@ def fake_run(trained):
     return make
 
 
-def test_runs_that_differ_only_by_seed_show_no_difference(cli, fake_run):
-    result = json.loads(
-        cli("compare", *(fake_run(seed, seed, ap) for seed, ap in enumerate([0.3, 0.4, 0.5])), "--json").out
-    )
+def test_runs_that_differ_only_by_seed_show_no_difference(fake_run):
+    result = compare(*(fake_run(seed, seed, ap) for seed, ap in enumerate([0.3, 0.4, 0.5])))
     [variant] = result["variants"]
     assert variant["verdict"].startswith("no difference")
     assert (variant["map"]["mean"], variant["map"]["deviation"], result["settings"]) == (

@@ -107,3 +107,14 @@ def test_benchmark(cli, trained):
     assert [row["layers"] for row in result["rows"]] == [2, 1]
     assert all(0 < row["median_ms"] <= row["p95_ms"] and row["map50"] > 0.3 for row in result["rows"])
     assert Path(result["folder"], "benchmark.png").is_file()
+
+
+def test_added_levels_train_validate_and_export(tiny, shapes):
+    head = "[[3, 1, Conv, [64, 3, 2]], [[1, 2, 3, 4], 1, RTDETRDecoder, [nc, 64, 20, 4, 4, 1, 64]]]"
+    model = write("m.yaml", f"extends: {tiny}\nhead: {head}")
+    detector = DETR(model)
+    assert [shape.stride for shape in detector.model.traces[-1].inputs] == [4, 8, 16, 32]
+    run = detector.train(data=shapes, epochs=1, plots=False, amp=False)
+    assert DETR(detector.export(format="torch")).val(data=shapes, plots=False)["map"] == pytest.approx(
+        run.metrics["map"], abs=1e-3
+    )

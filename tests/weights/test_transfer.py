@@ -193,3 +193,25 @@ def test_weights_that_cannot_be_downloaded_stop_the_run(cli, shapes, monkeypatch
     message = cli("train", "rtdetr-r18", f"data={shapes}", status=2).err
     assert all(part in message for part in ("PekingU/rtdetr_r18vd", "pretrained=PATH", "pretrained=false"))
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_row_asks_for_its_librarys_weights_only_when_training_needs_them(shapes, tiny, monkeypatch):
+    fetched = []
+    monkeypatch.setattr("detr_yaml.nn.backbones.Timm.fetch_pretrained", lambda row: fetched.append(row.name))
+    model = write(
+        "m.yaml", f"extends: {tiny}\npretrained: {saved(built(tiny))}\nbackbone: [[-1, 1, resnet10t, [True]]]"
+    )
+    settings = {"data": shapes, "epochs": 1, "fraction": 0.2, "plots": False}
+    DETR(model).train(pretrained=False, **settings)
+    assert not fetched
+    DETR(model).train(**settings)
+    assert fetched == ["resnet10t"]
+
+
+@torch.no_grad()
+def test_format_1_opens_whole():
+    """The file was written by release 0.1.0, and must never be written again."""
+    path = Path(__file__).with_name("format_1.pt")
+    detector, expected = DETR(path), torch.load(path)["example"]
+    assert detector.names == {0: "circle", 1: "square", 2: "triangle"}
+    torch.testing.assert_close(tuple(detector.model(expected["images"] / 255)), expected["output"], atol=1e-4, rtol=0)
