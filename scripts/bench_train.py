@@ -162,7 +162,6 @@ def compare_loaders():
     from ultralytics.cfg import get_cfg
     from ultralytics.models.rtdetr.val import RTDETRDataset
 
-    from detr_yaml.data.colour import to_network_input
     from detr_yaml.data.dataset import load_dataset
     from detr_yaml.data.discovery import discover
     from detr_yaml.data.loader import InputShape, Loader
@@ -183,7 +182,6 @@ def compare_loaders():
         makers = {
             "detr-yaml": loader.make,
             "detr-yaml, cached": lambda number: cached.make(0),
-            "detr-yaml, with the device's colour work": lambda number: to_network_input(*loader.make(number)[:2]),
             "ultralytics": lambda number: theirs.collate_fn([theirs[16 * number + n] for n in range(16)]),
         }
         laps = {name: [] for name in makers}

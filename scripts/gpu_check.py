@@ -37,8 +37,7 @@ def batch_of(counts, slots=100, size=256):
     mask = torch.arange(slots) < torch.tensor(counts)[:, None]
     boxes = torch.rand(*mask.shape, 4) * torch.tensor([0.6, 0.6, 0.3, 0.3]) + torch.tensor([0.2, 0.2, 0.05, 0.05])
     pixels = torch.randint(256, (len(counts), size, size, 3), dtype=torch.uint8)
-    colour = torch.eye(4, 3).repeat(len(counts), 1, 1)
-    return Batch(pixels, colour, torch.randint(80, mask.shape), boxes, mask, mask.sum().float(), None)
+    return Batch(pixels, torch.randint(80, mask.shape), boxes, mask, mask.sum().float(), None)
 
 
 def fresh_step(model, hardware):
@@ -81,7 +80,10 @@ def kernels_match_their_oracles(run):
     shapes, points = ((80, 80), (40, 40), (20, 20)), (4, 4, 4)
     inputs = [torch.randn(2, 8400, 8, 32), torch.rand(2, 500, 8, 12, 2) * 1.2 - 0.1, torch.rand(2, 500, 8, 12)]
     inputs = [tensor.to(run.device).requires_grad_() for tensor in inputs]
-    outputs = sample(*inputs, point_levels(inputs[0], shapes, points)), sample_by_grid(*inputs, shapes, points)
+    outputs = (
+        sample(*inputs, point_levels(inputs[0], shapes, points)),
+        sample_by_grid(inputs[0].flatten(2), *inputs[1:], shapes, points),
+    )
     for found, expected in zip(*((y, *torch.autograd.grad(y.square().sum(), inputs)) for y in outputs)):
         assert (found - expected).norm() < 0.01 * expected.norm()  # a point on a cell's border has two slopes
 

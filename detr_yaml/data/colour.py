@@ -1,39 +1,36 @@
-"""Photometric distortion as one affine map of colours for each image, drawn by the loader and applied on the device."""
+"""Colour: photometric distortion as one affine map, and pixels as a network's input."""
 
 import math
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from detr_yaml.data.images import cv2
+
 _LUMA = np.array([0.299, 0.587, 0.114])
-_GREY = np.tile(_LUMA[:, None], 3)  # colours are rows: rgb @ _GREY is the grey of the same luma
-_QUARTER_TURN = np.cross(np.full(3, 3**-0.5), np.eye(3))  # about the grey axis
-_MEAN = np.full((3, 3), 1 / 3)
-_IDENTITY = np.eye(3)
+_IDENTITY, _GREY, _MEAN = np.eye(3), np.tile(_LUMA, (3, 1)), np.full((3, 3), 1 / 3)
+_QUARTER_TURN = np.cross(_IDENTITY, np.full(3, 3**-0.5))  # about the grey axis
 
 
-def draw_colour_map(canvas: np.ndarray, chance: float, shuffle: float, random: np.random.Generator) -> np.ndarray:
-    """(4, 3): a matrix for row vectors of RGB in [0, 1], and a bias. The ranges are SSD's."""
+def distort_colours(rgb: np.ndarray, chance: float, shuffle: float, random: np.random.Generator) -> None:
+    """In place, in one pass: brightness, contrast, saturation and hue, each by `chance` within SSD's range."""
     amounts = (random.uniform(-1, 1, 4) * (random.random(4) < chance)).tolist()
     brightness, contrast, saturation = 1 + 0.125 * amounts[0], 1 + 0.5 * amounts[1], 1 + 0.5 * amounts[2]
     angle = 0.05 * 2 * math.pi * amounts[3]
     hue = _MEAN + math.cos(angle) * (_IDENTITY - _MEAN) + math.sin(angle) * _QUARTER_TURN
-    result = np.zeros((4, 3), np.float32)
-    result[:3] = brightness * contrast * (saturation * _IDENTITY + (1 - saturation) * _GREY) @ hue
-    if contrast != 1:
-        result[3] = (1 - contrast) * brightness * (canvas[::32, ::32] @ _LUMA).mean() / 255
-    return result[:, random.permutation(3)] if shuffle and random.random() < shuffle else result
+    affine = np.empty((3, 4), np.float32)
+    affine[:, :3] = brightness * contrast * hue @ (saturation * _IDENTITY + (1 - saturation) * _GREY)
+    affine[:, 3] = (1 - contrast) * brightness * (rgb[::32, ::32] @ _LUMA).mean()
+    if shuffle and random.random() < shuffle:
+        affine = affine[random.permutation(3)]
+    elif not any(amounts):
+        return
+    cv2.transform(rgb, affine, dst=rgb)
 
 
-def to_network_input(pixels: Tensor, colour: Tensor | None = None, channels: int = 3) -> Tensor:
+def to_network_input(pixels: Tensor, channels: int = 3) -> Tensor:
     """(B, H, W, 3) uint8 -> (B, channels, H, W) in [0, 1], channels-last."""
-    images = pixels.float()
-    if colour is None:
-        images = images.div_(255)
-    else:
-        images = torch.baddbmm(colour[:, 3:], images.flatten(1, 2), colour[:, :3] / 255).clamp_(0, 1).view(pixels.shape)
-    return as_channels(images.permute(0, 3, 1, 2), channels)
+    return as_channels(pixels.float().div_(255).permute(0, 3, 1, 2), channels)
 
 
 def as_channels(images: Tensor, channels: int) -> Tensor:
@@ -41,4 +38,4 @@ def as_channels(images: Tensor, channels: int) -> Tensor:
     if channels == 3:
         return images
     red, green, blue = images.split(1, 1)
-    return _LUMA[0].item() * red + _LUMA[1].item() * green + _LUMA[2].item() * blue
+    return 0.299 * red + 0.587 * green + 0.114 * blue

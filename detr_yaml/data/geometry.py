@@ -54,8 +54,11 @@ def _iou_crop(
 
 def draw_window(
     image: np.ndarray, boxes: np.ndarray, window: Window, canvas: np.ndarray, kept: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Fill a black canvas from the window. Returns the boxes in its pixels, and a mask of those that remain."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Fill a black canvas from the window.
+
+    Returns the part that the image covers, the boxes in the canvas's pixels, and a mask of those that remain.
+    """
     spans = []
     for low, high, source, target in zip(window[:2], window[2:], image.shape[1::-1], canvas.shape[1::-1]):
         # Whole pixels on both sides, with the boxes mapped by the same rounded figures.
@@ -64,17 +67,17 @@ def draw_window(
             min(max(round((edge / source - low) / (high - low) * target), 0), target) for edge in (first, last)
         )
         if last <= first or stop <= start:
-            return boxes, np.zeros(len(boxes), bool)
+            return canvas, boxes, np.zeros(len(boxes), bool)
         scale = (stop - start) / (last - first)
         spans.append((first, last, start, stop, source * scale, start - first * scale))
     (x1, x2, left, right, x_scale, x_shift), (y1, y2, top, bottom, y_scale, y_shift) = spans
-    resize_into(image[y1:y2, x1:x2], canvas[top:bottom, left:right])
+    resize_into(image[y1:y2, x1:x2], covered := canvas[top:bottom, left:right])
 
     whole = boxes * (x_scale, y_scale, x_scale, y_scale) + (x_shift, y_shift, x_shift, y_shift)
     seen = np.minimum(np.maximum(whole, (left, top, left, top)), (right, bottom, right, bottom))
     if kept is None:
         kept = (seen[:, 2:] - seen[:, :2]).prod(1) >= _LEAST_VISIBLE * (whole[:, 2:] - whole[:, :2]).prod(1)
-    return seen, kept & (seen[:, 2:] > seen[:, :2]).all(1)
+    return covered, seen, kept & (seen[:, 2:] > seen[:, :2]).all(1)
 
 
 def flip(canvas: np.ndarray, boxes: np.ndarray, axis: int) -> None:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detr_yaml.data.colour import draw_colour_map
+from detr_yaml.data.colour import distort_colours
 from detr_yaml.data.geometry import choose_window, draw_window, flip
 from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding_mask, read_image
 from detr_yaml.data.table import Samples
@@ -30,7 +30,6 @@ Made = TypeVar("Made")
 
 class Batch(NamedTuple):
     pixels: Tensor  # (B, H, W, 3) uint8 RGB
-    colour: Tensor  # (B, 4, 3)
     labels: Tensor  # these four are a `Targets`
     boxes: Tensor
     mask: Tensor
@@ -122,14 +121,11 @@ class Loader:
         canvas = canvas_for(sizes, shape.step * (4 if shape.static else 1) if shape.keep_aspect else 1)
         pixels = torch.empty((len(chosen), *canvas, 3), dtype=torch.uint8, pin_memory=self.pinned)
 
-        colours, targets = [], []
+        targets = []
         for slot, index, (width, height), image in zip(self.slots, chosen, sizes, pixels.numpy()):
             random = np.random.default_rng([self.options.seed, number, slot, 1])
             image.fill(0)
             targets.append(self._draw(index, image[:height, :width], random))
-            colours.append(
-                draw_colour_map(image[:height, :width], self.options.photometric, self.options.channel_shuffle, random)
-            )
 
         counts = np.array([len(labels) for labels, _ in targets])
         slots = self._box_slots(int(counts.max()))
@@ -137,7 +133,7 @@ class Loader:
         labels, boxes = np.zeros(mask.shape, np.int64), np.full((*mask.shape, 4), 0.5, np.float32)
         labels[mask], corners = map(np.concatenate, zip(*targets))
         boxes[mask] = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
-        parts = [np.stack(colours), labels, boxes, mask, np.array(max(counts.sum(), 1), np.float32)]
+        parts = [labels, boxes, mask, np.array(max(counts.sum(), 1), np.float32)]
         parts += [padding_mask(sizes, canvas)] if shape.keep_aspect else []
         tensors = [torch.from_numpy(part).pin_memory() if self.pinned else torch.from_numpy(part) for part in parts]
         return Batch._make([pixels, *tensors, None][: len(Batch._fields)])
@@ -168,7 +164,8 @@ class Loader:
         options, (height, width) = self.options, canvas.shape[:2]
         image, labels, boxes = self._source(index)
         window, cropped = choose_window(boxes, image.shape[1] / image.shape[0], options, random)
-        boxes, kept = draw_window(image, boxes, window, canvas, cropped)
+        covered, boxes, kept = draw_window(image, boxes, window, canvas, cropped)
+        distort_colours(covered, options.photometric, options.channel_shuffle, random)
         labels, boxes = labels[kept], boxes[kept] / (width, height, width, height)
         for axis, chance in enumerate((options.fliplr, options.flipud)):
             if random.random() < chance:

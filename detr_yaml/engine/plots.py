@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.images import read_image
 from detr_yaml.data.loader import Batch
 from detr_yaml.data.table import Samples, Split
@@ -14,9 +13,8 @@ from detr_yaml.report import charts, pictures
 
 
 def draw_batch(path: Path, batch: Batch, names: list[str]) -> None:
-    images = (to_network_input(batch.pixels[:16], batch.colour[:16]) * 255).byte().permute(0, 2, 3, 1).numpy()
     cells = []
-    for place, image in enumerate(images):
+    for place, image in enumerate(batch.pixels[:16].numpy()):
         if batch.padding_mask is not None:
             inside = ~batch.padding_mask[place]
             image = image[: int(inside[:, 0].sum()), : int(inside[0].sum())]

@@ -75,7 +75,7 @@ class Step:
 
     def loss_terms(self, batch: Batch) -> Tensor:
         targets = Targets(batch.labels, batch.boxes, batch.mask, batch.normalizer)
-        images = to_network_input(batch.pixels, batch.colour, self.graph.spec.ch)
+        images = to_network_input(batch.pixels, self.graph.spec.ch)
         with self.hardware.autocast():
             output = self.graph(images, targets, batch.padding_mask)
         return self.criterion(output, targets).sum(1)

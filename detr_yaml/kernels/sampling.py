@@ -92,7 +92,7 @@ def _new_gradients(values: Tensor, locations: Tensor, weights: Tensor, *_: Tenso
 
 @torch.library.custom_op("detr_yaml::sample", mutates_args=())
 def sample(values: Tensor, locations: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
-    """As `sample_by_grid`, with `levels` from `point_levels`."""
+    """As `sample_by_grid`, with values as (B, cells, heads, D) and `levels` from `point_levels`."""
     mixed = _new_mixed(values, locations, weights, levels)
     _launch(values, locations, weights, levels, mixed)
     return mixed

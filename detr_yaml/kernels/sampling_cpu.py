@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def sample_by_gather(values: Tensor, locations: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
-    """As `sample_by_grid`, with `levels` from `point_levels`."""
+    """As `sample_by_grid`, with values as (B, cells, heads, D) and `levels` from `point_levels`."""
     return _Sample.apply(values, locations, weights, levels)
 
 

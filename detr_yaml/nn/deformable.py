@@ -1,15 +1,18 @@
 """Multi-scale deformable attention (Zhu et al., 2021)."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detr_yaml.kernels.sampling_cpu import sample_by_gather
 from detr_yaml.nn.constants import shape_constant
+from detr_yaml.nn.transformer import to_tokens
 
 Shapes = tuple[tuple[int, int], ...]  # (height, width) of each level
-Memory = Tensor | list[Tensor]  # (B, cells, C), or each level's part where the projections have been folded
+Memory = Tensor | list[Tensor]  # (B, cells, C), or the levels' maps where the projections have been folded
 
 
 @shape_constant
@@ -26,22 +29,30 @@ def _reach(device: torch.device, points: tuple[int, ...]) -> Tensor:
     return torch.tensor([[0.5 / count] for count in points for _ in range(count)], device=device)
 
 
+def as_tokens(memory: Memory) -> Tensor:
+    return memory if isinstance(memory, Tensor) else torch.cat([to_tokens(level) for level in memory], 1)
+
+
 def sample_by_grid(
-    values: Tensor, locations: Tensor, weights: Tensor, shapes: Shapes, points: tuple[int, ...]
+    values: Memory, locations: Tensor, weights: Tensor, shapes: Shapes, points: tuple[int, ...]
 ) -> Tensor:
     """The definition, which every device and exporter can run, and which the faster samplers are tested against.
 
-    values (B, cells, heads, D), locations (B, Q, heads, P, 2) in [0, 1], weights (B, Q, heads, P) -> (B, Q, heads D)
+    values (B, cells, C), locations (B, Q, heads, P, 2) in [0, 1], weights (B, Q, heads, P) -> (B, Q, C)
     """
-    heads = values.shape[2]
-    levels = values.permute(0, 2, 3, 1).flatten(0, 1).float().split([h * w for h, w in shapes], 2)
-    grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1).split(list(points), 2)
-    sampled = [
-        F.grid_sample(level.unflatten(2, shape), grid, align_corners=False)
-        for level, grid, shape in zip(levels, grids, shapes)
-    ]
-    mixed = (torch.cat(sampled, 3) * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(3)  # (B heads, D, Q)
-    return mixed.unflatten(0, (-1, heads)).flatten(1, 2).transpose(1, 2)
+    heads = weights.shape[2]
+    if isinstance(values, Tensor):
+        levels = values.mT.split([height * width for height, width in shapes], 2)
+        values = [level.unflatten(2, shape) for level, shape in zip(levels, shapes)]
+    grids = (2 * locations - 1).permute(0, 2, 3, 1, 4).flatten(0, 1).split(list(points), 1)  # (B heads, P_i, Q, 2)
+    shares = weights.permute(0, 2, 3, 1).flatten(0, 1)[:, None].split(list(points), 2)
+    first, *others = (
+        F.grid_sample(level.unflatten(1, (heads, -1)).flatten(0, 1).float(), grid, align_corners=False)
+        .mul(share)
+        .sum(2)
+        for level, grid, share in zip(values, grids, shares)
+    )
+    return sum(others, first).unflatten(0, (-1, heads)).flatten(1, 2).mT
 
 
 def sample_by_index(values: Tensor, locations: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
@@ -100,19 +111,19 @@ class DeformableAttention(nn.Module):
 
     def forward(self, queries: Tensor, boxes: Tensor, memory: Memory, shapes: Shapes) -> Tensor:
         """(B, Q, C) queries, (B, Q, 4) boxes, (B, cells, C) memory -> (B, Q, C)."""
-        values = self.value_proj(memory).unflatten(2, (self.heads, -1))
-        locations, weights = self.sampling_points(queries, boxes)
-        repeatable = values.is_cuda and torch.are_deterministic_algorithms_enabled()
-        if values.requires_grad and (repeatable or values.is_mps):
-            mixed = sample_by_index(values, locations, weights, point_levels(values, shapes, self.points))
-        elif self.use_triton:
+        values, (locations, weights) = self.value_proj(memory), self.sampling_points(queries, boxes)
+        if sampler := self._sampler(weights):
+            by_head = as_tokens(values).unflatten(2, (self.heads, -1))
+            return self.output_proj(sampler(by_head, locations, weights, point_levels(weights, shapes, self.points)))
+        return self.output_proj(sample_by_grid(values, locations, weights, shapes, self.points))
+
+    def _sampler(self, like: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None:
+        """What to use in place of `sample_by_grid`, if anything."""
+        repeatable = like.is_cuda and torch.are_deterministic_algorithms_enabled()
+        if self.training and (repeatable or like.is_mps):
+            return sample_by_index
+        if self.use_triton:
             from detr_yaml.kernels.sampling import sample
 
-            mixed = sample(values, locations, weights, point_levels(values, shapes, self.points))
-        elif values.is_cpu and not torch.compiler.is_compiling():
-            from detr_yaml.kernels.sampling_cpu import sample_by_gather
-
-            mixed = sample_by_gather(values, locations, weights, point_levels(values, shapes, self.points))
-        else:
-            mixed = sample_by_grid(values, locations, weights, shapes, self.points)
-        return self.output_proj(mixed)
+            return sample
+        return sample_by_gather if like.is_cpu and not torch.compiler.is_compiling() else None

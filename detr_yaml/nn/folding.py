@@ -1,6 +1,5 @@
 """Exact rewrites of deployed layers that span more than one module. Linear maps compose, and commute with copying."""
 
-import torch
 from torch import Tensor, nn
 
 from detr_yaml.nn.conv import FusedConv
@@ -16,26 +15,22 @@ def linear_part(module: nn.Module) -> tuple[Tensor, Tensor] | None:
     return (conv.weight.flatten(1), conv.bias) if pointwise and conv.bias is not None else None
 
 
-def pointwise(weight: Tensor, bias: Tensor | None) -> nn.Conv2d:
+def pointwise(weight: Tensor, bias: Tensor | None) -> FusedConv:
     conv = nn.Conv2d(weight.shape[1], weight.shape[0], 1, bias=bias is not None, device="meta")
     conv.weight = nn.Parameter(weight[..., None, None].clone(), requires_grad=False)
     conv.bias = None if bias is None else nn.Parameter(bias.clone(), requires_grad=False)
-    return conv
+    return FusedConv(conv, nn.Identity())
 
 
 class PerLevel(nn.ModuleList):
-    """A linear layer with each level's own projection folded into it: N x (B, cells_i, C_i) -> (B, cells, C)."""
+    """A linear layer with each level's projection folded into it: N x (B, C_i, H_i, W_i) -> N x (B, C, H_i, W_i)."""
 
     def __init__(self, projections: list[tuple[Tensor, Tensor]], linear: nn.Module) -> None:
-        super().__init__()
         outer, outer_bias = linear.get_parameter("weight"), linear.get_parameter("bias")
-        for weight, bias in projections:
-            self.append(folded := nn.Linear(weight.shape[1], len(outer), device="meta"))
-            folded.weight = nn.Parameter(outer @ weight, requires_grad=False)
-            folded.bias = nn.Parameter(outer @ bias + outer_bias, requires_grad=False)
+        super().__init__(pointwise(outer @ weight, outer @ bias + outer_bias) for weight, bias in projections)
 
-    def forward(self, levels: list[Tensor]) -> Tensor:
-        return torch.cat([linear(tokens) for linear, tokens in zip(self, levels)], 1)
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        return [conv(x) for conv, x in zip(self, maps)]
 
 
 class SplitPointwise(nn.Module):

@@ -12,7 +12,9 @@ from detr_yaml.nn.protocol import Factory, inner_block, parameters_of
 
 def _projection(ch_in: int, ch_out: int, stride: int, variant: str) -> nn.Module:
     if variant == "d" and stride == 2:
-        pool = nn.AvgPool2d(2, 2, ceil_mode=True)
+        pool = nn.AvgPool2d(
+            2, 2, ceil_mode=True, count_include_pad=False
+        )  # there is no padding; runtimes prefer this form
         return nn.Sequential(OrderedDict(pool=pool, conv=ConvNormLayer(ch_in, ch_out, 1, 1)))
     return ConvNormLayer(ch_in, ch_out, 1, stride)
 

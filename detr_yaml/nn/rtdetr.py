@@ -11,11 +11,11 @@ from detr_yaml.losses.structures import Output, Targets, TrainingOutput
 from detr_yaml.nn.activations import Activation
 from detr_yaml.nn.constants import shape_constant
 from detr_yaml.nn.conv import Conv
-from detr_yaml.nn.deformable import DeformableAttention, Memory, Shapes
+from detr_yaml.nn.deformable import DeformableAttention, Memory, Shapes, as_tokens
 from detr_yaml.nn.denoising import noised_queries
 from detr_yaml.nn.folding import PerLevel, linear_part
 from detr_yaml.nn.head import Criterion, Heritage, check_cut, inherit_classes, pick
-from detr_yaml.nn.transformer import MLP, DecoderLayer, PreciseLinear, to_tokens
+from detr_yaml.nn.transformer import MLP, DecoderLayer, PreciseLinear
 
 _FAR = 1e4  # stands for an infinite logit: its sigmoid is exactly 1, and every runtime can add to it
 
@@ -107,8 +107,8 @@ class RTDETRDecoder(nn.Module):
 
     def forward(self, maps: list[Tensor], targets: Targets | None = None) -> Output | TrainingOutput:
         shapes = tuple((x.shape[2], x.shape[3]) for x in maps)
-        levels = [to_tokens(project(x)) for project, x in zip(self.input_proj, maps)]
-        memory = levels if self.folded_encoder else torch.cat(levels, 1)
+        levels = [project(x) for project, x in zip(self.input_proj, maps)]
+        memory = levels if self.folded_encoder else as_tokens(levels)
         content, box_logits = self._select_queries(memory, shapes)
         if not self.training or targets is None:
             boxes = box_logits.sigmoid()
@@ -123,25 +123,20 @@ class RTDETRDecoder(nn.Module):
         if (cells := sum(height * width for height, width in shapes)) < self.queries:
             raise ValueError(f"its inputs have {cells} cells, fewer than its {self.queries} queries")
         anchors = _anchor_logits(memory[0], shapes)
-        valid = anchors[:, :1] < _FAR
+        valid, (linear, norm) = anchors[:, 0] < _FAR, self.enc_output
+        # A cell whose anchor touches the border counts as zeros, which a linear layer turns into its bias.
+        blank = norm(linear.get_parameter("bias")[None])
         with torch.no_grad():
-            encoded = self._encode(memory, valid)
-            chosen = self.enc_score_head(encoded).amax(2).topk(self.queries).indices
-        if self.training and isinstance(memory, Tensor):
-            # Only the chosen cells receive a gradient, so only they need a record of the way there.
-            content = self._encode(_take(memory, chosen), valid[chosen])
-        else:
-            content = _take(encoded, chosen)
+            encoded = norm(as_tokens((self.folded_encoder or linear)(memory)))
+            scores = torch.where(valid, self.enc_score_head(encoded).amax(2), self.enc_score_head(blank).amax(1))
+            chosen = scores.topk(self.queries).indices
+        # Only the chosen cells receive a gradient, so only they need a record of the way there.
+        content = self.enc_output(_take(as_tokens(memory), chosen)) if self.training else _take(encoded, chosen)
+        content = torch.where(valid[chosen][..., None], content, blank)
         # Plain evaluation gives every cell a box, as the published network does: that is what `info` counts.
         lean = self.training or self.deployed
         offsets = self.enc_bbox_head(content) if lean else _take(self.enc_bbox_head(encoded), chosen)
         return content.float(), offsets + anchors[chosen]
-
-    def _encode(self, memory: Memory, valid: Tensor) -> Tensor:
-        """A cell whose anchor touches the border counts as zeros, which a linear layer turns into its bias."""
-        linear, norm = self.enc_output
-        mapped = (self.folded_encoder or linear)(memory)
-        return norm(torch.where(valid, mapped, linear.get_parameter("bias").to(mapped.dtype)))
 
     def _refine(
         self, layer: int, content: Tensor, boxes: Tensor, visible: Tensor | None, memory: Memory, shapes: Shapes

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 from torchvision.transforms.v2 import functional as transforms
 
-from detr_yaml.data.colour import draw_colour_map, to_network_input
+from detr_yaml.data.colour import distort_colours, to_network_input
 from detr_yaml.data.loader import InputShape, Loader, prefetched
 from detr_yaml.data.table import Samples
 from detr_yaml.losses.boxes import to_corners
@@ -42,7 +42,10 @@ def samples():
     [{}, {"flipud": 0.5, "zoom": 0.8}, {"zoom_out": 0.5, "iou_crop": 0.8, "multi_scale": True}],
 )
 def test_boxes_stay_on_their_objects(samples, settings, keep_aspect):
-    loader, seen = Loader(samples, TrainOptions.parse(settings), InputShape(256, keep_aspect), 3), 0
+    loader, seen = (
+        Loader(samples, TrainOptions.parse({"photometric": 0} | settings), InputShape(256, keep_aspect), 3),
+        0,
+    )
     for batch in map(loader.make, range(12)):
         for image, slot in batch.mask.nonzero().tolist():
             inside = torch.ones(batch.pixels.shape[1:3]) if batch.padding_mask is None else ~batch.padding_mask[image]
@@ -89,8 +92,8 @@ class Fixed:
 )
 def test_colour_maps_follow_torchvision(amounts, name, factor):
     pixels = torch.randint(100, 160, (1, 256, 256, 3), dtype=torch.uint8)
-    colour = torch.from_numpy(draw_colour_map(pixels[0].numpy(), 1, 0, Fixed(amounts)))[None]
     expected = getattr(transforms, f"adjust_{name}")(to_network_input(pixels), factor)
-    assert (to_network_input(pixels, colour) - expected).abs().mean() < (
-        0.012 if name == "hue" else 0.003
-    )  # a rotation only approximates HSV
+    distort_colours(pixels[0].numpy(), 1, 0, Fixed(amounts))
+    assert (to_network_input(pixels) - expected).abs().mean() < (
+        0.012 if name in ("hue", "contrast") else 0.003
+    )  # a rotation only approximates HSV, and the mean grey is sampled

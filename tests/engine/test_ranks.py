@@ -18,8 +18,8 @@ from tests.helpers import random_targets
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 torch.manual_seed(5)
 # The second rank's two images have no boxes.
-whole = Batch(torch.randint(256, (4, 96, 96, 3), dtype=torch.uint8), torch.eye(4, 3).repeat(4, 1, 1), *random_targets([3, 0, 2, 0]), None)
-own = Batch(*(part[rank::ranks] for part in whole[:5]), whole.normalizer.clone(), None)
+whole = Batch(torch.randint(256, (4, 96, 96, 3), dtype=torch.uint8), *random_targets([3, 0, 2, 0]), None)
+own = Batch(*(part[rank::ranks] for part in whole[:4]), whole.normalizer.clone(), None)
 trainer.Loader.make = lambda *_: own
 seen, update = {}, Step.update
 

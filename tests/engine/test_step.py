@@ -21,7 +21,7 @@ CPU, FULL_RATE = Hardware(torch.device("cpu")), torch.tensor([1.0, 0.5])
 
 def batch_of(counts, size=96):
     pixels = torch.randint(256, (len(counts), size, size, 3), dtype=torch.uint8)
-    return Batch(pixels, torch.eye(4, 3).repeat(len(counts), 1, 1), *random_targets(counts), None)
+    return Batch(pixels, *random_targets(counts), None)
 
 
 def snapshot(module):
@@ -80,9 +80,8 @@ def test_a_step_that_is_not_finite_changes_nothing(tiny, optimizer):
     step.accumulate(batch_of([2, 1]))
     step.update(FULL_RATE)
     before = snapshot(step.graph), snapshot(step.averaged()), copy.deepcopy(step.optimizer.state())
-    poisoned = batch_of([2, 1])
-    poisoned.colour[0, 0, 0] = torch.nan
-    step.accumulate(poisoned)
+    batch = batch_of([2, 1])
+    step.accumulate(batch._replace(pixels=batch.pixels * torch.nan))
     step.update(FULL_RATE)
     assert step.failures.tolist() == [1, 1]
     assert identical(before[0], step.graph.state_dict())

@@ -32,7 +32,10 @@ def test_sampling(sampler, points, depth):
     locations = torch.rand(2, 3, 2, sum(points), 2) * 1.6 - 0.3  # many fall outside
     locations[0, 0, 0, :2] = torch.tensor([[1e12, 0.5], [0.5, -1e12]])
     inputs = values, locations.requires_grad_(), torch.rand(2, 3, 2, sum(points), requires_grad=True)
-    expected, found = sample_by_grid(*inputs, shapes, points), sampler(*inputs, point_levels(values, shapes, points))
+    expected, found = (
+        sample_by_grid(values.flatten(2), *inputs[1:], shapes, points),
+        sampler(*inputs, point_levels(values, shapes, points)),
+    )
     upstream = torch.randn_like(expected)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
     torch.testing.assert_close(
