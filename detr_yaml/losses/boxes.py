@@ -18,10 +18,15 @@ def to_centres(corners: Tensor) -> Tensor:
     return torch.cat([(low + high) / 2, high - low], -1)
 
 
+def coordinates(boxes: Tensor) -> tuple[Tensor, ...]:
+    """Each of the four on its own, and contiguous: arithmetic on strided views is not vectorised."""
+    return boxes.movedim(-1, 0).contiguous().unbind()
+
+
 def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Of boxes given as (cx, cy, w, h)."""
-    ax1, ay1, ax2, ay2 = to_corners(first).unbind(-1)
-    bx1, by1, bx2, by2 = to_corners(second).unbind(-1)
+    ax1, ay1, ax2, ay2 = coordinates(to_corners(first))
+    bx1, by1, bx2, by2 = coordinates(to_corners(second))
     width = (ax2.minimum(bx2) - ax1.maximum(bx1)).clamp(min=0)
     height = (ay2.minimum(by2) - ay1.maximum(by1)).clamp(min=0)
     overlap = width * height

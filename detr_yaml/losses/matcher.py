@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detr_yaml.losses.boxes import iou_and_giou
+from detr_yaml.losses.boxes import coordinates, iou_and_giou
 from detr_yaml.losses.structures import Targets
 
 L1_WEIGHT, GIOU_WEIGHT = 5.0, 2.0
@@ -19,7 +19,7 @@ def of_target_class(values: Tensor, targets: Targets) -> Tensor:
 def box_cost(boxes: Tensor, targets: Targets) -> Tensor:
     """(L, B, Q, 4) -> (L, B, M, Q)."""
     predicted, wanted = boxes[:, :, None], targets.boxes[None, :, :, None]
-    distance = sum((predicted[..., side] - wanted[..., side]).abs() for side in range(4))
+    distance = sum((a - b).abs() for a, b in zip(coordinates(predicted), coordinates(wanted)))
     return L1_WEIGHT * distance - GIOU_WEIGHT * iou_and_giou(predicted, wanted)[1]
 
 
