@@ -87,24 +87,28 @@ class DETR:
         chosen = kinds.InfoOptions.parse(options)
         return describe(self._current(chosen).build()[0] if options else self.model, chosen)
 
-    def train(self, *, callbacks: Sequence[Callback] = (), **options: Any) -> TrainResult:
+    def train(
+        self, data: str | Path | None = None, *, callbacks: Sequence[Callback] = (), **options: Any
+    ) -> TrainResult:
         """Afterwards this detector holds the best epoch's weights, or the last step's if a signal stopped it."""
-        chosen = with_recipe(kinds.TrainOptions.parse(options))
+        chosen = with_recipe(kinds.TrainOptions.parse(options | ({"data": data} if data else {})))
+        if not all(isinstance(callback, Callback) for callback in callbacks):
+            raise UserError("callbacks must be instances of detr_yaml.Callback's subclasses")
         result = train(self._current(chosen, reseed=True), chosen, callbacks)
         imports = tuple(map(str, self._source.spec.imports))
         kept = result.best if result.finished and result.best.is_file() else result.last
         self._adopt(ModelSource.open(kept, kinds.ModelOptions(imports=imports)))
         return result
 
-    def val(self, **options: Any) -> dict[str, Any]:
+    def val(self, data: str | Path | None = None, **options: Any) -> dict[str, Any]:
         """What `detr-yaml val --json` prints."""
-        chosen = kinds.ValOptions.parse(options)
+        chosen = kinds.ValOptions.parse(options | {"data": data})
         return validate(self._runner_for(chosen), chosen)
 
     def predict(self, source: Any = None, *, stream: bool = False, **options: Any) -> Any:
         """A list with a `Result` for each image or frame; with `stream`, an iterator, in constant memory."""
         chosen = kinds.PredictOptions.parse(options)
-        frames = Frames(source, chosen.vid_stride)
+        frames = Frames(source, chosen.vid_stride, chosen.project)
         if frames.is_live and not stream:
             raise UserError("a camera never ends, so it needs stream=True")
         results: Iterator[Result] = iter(Prediction(self._runner_for(chosen), frames, chosen))

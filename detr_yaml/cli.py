@@ -6,6 +6,7 @@ import shutil
 import sys
 import textwrap
 import time
+import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -161,7 +162,10 @@ def _is_option(word: str) -> bool:
 
 def _split_arguments(words: list[str], kind: type[options.Options]) -> tuple[list[str], dict[str, str]]:
     """Operands, and options written as key=value, --key value, --key=value or --switch."""
-    takes_value = {field.name: field.type not in (bool, bool | None) for field in kind.described()} | {"model": True}
+    takes_value = {
+        field.name: bool not in (field.type, *typing.get_args(field.type)) or field.name == "pretrained"
+        for field in kind.described()
+    } | {"model": True}
     operands: list[str] = []
     values: dict[str, str] = {}
     queue = list(reversed(words))
@@ -226,7 +230,12 @@ def _run(words: list[str]) -> None:
     if len(operands) < least:
         raise UserError(f"{name} needs {command.operands}; see `detr-yaml {name} --help`")
     if len(operands) > len(wanted) and "..." not in command.operands:
-        raise UserError(f"unexpected {operands[len(wanted)]!r}: options are written as key=value")
+        stray, names = operands[len(wanted)], [field.name for field in command.options.described()]
+        meant = [f"--{stray}"] * (stray in names) + [
+            f"{key}={stray}" for key in ("source", "data") if key in names and key not in values
+        ]
+        advice = f"did you mean {meant[0]}?" if meant else "options are written as key=value, and a glob needs quotes"
+        raise UserError(f"unexpected {stray!r}; {advice}")
     return command.run(chosen, *operands)
 
 

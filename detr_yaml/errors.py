@@ -41,6 +41,10 @@ def did_you_mean(word: object, known: Iterable[str]) -> str:
     return f"; did you mean {' or '.join(names)}?" if names else ""
 
 
+def counted(number: int, thing: str, several: str = "") -> str:
+    return f"{number:,} {thing if number == 1 else several or thing + 's'}"
+
+
 def listing(items: Iterable[object], most: int = 20) -> str:
     """Indented lines, cut short where there are too many to read."""
     lines = [f"\n  {item}" for item in items]

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from detr_yaml.errors import UserError
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
@@ -25,6 +27,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 def new_folder(project: str | Path, name: str) -> Path:
     """Create PROJECT/NAME, or NAME2, NAME3 and so on where that exists."""
     first = Path(project).expanduser() / name
+    if first.parent.is_file():
+        raise UserError(f"project={project} is a file, not a folder")
     first.parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         folder = first if number == 1 else first.with_name(f"{first.name}{number}")

@@ -13,6 +13,22 @@ from detr_yaml.errors import UserError, did_you_mean
 
 _WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
+# For options that people bring from other tools.
+_ADVICE = {
+    "weights": "use pretrained=",
+    "lr": "use lr0=",
+    "half": "the best precision is the default, and amp=false is fp32",
+    "iou": "there is no NMS",
+    "agnostic_nms": "there is no NMS",
+    "conf": "AP is taken over all confidences",
+    "exist_ok": "a run never overwrites another",
+    "nc": "the class count comes from the data, the weights or the model file",
+    "nbs": "use accumulate=",
+    **dict.fromkeys(("mosaic", "close_mosaic", "mixup"), "there is no mosaic or mixup"),
+    **dict.fromkeys(("hsv_h", "hsv_s", "hsv_v"), "use photometric="),
+    "device": "it goes with the commands and methods that run the model",
+}
+
 
 def option(default: Any, text: str, low: float = -math.inf, high: float = math.inf) -> Any:
     return field(default=default, metadata={"help": text, "range": (low, high)})
@@ -34,7 +50,8 @@ class Options:
         known = {described.name: described for described in cls.described()}
         for name in values:
             if name not in known:
-                raise UserError(f"unknown option {name!r}{did_you_mean(name, known) or '; --help lists the options'}")
+                advice = f"; {_ADVICE[name]}" if name in _ADVICE else did_you_mean(name, known)
+                raise UserError(f"unknown option {name!r}{advice or '; `detr-yaml COMMAND --help` lists them'}")
         return cls(given=frozenset(values), **{name: _checked(known[name], value) for name, value in values.items()})
 
     def values(self, only_given: bool = False) -> dict[str, Any]:
@@ -55,7 +72,7 @@ def _checked(described: dataclasses.Field[Any], value: Any) -> Any:
             raise UserError(f"{described.name} must be {span}, not {value}")
         return result
     expected = " or ".join(_expected(kind) for kind in kinds if kind is not types.NoneType)
-    raise UserError(f"{described.name} must be {expected}, not {value!r}")
+    raise UserError(f"{described.name} must be {expected}, not {value!r} ({described.metadata['help']})")
 
 
 def _is_union(kind: Any) -> bool:
@@ -76,7 +93,7 @@ def _convert(kind: Any, value: Any) -> Any:
     if origin is tuple:
         if isinstance(value, dict):
             return tuple(f"{key}:{item}" for key, item in value.items())
-        items = value if isinstance(value, list | tuple) else text.strip("[]").split(",")
+        items = value if isinstance(value, list | tuple) else [] if value is None else text.strip("[]").split(",")
         return tuple(str(item).strip(" '\"") for item in items if str(item).strip())
     if kind in (int, float) and isinstance(value, list | tuple):
         raise TypeError
@@ -164,7 +181,10 @@ class TrainOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
         None, "images in a batch, over all devices; -1 for the most that fit (default: 16, or 4 on a CPU)", -1, 65536
     )
     accumulate: int = option(1, "batches in each optimiser step", 1, 4096)
-    resume: bool = option(False, "continue the run whose last.pt is given as the model")
+    queries: int | None = option(
+        None, "the head's query count, for crowded images (default: the model file's)", 1, limits.ARGUMENT
+    )
+    resume: bool = option(False, "continue the run whose last.pt is given as MODEL")
     seed: int = option(0, "seeds the start values, the data order and the augmentation", 0, 2**32)
     deterministic: bool = option(False, "the same weights for the same seed on a GPU too, at some cost in speed")
     fraction: float = option(1.0, "the share of the training images to use", 1e-9, 1)
@@ -213,7 +233,9 @@ class TrainOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
     workers: int | None = option(
         None, "loader threads for each device (default: the spare cores; none on a CPU)", 0, 256
     )
-    cache: bool | None = option(None, "keep decoded images in memory (default: if they fit in a quarter of it)")
+    cache: bool | Literal["ram"] | None = option(
+        None, "keep decoded images in memory (default: if they fit in a quarter of it)"
+    )
     compile: bool | None = option(
         None, "use torch.compile (default: on CUDA, for a run of a million images or an hour)"
     )

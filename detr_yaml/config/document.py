@@ -52,9 +52,9 @@ def parse_yaml(source: bytes | str, name: str, *, as_text: bool = False) -> Any:
         location = reader.locate(error.problem_mark)
         if "\t" in location.text and "\\t" in str(error.problem):
             raise location.error("YAML does not allow a tab here", hint="use spaces") from None
-        for line in reader.lines[max(location.line - 3, 0) : location.line]:
-            if "\xa0" in line.partition("#")[0]:
-                pasted = Location(name, reader.lines.index(line) + 1, line)
+        for text in reader.lines[max(location.line - 3, 0) : location.line]:
+            if "\xa0" in text.partition("#")[0]:
+                pasted = Location(name, reader.lines.index(text) + 1, text)
                 raise pasted.error("this line has a non-breaking space", hint="type a plain one in its place") from None
         opened = [f"{error.context}, from line {error.context_mark.line + 1}"] if error.context_mark else []
         raise location.error(f"not valid YAML: {error.problem}", *opened) from None

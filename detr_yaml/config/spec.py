@@ -14,7 +14,7 @@ from detr_yaml.config import edits
 from detr_yaml.config.document import Mapping, parse_yaml, read_yaml
 from detr_yaml.config.rows import PYRAMID_SPAN, Row, link, names_a_pyramid, number, numbers_by_name, parse_rows
 from detr_yaml.config.scaling import Scale, choose_scale, is_positive
-from detr_yaml.errors import Location, UserError, did_you_mean, nearest
+from detr_yaml.errors import Location, UserError, did_you_mean, listing, nearest
 
 SECTIONS = ("backbone", "head")
 
@@ -49,6 +49,7 @@ class ModelSpec:
     activation: str | None = None
     pretrained: str | None = None
     imports: tuple[Path, ...] = ()
+    head_arguments: dict[str, Any] = field(default_factory=dict)  # to be set in the last row, whatever it says
     notes: tuple[str, ...] = field(default=(), compare=False)
     locations: dict[str, Location] = field(default_factory=dict, compare=False)
 
@@ -93,6 +94,9 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
     for candidate in (key, f"{key}.yaml", f"recipes/{key}", f"recipes/{key}.yaml"):
         if candidate in known:
             return known[candidate]
+    if path.is_dir():
+        inside = [str(file) for pattern in ("*.pt", "weights/*.pt") for file in sorted(path.glob(pattern))]
+        raise UserError(f"{path} is a folder; name a model file or a checkpoint{listing(inside)}")
     raise UserError(f"no such file: {path}{did_you_mean(Path(name).name, known)}")
 
 
@@ -136,7 +140,7 @@ def _flatten(
     values = {key: value for document in documents for key, value in document.items()}
     locations = {key: location for document in documents for key, location in document.locations.items()}
     variables = {key: value for key, value in values.items() if key not in _KEYS}
-    _check_variables(variables, documents, locations)
+    notes = _unused_variables(variables, documents, locations)
     settings = {key: values[key] for key in _SETTINGS if values.get(key) is not None}
     for key, value in settings.items():
         valid, expected = _SETTINGS[key]
@@ -157,12 +161,13 @@ def _flatten(
         settings.pop("width_multiple", 1),
         settings.pop("max_channels", Scale.max_channels),
     )
-    notes = []
     if values.get("scales"):
         multipliers, note = choose_scale(values["scales"], locations["scales"], scale, values.get("scale"), name)
         notes.append(note)
     elif scale:
-        raise UserError(f"scale={scale} was given, but {documents[-1].location.file} has no `scales`")
+        raise UserError(
+            f"scale={scale} was given, but {documents[-1].location.file} has no `scales` (to augment, use zoom=)"
+        )
 
     if pretrained := settings.pop("pretrained", None):
         local = Path(locations["pretrained"].file).parent / pretrained
@@ -170,8 +175,8 @@ def _flatten(
     return ModelSpec(name, rows, multipliers, imports=imports, notes=tuple(notes), locations=locations, **settings)
 
 
-def _check_variables(variables: dict[Any, Any], documents: list[Mapping], locations: dict[Any, Location]) -> None:
-    """A key that no row uses and that looks like one of ours is a typing mistake, not a variable."""
+def _unused_variables(variables: dict[Any, Any], documents: list[Mapping], locations: dict[Any, Location]) -> list[str]:
+    """Notes on the keys that no row uses. One that looks like a key of ours is a typing mistake."""
 
     def words(value: Any) -> Iterator[str]:
         if isinstance(value, list | dict):
@@ -188,6 +193,8 @@ def _check_variables(variables: dict[Any, Any], documents: list[Mapping], locati
         ]
         if key not in used and (meant := nearest(key, absent, cutoff=0.82)):
             raise locations[key].error(f"unknown key {key!r}; did you mean {meant[0]}?")
+    unused = {key: locations[key] for key in variables if key not in used}
+    return [f"{at.file}:{at.line}: no row uses {key!r}, so it has no effect" for key, at in unused.items()]
 
 
 def _imports(document: Mapping) -> Iterator[Path]:

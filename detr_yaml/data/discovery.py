@@ -147,7 +147,10 @@ def _unlisted(root: Path, notes: list[str]) -> dict[str, Source]:
             notes,
         )
     what = "images but no labels" if images else "no images"
-    raise UserError(f"{root} holds {what}: expected a data.yaml, COCO JSON, Pascal VOC XML or YOLO text files")
+    hint = f"\nhint: if its labels lie beside it, give the whole data set's folder, such as {root.parent}" * bool(
+        images
+    )
+    raise UserError(f"{root} holds {what}: expected a data.yaml, COCO JSON, Pascal VOC XML or YOLO text files{hint}")
 
 
 def _coco_files(root: Path) -> list[Path]:

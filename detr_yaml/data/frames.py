@@ -31,8 +31,11 @@ class Frame:
 
 
 class Frames:
-    def __init__(self, source: Any, stride: int = 1) -> None:
-        self.items, self.stride = _items(source), stride
+    def __init__(self, source: Any, stride: int = 1, outputs: str | None = None) -> None:
+        """A search of folders leaves out `outputs`, where earlier results lie."""
+        self.items, self.stride = _items(source, outputs and os.path.realpath(outputs) + os.sep), stride
+        if stride > 1 and not any(map(_is_video, self.items)):
+            raise UserError("vid_stride= applies to videos and cameras, and the source has none")
         self.is_live = any(isinstance(item, int) for item in self.items)
 
     def paths(self) -> list[str]:
@@ -87,11 +90,11 @@ def _open_video(video: str | int) -> Any:
     return capture
 
 
-def _items(source: Any) -> list[Any]:
+def _items(source: Any, outputs: str | None) -> list[Any]:
     if source is None:
         raise UserError("predict needs source=PATH: an image, a video, a folder, a glob or a camera's number")
     if isinstance(source, list | tuple):
-        return [item for part in source for item in _items(part)]
+        return [item for part in source for item in _items(part, outputs)]
     if isinstance(source, np.ndarray | torch.Tensor) and source.ndim == 4:
         return list(source)
     if isinstance(source, np.ndarray | torch.Tensor | Image.Image) or type(source) is int:
@@ -109,6 +112,8 @@ def _items(source: Any) -> list[Any]:
         found = [f"{folder}{os.sep}{name}" for folder, names in walk(path, suffixes) for name in names]
     else:
         found = sorted(name for name in glob.glob(str(path), recursive=True) if name.lower().endswith(suffixes))  # noqa: PTH207
+    if outputs and not (os.path.realpath(path) + os.sep).startswith(outputs):
+        found = [name for name in found if not os.path.abspath(name).startswith(outputs)]  # noqa: PTH100
     if not found:
         raise UserError(
             f"source: no images or videos in {source}"

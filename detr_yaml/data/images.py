@@ -36,6 +36,8 @@ def read_image(path: str | Path, bgr: bool = False) -> np.ndarray:
 
 
 def write_image(path: Path, bgr: np.ndarray) -> None:
+    if not cv2.haveImageWriter(path.suffix):
+        raise UserError(f"cannot save an image as {path}: end the name with .jpg or .png")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(cv2.imencode(path.suffix, bgr)[1].tobytes())
 

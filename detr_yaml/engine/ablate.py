@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,8 @@ def ablate(models: Sequence[str], options: AblateOptions) -> dict[str, Any]:
         raise UserError("ablate continues by itself, and needs one batch size for all: leave out resume= and batch=-1")
     devices = parse_devices(options.device)
     choose_hardware(options, devices[0])
+    if options.pretrained is False and "backbone_only" not in options.given:
+        options = replace(options, backbone_only=False)
     sources = [ModelSource.open(model, options) for model in models]
     for source in sources:  # a typo fails now, before any download or any other model's runs
         build(source.spec)

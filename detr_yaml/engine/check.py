@@ -10,7 +10,7 @@ from detr_yaml.data.dataset import faults, load_dataset, shared_images
 from detr_yaml.data.discovery import discover
 from detr_yaml.data.images import read_image
 from detr_yaml.data.table import DataSet, Split
-from detr_yaml.errors import UserError, listing
+from detr_yaml.errors import UserError, counted, listing
 from detr_yaml.files import new_folder
 from detr_yaml.log import log
 from detr_yaml.options import CheckOptions
@@ -30,9 +30,12 @@ def approve(dataset: DataSet, skip_bad: bool) -> None:
         raise UserError("\n".join(found))
     for split in dataset.splits.values():
         counts = split.samples.counts()
-        facts = [f"{len(counts):,} images", f"{counts.sum():,} boxes"]
-        facts += [f"{(counts == 0).sum():,} backgrounds"] * int(not counts.all())
-        log.info(f"{split.name}: " + ", ".join(facts + [f"{count:,} {what}" for what, count in split.repairs.items()]))
+        facts = [counted(len(counts), "image"), counted(counts.sum(), "box", "boxes")]
+        facts += [counted((counts == 0).sum(), "background")] * int(not counts.all())
+        log.info(
+            f"{split.name}: "
+            + "; ".join([", ".join(facts), *(f"{what}: {count:,}" for what, count in split.repairs.items())])
+        )
         if split.problems:
             log.warning(f"leaving out {len(split.problems)} images:{listing(split.problems, 1000)}")
     for (one, other), pairs in _shared(dataset).items():
@@ -45,9 +48,9 @@ def crowding(split: Split, queries: int) -> str | None:
     if counts.max(initial=0) <= queries:
         return None
     return (
-        f"{(counts > queries).sum()} {split.name} images have more boxes than the {queries} queries (up to "
-        f"{counts.max()}), so some must be missed, and denoising is capped. To raise the limit, end the arguments "
-        f"of the head's row with {{queries: {-(-counts.max() // 100) * 100}}}"
+        f"{split.name} has {counted((counts > queries).sum(), 'image')} with more boxes than the {queries} queries "
+        f"(up to {counts.max()}), so some must be missed, and denoising is capped. To raise the limit, train with "
+        f"queries={-(-counts.max() // 100) * 100}"
     )
 
 

@@ -65,14 +65,16 @@ def _find_runs(paths: Sequence[str | Path]) -> list[Run]:
     for path in (Path(path).expanduser() for path in paths):
         inside = [file.parent for pattern in ("", "*/", "*/*/") for file in sorted(path.glob(f"{pattern}args.yaml"))]
         if not inside:
-            raise UserError(f"{path} is neither a training run's folder nor a folder of them")
+            raise UserError(f"{path} is neither a training run's folder (the one with args.yaml) nor a folder of them")
         folders |= {folder.resolve(): folder for folder in inside}
     for folder in folders.values():
         if not (folder / "metrics.json").is_file():
             log.warning(f"leaving out {folder}, which has not finished")
     runs = [Run.read(folder) for folder in folders.values() if (folder / "metrics.json").is_file()]
-    if not runs:
-        raise UserError("none of these runs has finished")
+    if len(runs) < min(len(folders), 2):
+        raise UserError(
+            "too few of these runs have finished; `detr-yaml train RUN/weights/last.pt resume=true` continues one"
+        )
     return runs
 
 

@@ -81,6 +81,8 @@ def plan(source: ModelSource, options: TrainOptions, started: float | None = Non
             source = replace(source, wants_default=False)
     if options.epochs is None and options.time is None:
         options = replace(options, epochs=DEFAULT_EPOCHS)
+    if options.queries:
+        source = replace(source, spec=replace(source.spec, head_arguments={"queries": options.queries}))
     if options.batch == 0:
         raise UserError("batch must be at least 1, or -1 for the most that fit")
 

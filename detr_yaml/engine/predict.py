@@ -17,7 +17,7 @@ from detr_yaml.data.loader import prefetched
 from detr_yaml.engine import tiling
 from detr_yaml.engine.outputs import Outputs
 from detr_yaml.engine.runner import Inputs, Runner
-from detr_yaml.errors import UserError, did_you_mean, listing
+from detr_yaml.errors import UserError, counted, did_you_mean, listing
 from detr_yaml.files import new_folder
 from detr_yaml.log import log
 from detr_yaml.options import PredictOptions
@@ -65,6 +65,8 @@ class Prediction:
         if "overlap" in options.given and not options.tile:
             raise UserError("overlap= applies to tiles, so it needs tile=PIXELS")
         saves = options.save or options.save_txt or options.save_json or options.save_crop
+        if not saves and "name" in options.given:
+            raise UserError("name= says where to save, but nothing is to be saved")
         self.folder = new_folder(options.project, options.name or "predict") if saves else None
 
     def __iter__(self) -> Iterator[Result]:
@@ -130,7 +132,7 @@ class Prediction:
 
 def predict_and_report(open_runner: Callable[[], Runner], options: PredictOptions) -> None:
     """As the command does it. The source is looked at first, so that a mistyped path fails before a model loads."""
-    frames = Frames(options.source, options.vid_stride)
+    frames = Frames(options.source, options.vid_stride, options.project)
     total, began = frames.count(), time.perf_counter()
     prediction = Prediction(open_runner(), frames, replace(options, save=options.save is not False))
     counts: Counter[str] = Counter()
@@ -142,7 +144,7 @@ def predict_and_report(open_runner: Callable[[], Runner], options: PredictOption
             if result.frame is None:
                 tqdm.write(f"{result.path}: {_listed(found)}")
     saved = f"; saved to {prediction.folder}" if prediction.folder else ""
-    log.info(f"{images} images in {time.perf_counter() - began:.1f} s: {_listed(counts)}{saved}")
+    log.info(f"{counted(images, 'image')} in {time.perf_counter() - began:.1f} s: {_listed(counts)}{saved}")
 
 
 def _listed(counts: Counter[str]) -> str:

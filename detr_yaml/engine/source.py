@@ -59,6 +59,10 @@ class ModelSource:
         if options.pretrained is not True:
             weights = read_weights(options.pretrained) if options.pretrained else None
             source = replace(source, weights=weights, wants_default=False, exact=False)
+            if weights and weights[0].imgsz and not (source.size_given or options.backbone_only):
+                source = replace(source, spec=replace(source.spec, imgsz=weights[0].imgsz))
+        if options.pretrained is False and options.backbone_only:
+            raise UserError("backbone_only=true says which weights to load, and pretrained=false says none")
         return replace(source, backbone_only=True, exact=False) if options.backbone_only else source
 
     def with_default_weights(self) -> "ModelSource":
@@ -105,6 +109,8 @@ class ModelSource:
                 f"{self.path} has {what}, so it would detect nothing: train it first, or give a detector's "
                 "with pretrained=PATH (pretrained=false runs it with random weights)"
             )
+        if fresh := [str(entry.row.index) for entry in (report.rows if report else []) if entry.loaded < entry.values]:
+            log.warning(f"some weights are untrained (rows: {', '.join(fresh)}), so the results may be poor")
         return graph
 
 

@@ -81,7 +81,13 @@ class _Builder:
         self.binder = Binder(self.registry, self.spec.scale, nc)
         with torch.no_grad(), default_activation(self.spec.activation), _parameter_budget(), _plain_attention():
             modules, traces = zip(*map(self.build_row, rows, factories))
-        graph = Graph(replace(self.spec, rows=rows, nc=nc), list(modules), list(traces), self.registry.used, self.notes)
+        graph = Graph(
+            replace(self.spec, rows=rows, nc=nc, head_arguments={}),
+            list(modules),
+            list(traces),
+            self.registry.used,
+            self.notes,
+        )
         return graph.eval()
 
     def resolve(self, row: Row, name: str) -> Factory:
@@ -93,6 +99,7 @@ class _Builder:
     def settle(self, row: Row, factory: Factory) -> Row:
         """The row with what a swap or the scale does to its arguments written in, as a checkpoint must store it."""
         forced = getattr(factory, "arguments_at_scale", {}).get(self.spec.scale.name, {})
+        forced = forced | (self.spec.head_arguments if row is self.spec.rows[-1] else {})
         if row.written_for is None and not forced:
             return row
         row, dropped = carry_over(row, self.resolve(row, row.written_for or row.module), factory)

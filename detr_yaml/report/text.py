@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from detr_yaml.errors import listing
+from detr_yaml.errors import counted, listing
 
 _HEADINGS = ("row", "from", "module", "output", "stride", "params", "GFLOPs")
 
@@ -168,7 +168,9 @@ def dataset_text(report: dict[str, Any]) -> str:
         for what in dict.fromkeys(w for s in splits for w in s["repairs"])
     ]
     rows.append(["unreadable images", *(len(s["unreadable"]) for s in splits)])
-    heading = "{data}: {format}, {images:,} images, {boxes:,} boxes, {0} classes".format(len(report["names"]), **report)
+    heading = "{data}: {format}, {images:,} images, {boxes:,} boxes, {0}".format(
+        counted(len(report["names"]), "class", "classes"), **report
+    )
     lines = [heading, "", table(rows, "<" + ">" * len(splits)), "", *report["notes"]]
     for shared in report["shared"]:
         pairs = listing((" = ".join(dict.fromkeys(pair)) for pair in shared["images"]), 5)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from detr_yaml import __version__
+from detr_yaml.config import ModelSpec
 from detr_yaml.errors import UserError
 from detr_yaml.files import atomic_write
 from detr_yaml.graph import Graph
@@ -82,4 +83,10 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 def checkpoint_weights(checkpoint: dict[str, Any], path: Path) -> Weights:
     rows = [StoredRow(**row) for row in checkpoint["rows"]]
-    return Weights(str(path), rows, checkpoint["config"]["nc"], checkpoint["names"])
+    return Weights(
+        str(path),
+        rows,
+        checkpoint["config"]["nc"],
+        checkpoint["names"],
+        checkpoint["config"].get("imgsz", ModelSpec.imgsz),
+    )

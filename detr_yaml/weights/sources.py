@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from detr_yaml.errors import UserError
+from detr_yaml.errors import UserError, listing
 from detr_yaml.weights.checkpoint import checkpoint_weights, is_checkpoint, load_file
 from detr_yaml.weights.layouts import read_layout
 from detr_yaml.weights.stored import Tensors, Weights, renamed
@@ -36,7 +36,9 @@ def read_weights(source: str | Path) -> list[Weights]:
     elif path.is_dir():
         files = [path / name for name in _FOLDER_FILES if (path / name).is_file()]
         if not files:
-            raise UserError(f"{path} holds neither {' nor '.join(_FOLDER_FILES)}")
+            raise UserError(
+                f"{path} is a folder with no {_FOLDER_FILES[0]}; name a file{listing(path.glob('**/*.pt'), 5)}"
+            )
         path = files[0]
 
     content = _load_safetensors(path) if path.suffix == ".safetensors" else load_file(path)

@@ -34,6 +34,7 @@ class Weights:
     rows: list[StoredRow]
     nc: int | None = None  # None for a backbone
     names: list[str] | None = None
+    imgsz: int | None = None  # that they were trained at
     raw_input: bool = False  # trained with no normalisation of the image, whatever the backbone
 
 

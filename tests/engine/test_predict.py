@@ -190,3 +190,16 @@ def test_explain(cli, trained, image):
     assert [Path(path).name for path in paths] == ["row2.jpg", "row7.jpg", "sampling_points.jpg"]
     assert all(cv2.imread(path).std() > 10 for path in paths)
     assert "row 8 gives no feature map" in cli("explain", trained[0].best, f"source={image}", "rows=8", status=2).err
+
+
+def test_a_folder_is_searched_without_the_earlier_results_in_it(cli, trained):
+    write_image("a.jpg")
+    assert [len(cli("predict", trained[0].best, "source=.").out.splitlines()) for _ in range(2)] == [1, 1]
+
+
+def test_an_edited_model_keeps_its_weights_size_and_warns_of_untrained_rows(cli, trained, tiny, image):
+    write("m.yaml", f"extends: {tiny}\nimgsz: 320\nswap: {{RepC3: C2f}}\nepochs: 5")
+    said = cli("predict", "m.yaml", f"pretrained={trained[0].best}", f"source={image}").err
+    assert "untrained (rows: 7)" in said
+    assert "no row uses 'epochs'" in said
+    assert DETR("m.yaml").load(trained[0].best).model.spec.imgsz == 96

@@ -173,7 +173,9 @@ def test_overlap_and_crowding_are_reported(cli, tiny, shapes):
     said = cli("train", tiny, "data=set", "epochs=1", "plots=false").err
     assert "16 images of val are also in train" in said
     assert "more boxes than the 20 queries (up to 30)" in said
-    assert "{queries: 100}" in said
+    assert "queries=100" in said
+    assert "more boxes" not in cli("train", tiny, "data=set", "epochs=1", "plots=false", "queries=100").err
+    assert DETR("runs/train2/weights/best.pt").model.head.queries == 100
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("cfg/recipes/*.yaml")), ids=lambda path: path.stem)
