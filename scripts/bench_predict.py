@@ -14,7 +14,7 @@ import peers
 import torch
 
 from detr_yaml import DETR
-from detr_yaml.engine.exported import import_runtime
+from detr_yaml.engine.exported import import_runtime, openvino_core
 from detr_yaml.engine.timing import time_in_turn
 from detr_yaml.report.text import table
 
@@ -62,7 +62,7 @@ def end_to_end(size, imgsz, device, folder):
 
 def exported(size, imgsz, folder):
     threads, images = torch.get_num_threads(), np.random.default_rng(0).random((1, 3, imgsz, imgsz), np.float32)
-    runtime, openvino = import_runtime("onnx"), import_runtime("openvino")
+    runtime, openvino = import_runtime("onnx"), openvino_core()
 
     def varied(model):
         """Exporters merge equal tensors and drop products with zeros, which trained weights would not allow."""
@@ -104,7 +104,7 @@ def exported(size, imgsz, folder):
         )
         calls = {}
         for name, file in files.items():
-            model = openvino.Core().read_model(file)
+            model = openvino.read_model(file)
             model.reshape(images.shape)  # the peers' files have a fixed batch
             calls[name] = functools.partial(openvino.compile_model(model, "CPU", hints), images)
         report(f"OpenVINO, {precision} precision", calls)

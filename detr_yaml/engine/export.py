@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from detr_yaml import __version__
 from detr_yaml.engine.deploy import Deployed
 from detr_yaml.engine.device import Hardware
-from detr_yaml.engine.exported import FORMATS, METADATA_KEY, ExportedRunner, import_runtime
+from detr_yaml.engine.exported import FORMATS, METADATA_KEY, ExportedRunner, import_runtime, openvino_core
 from detr_yaml.engine.runner import ModelCard
 from detr_yaml.engine.source import ModelSource
 from detr_yaml.errors import UserError, import_extra
@@ -120,7 +120,7 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, opset: int, m
 
 def _convert_to_openvino(path: Path, metadata: dict[str, object]) -> None:
     openvino = import_runtime("openvino")
-    model = openvino.Core().read_model(path.with_suffix(".onnx"))
+    model = openvino_core().read_model(path.with_suffix(".onnx"))
     model.set_rt_info(json.dumps(metadata), METADATA_KEY)
     openvino.save_model(model, path, compress_to_fp16=False)
     path.with_suffix(".onnx").unlink()

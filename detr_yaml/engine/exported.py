@@ -1,5 +1,6 @@
 """Running exported files."""
 
+import functools
 import json
 import sys
 from collections.abc import Callable
@@ -33,6 +34,12 @@ def import_runtime(name: str) -> ModuleType:
     return torch
 
 
+@functools.cache
+def openvino_core() -> Any:
+    """One for the process. Each installs its own signal stack, and freeing several leaves Ctrl-C to crash on it."""
+    return import_runtime("openvino").Core()
+
+
 def _load_onnx(path: Path, hardware: Hardware) -> Loaded:
     runtime = import_runtime("onnx")
     settings = runtime.SessionOptions()
@@ -47,7 +54,7 @@ def _load_onnx(path: Path, hardware: Hardware) -> Loaded:
 
 
 def _load_openvino(path: Path, hardware: Hardware) -> Loaded:
-    core = import_runtime("openvino").Core()
+    core = openvino_core()
     model = core.read_model(path)
     precision = "bf16" if hardware.dtype == torch.bfloat16 else "f32"
     compiled = core.compile_model(
