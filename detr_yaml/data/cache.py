@@ -1,11 +1,13 @@
 """Large splits are read and inspected once. The result is kept outside the data folder, until any file changes."""
 
 import contextlib
+import gc
 import hashlib
 import json
 import os
 import zipfile
 from array import array
+from collections.abc import Iterator
 from dataclasses import fields
 
 import numpy as np
@@ -17,6 +19,18 @@ from detr_yaml.data.table import Annotations
 from detr_yaml.files import atomic_write, cache_folder
 
 _WORTH_KEEPING = 1_000  # images
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsing makes millions of objects and no cycles, so Python's collector would only walk them again and again."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
 
 
 def read_source(source: Source) -> tuple[Annotations, np.ndarray]:
@@ -35,7 +49,8 @@ def read_source(source: Source) -> tuple[Annotations, np.ndarray]:
             if stored["images"].tobytes() == _state_of(annotations.paths):
                 return annotations, stored["facts"]
 
-    annotations = source.read()
+    with _collector_paused():
+        annotations = source.read()
     annotations.sizes = np.asarray(annotations.sizes, np.float64).reshape(-1, 2)
     annotations.boxes = np.asarray(annotations.boxes, np.float64).reshape(-1, 8)
     images = _state_of(annotations.paths)

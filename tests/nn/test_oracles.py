@@ -32,8 +32,12 @@ def test_rtdetr_matches_transformers(kind, model, bottleneck):
     )
     theirs = randomised(getattr(transformers, f"{kind}ForObjectDetection")(config)).eval()
     for weight in (parameter for parameter in theirs.parameters() if parameter.dim() > 1):
-        weight.normal_(0, weight[0].numel() ** -0.5)  # or every cell ends up alike, and the selection is all ties
-    theirs.save_pretrained("saved")
+        weight.normal_(0, weight[0].numel() ** -0.5)
+    norms = [module for module in theirs.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:  # statistics that fit, or every cell would end up alike and the selection be all ties
+        norm.train().momentum = 1.0
+    theirs(torch.rand(2, 3, 160, 160))
+    theirs.eval().save_pretrained("saved")
     detector, images = DETR(model, imgsz=128, pretrained="saved"), torch.rand(1, 3, 160, 160)
     expected, output = theirs(images), detector.model(images)
     assert detector.report.complete
