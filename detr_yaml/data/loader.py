@@ -139,8 +139,9 @@ class Loader:
         return Batch._make([pixels, *tensors, None][: len(Batch._fields)])
 
     def _box_slots(self, most: int) -> int:
+        """Past 100 boxes, the slots set the decoder's length too, and backends keep kernels for every length seen."""
         if not self.shape.static:
-            return max(most, 1)
+            return max(most, 1) if most <= 100 else math.ceil(most / 100) * 100
         return 100 * 2 ** max(math.ceil(math.log2(max(most, 1) / 100)), 0)
 
     def _size_of_batch(self, number: int) -> int:

@@ -14,6 +14,8 @@ import torch
 from detr_yaml.errors import UserError
 from detr_yaml.options import HardwareOptions
 
+_GLIBC = platform.libc_ver()[0] == "glibc"
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -111,8 +113,14 @@ def _fast_dtype(device: torch.device) -> torch.dtype:
 @functools.cache
 def _keep_freed_memory() -> None:
     """glibc returns each large tensor to the system when it is freed, so every step would fault its pages in anew."""
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
+
+
+def return_freed_memory() -> None:
+    """Validating and saving leave holes in the heap that would otherwise add up, epoch after epoch."""
+    if _GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)

@@ -70,7 +70,7 @@ class TorchRunner(Runner):
         self.network.place(hardware)
         if hardware.cuda_graph and self.card.keep_aspect:
             raise UserError("cuda_graph=true needs one input size, and this model keeps each image's shape")
-        self.run = Captured(self._run, hardware.device) if hardware.cuda_graph else self._run
+        self.captured = Captured(self._run, hardware.device) if hardware.cuda_graph else None
 
     def _run(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         device = self.hardware.device
@@ -79,4 +79,4 @@ class TorchRunner(Runner):
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
-            return self.run(*inputs)
+            return (self.captured or self._run)(*inputs)

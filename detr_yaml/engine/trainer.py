@@ -18,7 +18,7 @@ from detr_yaml.engine import schedule
 from detr_yaml.engine.acceleration import Accelerated, wants_compile
 from detr_yaml.engine.callbacks import Callback, TrainResult
 from detr_yaml.engine.clock import Budget, Pace
-from detr_yaml.engine.device import Hardware
+from detr_yaml.engine.device import Hardware, return_freed_memory
 from detr_yaml.engine.diagnosis import first_bad_row
 from detr_yaml.engine.job import Job
 from detr_yaml.engine.metrics import Detections, Scores, score
@@ -214,6 +214,7 @@ class Trainer:
             self.folder.write_history(progress.history)
         if extra or due or last or stop or time.time() - self.saved_at > _SAVE_EVERY / 10:
             self._save(extra, finished=last)
+            return_freed_memory()
         if due:
             progress.last_overhead = time.time() - began
             progress.overhead += progress.last_overhead

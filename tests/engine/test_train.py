@@ -1,11 +1,13 @@
 import csv
 import errno
+import gc
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import psutil
@@ -14,7 +16,10 @@ import torch
 import yaml
 
 from detr_yaml import DETR, Callback, UserError
+from detr_yaml.engine.device import choose_hardware
+from detr_yaml.engine.runner import TorchRunner
 from detr_yaml.engine.step import Step
+from detr_yaml.options import TrainOptions
 from tests.helpers import ROOT, TINY, identical, tensors_of, write
 
 
@@ -193,6 +198,18 @@ def test_detr_trains_on_padded_batches(train):
     assert float(last["train/cls_loss"]) < float(first["train/cls_loss"])
     with pytest.raises(UserError, match="class_loss=mal does not apply"):
         train(model, class_loss="mal")
+
+
+def test_a_validations_copy_of_the_model_is_freed_at_once(tiny):
+    gc.disable()
+    try:
+        runner = TorchRunner(DETR(tiny).model, choose_hardware(TrainOptions(device="cpu")))
+        runner(runner.prepare([torch.zeros(9, 9, 3, dtype=torch.uint8).numpy()]))
+        modules = list(map(weakref.ref, runner.network.modules()))
+        del runner
+        assert not any(module() is not None for module in modules)
+    finally:
+        gc.enable()
 
 
 def test_memory_holds_over_twenty_epochs(train):
