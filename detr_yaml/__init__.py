@@ -7,7 +7,7 @@ from detr_yaml.errors import UserError
 
 if TYPE_CHECKING:
     from detr_yaml.api import DETR, ablate, check, compare
-    from detr_yaml.engine.callbacks import Callback
+    from detr_yaml.training.callbacks import Callback
 
 __version__ = "0.1.0"
 __all__ = ["DETR", "Callback", "UserError", "ablate", "check", "compare"]

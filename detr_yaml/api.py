@@ -6,25 +6,25 @@ from pathlib import Path
 from typing import Any, Self
 
 from detr_yaml import options as kinds
+from detr_yaml.data import check as checking
 from detr_yaml.data.frames import Frames
-from detr_yaml.engine import ablate as ablation
-from detr_yaml.engine import check as checking
-from detr_yaml.engine import compare as comparison
-from detr_yaml.engine.benchmark import benchmark
-from detr_yaml.engine.callbacks import Callback, TrainResult
-from detr_yaml.engine.describe import describe
-from detr_yaml.engine.explain import explain
-from detr_yaml.engine.export import export
-from detr_yaml.engine.job import with_recipe
-from detr_yaml.engine.predict import Prediction
-from detr_yaml.engine.runner import Runner
-from detr_yaml.engine.runtimes import is_exported, open_runner, torch_runner
-from detr_yaml.engine.source import ModelSource
-from detr_yaml.engine.train import train
-from detr_yaml.engine.val import validate
 from detr_yaml.errors import UserError
+from detr_yaml.evaluation.val import validate
+from detr_yaml.experiments import ablate as ablation
+from detr_yaml.experiments import compare as comparison
+from detr_yaml.experiments.benchmark import benchmark
+from detr_yaml.experiments.describe import describe
+from detr_yaml.experiments.explain import explain
 from detr_yaml.graph import Graph
-from detr_yaml.results import Result
+from detr_yaml.inference.export import export
+from detr_yaml.inference.predict import Prediction
+from detr_yaml.inference.results import Result
+from detr_yaml.inference.runner import Runner
+from detr_yaml.inference.runtimes import is_exported, open_runner, torch_runner
+from detr_yaml.training.callbacks import Callback, TrainResult
+from detr_yaml.training.job import with_recipe
+from detr_yaml.training.train import train
+from detr_yaml.weights.source import ModelSource
 from detr_yaml.weights.stored import weights_of
 from detr_yaml.weights.transfer import TransferReport
 

@@ -41,9 +41,9 @@ def _show(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, An
 @_command(options.InfoOptions, "MODEL [OTHER]")
 def info(chosen: options.InfoOptions, model: str, other: str | None = None) -> None:
     """Show each row's arguments, shape, stride, parameters and FLOPs; or how two models differ."""
-    from detr_yaml.engine.describe import contrast, describe
-    from detr_yaml.engine.source import ModelSource
+    from detr_yaml.experiments.describe import contrast, describe
     from detr_yaml.report.text import contrast_text, model_text
+    from detr_yaml.weights.source import ModelSource
 
     if other:
         return _show(contrast((model, other), chosen), chosen.json, contrast_text)
@@ -66,7 +66,7 @@ def modules(chosen: options.ImportOptions) -> None:
 @_command(options.CheckOptions, "")
 def check(chosen: options.CheckOptions) -> None:
     """Describe a data set, and find what is wrong with it."""
-    from detr_yaml.engine.check import check
+    from detr_yaml.data.check import check
     from detr_yaml.report.text import dataset_text
 
     report = check(chosen)
@@ -79,9 +79,9 @@ def check(chosen: options.CheckOptions) -> None:
 def train(chosen: options.TrainOptions, model: str) -> None:
     """Train a model; with no data=, on a generated demo set."""
     started = time.time()
-    from detr_yaml.engine.job import with_recipe
-    from detr_yaml.engine.source import ModelSource
-    from detr_yaml.engine.train import train
+    from detr_yaml.training.job import with_recipe
+    from detr_yaml.training.train import train
+    from detr_yaml.weights.source import ModelSource
 
     chosen = with_recipe(chosen)
     train(ModelSource.open(model, chosen), chosen, started=started)
@@ -90,8 +90,8 @@ def train(chosen: options.TrainOptions, model: str) -> None:
 @_command(options.ValOptions, "MODEL")
 def val(chosen: options.ValOptions, model: str) -> None:
     """Score a model with COCO's metrics."""
-    from detr_yaml.engine.runtimes import open_runner
-    from detr_yaml.engine.val import validate
+    from detr_yaml.evaluation.val import validate
+    from detr_yaml.inference.runtimes import open_runner
     from detr_yaml.report.text import metrics_text
 
     _show(validate(open_runner(model, chosen), chosen), chosen.json, metrics_text)
@@ -100,8 +100,8 @@ def val(chosen: options.ValOptions, model: str) -> None:
 @_command(options.PredictOptions, "MODEL")
 def predict(chosen: options.PredictOptions, model: str) -> None:
     """Detect objects in images and video."""
-    from detr_yaml.engine.predict import predict_and_report
-    from detr_yaml.engine.runtimes import open_runner
+    from detr_yaml.inference.predict import predict_and_report
+    from detr_yaml.inference.runtimes import open_runner
 
     predict_and_report(lambda: open_runner(model, chosen), chosen)
 
@@ -109,8 +109,8 @@ def predict(chosen: options.PredictOptions, model: str) -> None:
 @_command(options.ExportOptions, "MODEL")
 def export(chosen: options.ExportOptions, model: str) -> None:
     """Write ONNX, OpenVINO or torch.export, checked against PyTorch."""
-    from detr_yaml.engine.export import export
-    from detr_yaml.engine.source import ModelSource
+    from detr_yaml.inference.export import export
+    from detr_yaml.weights.source import ModelSource
 
     print(export(ModelSource.open(model, chosen), chosen))
 
@@ -118,9 +118,9 @@ def export(chosen: options.ExportOptions, model: str) -> None:
 @_command(options.BenchmarkOptions, "MODEL")
 def benchmark(chosen: options.BenchmarkOptions, model: str) -> None:
     """Measure latency, throughput, size and AP for each runtime, precision and decoder depth."""
-    from detr_yaml.engine.benchmark import benchmark
-    from detr_yaml.engine.source import ModelSource
+    from detr_yaml.experiments.benchmark import benchmark
     from detr_yaml.report.text import benchmark_text
+    from detr_yaml.weights.source import ModelSource
 
     _show(benchmark(ModelSource.open(model, chosen), chosen), chosen.json, benchmark_text)
 
@@ -128,9 +128,9 @@ def benchmark(chosen: options.BenchmarkOptions, model: str) -> None:
 @_command(options.AblateOptions, "BASE VARIANT...")
 def ablate(chosen: options.AblateOptions, *models: str) -> None:
     """Train a model and its variants over several seeds, and compare them."""
-    from detr_yaml.engine.ablate import ablate
-    from detr_yaml.engine.job import with_recipe
+    from detr_yaml.experiments.ablate import ablate
     from detr_yaml.report.comparison import comparison_text
+    from detr_yaml.training.job import with_recipe
 
     result = ablate(models, with_recipe(chosen))
     _show(result, chosen.json, comparison_text)
@@ -141,7 +141,7 @@ def ablate(chosen: options.AblateOptions, *models: str) -> None:
 @_command(options.CompareOptions, "RUN...")
 def compare(chosen: options.CompareOptions, *runs: str) -> None:
     """Say whether runs differ by more than their seeds do. The first is the baseline."""
-    from detr_yaml.engine.compare import compare
+    from detr_yaml.experiments.compare import compare
     from detr_yaml.report.comparison import comparison_text
 
     _show(compare(runs, chosen), chosen.json, comparison_text)
@@ -150,8 +150,8 @@ def compare(chosen: options.CompareOptions, *runs: str) -> None:
 @_command(options.ExplainOptions, "MODEL")
 def explain(chosen: options.ExplainOptions, model: str) -> None:
     """Draw heat maps of rows, and the decoder's sampling points, for one image."""
-    from detr_yaml.engine.explain import explain
-    from detr_yaml.engine.source import ModelSource
+    from detr_yaml.experiments.explain import explain
+    from detr_yaml.weights.source import ModelSource
 
     print(*explain(ModelSource.open(model, chosen).build_for_inference(), chosen), sep="\n")
 

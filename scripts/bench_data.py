@@ -67,9 +67,9 @@ def time_scoring(folder):
     """All that `val` does besides the forward passes, for 300 detections in each of 5,000 images."""
     from detr_yaml.data.dataset import load_dataset
     from detr_yaml.data.discovery import discover
-    from detr_yaml.engine.metrics import Detections, score
-    from detr_yaml.engine.plots import draw_results
-    from detr_yaml.engine.val import write_predictions
+    from detr_yaml.evaluation.metrics import Detections, score
+    from detr_yaml.evaluation.plots import draw_results
+    from detr_yaml.evaluation.val import write_predictions
 
     dataset, random = load_dataset("benchmark", discover(folder / "set"), ["val"]), np.random.default_rng(0)
     split = dataset.splits["val"]

@@ -14,8 +14,8 @@ import peers
 import torch
 
 from detr_yaml import DETR
-from detr_yaml.engine.exported import import_runtime, openvino_core
-from detr_yaml.engine.timing import time_in_turn
+from detr_yaml.experiments.timing import time_in_turn
+from detr_yaml.inference.exported import import_runtime, openvino_core
 from detr_yaml.report.text import table
 
 

@@ -20,14 +20,14 @@ import torch
 from detr_yaml import DETR
 from detr_yaml.data.demo import write_demo
 from detr_yaml.data.loader import Batch
-from detr_yaml.engine.acceleration import Accelerated
-from detr_yaml.engine.capture import Captured
-from detr_yaml.engine.device import Hardware
-from detr_yaml.engine.runner import TorchRunner
-from detr_yaml.engine.step import Step
+from detr_yaml.hardware.capture import Captured
+from detr_yaml.hardware.device import Hardware
+from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.losses.matcher import assign
 from detr_yaml.nn.deformable import point_levels, sample_by_grid
 from detr_yaml.options import TrainOptions
+from detr_yaml.training.acceleration import Accelerated
+from detr_yaml.training.step import Step
 
 FAST = {"kernels": True, "cuda_graph": True}
 CPU = torch.device("cpu")

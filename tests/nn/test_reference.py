@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from detr_yaml import DETR
-from detr_yaml.engine.deploy import Deployed
+from detr_yaml.inference.deploy import Deployed
 from detr_yaml.weights.layouts import read_layout
 from tests.helpers import distance, padded
 

@@ -1,1 +1,0 @@
-"""The commands' work. Nothing here names a concrete layer."""

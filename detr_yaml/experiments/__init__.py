@@ -1,0 +1,1 @@
+"""Commands that study models: info, ablate, compare, benchmark, explain and doctor."""

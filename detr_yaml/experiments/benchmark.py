@@ -1,0 +1,99 @@
+"""One model on every installed runtime, precision and decoder depth."""
+
+import importlib.util
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from detr_yaml.errors import UserError
+from detr_yaml.evaluation.metrics import score
+from detr_yaml.evaluation.val import detect_all, load_split
+from detr_yaml.experiments.timing import forward_call, time_in_turn
+from detr_yaml.files import new_folder
+from detr_yaml.graph import Graph
+from detr_yaml.hardware.device import Hardware, choose_hardware
+from detr_yaml.inference.export import write_checked
+from detr_yaml.inference.exported import FORMATS, ExportedRunner, runs_on
+from detr_yaml.inference.runner import Runner, TorchRunner
+from detr_yaml.log import log
+from detr_yaml.options import BenchmarkOptions, ExportOptions, ValOptions
+from detr_yaml.report import charts
+from detr_yaml.weights.source import ModelSource
+
+_NEEDS = {
+    "pytorch": (),
+    "torch": (),
+    "onnx": ("onnxruntime", "onnxscript"),
+    "openvino": ("openvino", "onnxruntime", "onnxscript"),
+}
+_TITLES = {"pytorch": "PyTorch", "torch": "torch.export", "onnx": "ONNX Runtime", "openvino": "OpenVINO"}
+
+
+def benchmark(source: ModelSource, options: BenchmarkOptions) -> dict[str, Any]:
+    if unknown := set(options.runtimes) - set(_NEEDS):
+        raise UserError(f"unknown runtime {unknown.pop()!r}; choose from {', '.join(_NEEDS)}")
+    hardware = choose_hardware(options)
+    runtimes = options.runtimes or [name for name, needs in _NEEDS.items() if all(map(importlib.util.find_spec, needs))]
+    # Speed does not depend on the weights, so they are fetched only for AP.
+    graph = (source if options.data else replace(source, wants_default=False)).build_for_inference()
+    if options.data:
+        dataset, split = load_split(
+            ValOptions(data=options.data, skip_bad=options.skip_bad), source.record.get("held_out_from")
+        )
+    batch = options.batch or (4 if hardware.is_cpu else 32)
+
+    rows = []
+    for layers in [options.layers] if options.layers else range(graph.head.depth, 0, -1):
+        for runtime, runner, size in _runners(graph, hardware, runtimes, layers, options.queries):
+            [single] = time_in_turn([forward_call(runner)], fewest=20)
+            [batched] = time_in_turn([forward_call(runner, batch)], seconds=1, fewest=2)
+            row: dict[str, Any] = {
+                "runtime": _TITLES[runtime],
+                "device": runner.hardware.device.type,
+                "precision": runner.hardware.precision,
+            }
+            row |= {
+                "layers": layers,
+                "size_mb": size / 1e6,
+                "images_per_second": 1000 * batch / float(np.median(batched)),
+            }
+            row |= {"median_ms": float(np.median(single)), "p95_ms": float(np.percentile(single, 95))}
+            if options.data:
+                stats = score(split.truth, detect_all(runner, split.samples, dataset.names), len(dataset.names)).stats
+                row |= {"map": stats["map"], "map50": stats["map50"]}
+            log.info(f"{row['runtime']} in {row['precision']}, layers={layers}: {row['median_ms']:.1f} ms")
+            rows.append(row)
+
+    folder = new_folder(options.project, options.name or "benchmark")
+    result = {"model": graph.spec.name, "imgsz": graph.spec.imgsz, "batch": batch, "rows": rows, "folder": str(folder)}
+    (folder / "benchmark.json").write_text(json.dumps(result, indent=2))
+    charts.save_benchmark(folder / "benchmark.png", result)
+    return result
+
+
+def _runners(
+    graph: Graph, hardware: Hardware, runtimes: Any, layers: int, queries: int | None
+) -> Iterator[tuple[str, Runner, int]]:
+    """Each runtime at each of its precisions, with the bytes that its weights take."""
+    for runtime in runtimes:
+        if runtime == "pytorch":
+            for dtype in dict.fromkeys([hardware.dtype, torch.float32]):
+                runner = TorchRunner(graph, replace(hardware, dtype=dtype), layers, queries)
+                yield runtime, runner, sum(parameter.nbytes for parameter in runner.network.parameters())
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model" + FORMATS[runtime])
+            write_checked(graph, path, ExportOptions(format=runtime, layers=layers, queries=queries))
+            own = hardware if runs_on(path, hardware.device) else Hardware(torch.device("cpu"))
+            for dtype in dict.fromkeys([own.dtype, torch.float32]) if runtime == "openvino" else [torch.float32]:
+                yield (
+                    runtime,
+                    ExportedRunner(path, replace(own, dtype=dtype)),
+                    sum(f.stat().st_size for f in path.parent.iterdir()),
+                )

@@ -1,0 +1,81 @@
+"""The `explain` command: what a row responds to, and where the decoder looks."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from detr_yaml.config import Row
+from detr_yaml.data.colour import to_network_input
+from detr_yaml.data.frames import Frames
+from detr_yaml.errors import UserError
+from detr_yaml.files import new_folder
+from detr_yaml.graph import Graph
+from detr_yaml.inference.deploy import Deployed
+from detr_yaml.inference.runner import ModelCard, prepare_images
+from detr_yaml.log import log
+from detr_yaml.options import ExplainOptions
+from detr_yaml.report import explanations
+from detr_yaml.training.diagnosis import watching
+
+
+def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
+    frames = Frames(options.source)
+    if len(frames.items) > 1 or frames.count() != 1:
+        raise UserError("explain takes one image as source=")
+    image = next(iter(frames)).load()
+    numbers = [graph.number_of(int(row) if row.isdecimal() else row) for row in options.rows] or list(
+        graph.spec.rows[-1].sources
+    )
+
+    network, maps = Deployed(graph, fuse=False).cpu(), dict[int, Tensor]()
+
+    def keep(row: Row, output: Any) -> None:
+        leaves = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim() == 4]
+        maps.update(zip(reversed(row.numbers), reversed(leaves)))
+
+    samplers = [module for module in network.modules() if hasattr(module, "sampling_points")]
+    looks: list[tuple[Tensor, Tensor]] = []
+    for sampler in samplers:
+        sampler.register_forward_pre_hook(lambda module, inputs: looks.append(module.sampling_points(*inputs[:2])))
+    pixels = prepare_images([image], ModelCard.of(graph), bgr=True).pixels
+    with torch.enable_grad(), watching(network.graph, keep):
+        corners, probabilities = network(to_network_input(pixels).requires_grad_())
+        scores, labels = probabilities[0].max(1)
+        chosen = scores.argsort(descending=True)[: max(int((scores >= options.conf).sum()), 1)]
+        if absent := [number for number in numbers if number not in maps]:
+            raise UserError(f"row {absent[0]} gives no feature map to draw; choose others with rows=")
+        evidence = scores[chosen].logit(1e-6).sum()
+        heats = {number: _heat(maps[number], evidence) for number in numbers}
+    if scores.max() < options.conf:
+        log.info(f"nothing reaches conf={options.conf}, so this explains the best detection, at {scores.max():.2f}")
+
+    folder = new_folder(options.project, options.name or "explain")
+    found = explanations.Found(
+        corners[0, chosen].detach().numpy(), labels[chosen].numpy(), scores[chosen].detach().numpy(), graph.names
+    )
+    paths = [
+        explanations.save_heat_map(folder / f"row{number}.jpg", image, heat, found) for number, heat in heats.items()
+    ]
+    if looks:
+        locations, weights = (part[0, chosen].detach().numpy() for part in looks[-1])
+        levels = np.repeat(np.arange(len(samplers[-1].points)), samplers[-1].points)  # type: ignore[arg-type]
+        paths.append(
+            explanations.save_sampling_points(folder / "sampling_points.jpg", image, found, locations, weights, levels)
+        )
+    else:
+        log.info("this head attends to every cell, so it has no sampling points to draw")
+    return paths
+
+
+def _heat(features: Tensor, evidence: Tensor) -> np.ndarray:
+    """(h, w): how much the detections' logits depend on each cell, as the size of gradient times activation."""
+    gradient = (
+        torch.autograd.grad(evidence, features, retain_graph=True, allow_unused=True)[0]
+        if features.requires_grad
+        else None
+    )
+    return (features if gradient is None else features * gradient)[0].detach().norm(dim=0).numpy()

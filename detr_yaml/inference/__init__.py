@@ -1,0 +1,1 @@
+"""The deployed graph, its runtimes, export and prediction."""

@@ -1,0 +1,159 @@
+"""Exports, each of which is run against PyTorch before it is handed over."""
+
+import contextlib
+import json
+import logging
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from detr_yaml import __version__
+from detr_yaml.errors import UserError, import_extra
+from detr_yaml.files import new_folder
+from detr_yaml.graph import Graph
+from detr_yaml.hardware.device import Hardware
+from detr_yaml.inference.deploy import Deployed
+from detr_yaml.inference.exported import FORMATS, METADATA_KEY, ExportedRunner, import_runtime, openvino_core
+from detr_yaml.inference.runner import ModelCard
+from detr_yaml.log import log
+from detr_yaml.options import ExportOptions
+from detr_yaml.weights.source import ModelSource
+
+OUTPUTS = ["boxes", "scores", "labels", "class_scores"]
+_TOLERANCE = 1e-3
+_AGREEING = 0.9  # of the queries. A near tie in query selection may rightly put another cell in the last places
+
+
+class _Decoded(nn.Module):
+    def __init__(self, network: Deployed) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        corners, probabilities = self.network(images)
+        scores, labels = probabilities.max(2)
+        return corners.clamp(0, 1), scores, labels, probabilities
+
+
+def export(source: ModelSource, options: ExportOptions) -> Path:
+    for runtime in (options.format, *["onnx"] * (options.format == "openvino")):
+        import_runtime(runtime)
+    if "opset" in options.given and options.format == "torch":
+        raise UserError("opset= applies to format=onnx and format=openvino")
+    graph = source.build_for_inference()
+    name = Path(source.path).stem + FORMATS[options.format]
+    with tempfile.TemporaryDirectory() as draft:
+        gap = write_checked(graph, Path(draft, name), options, source.record.get("held_out_from"))
+        folder = new_folder(options.project, options.name or "export")
+        for file in Path(draft).iterdir():
+            shutil.move(file, folder)
+    log.info(f"exported {folder / name}; at batch 1, 2 and 5 it matches PyTorch to {gap:.0e}")
+    return folder / name
+
+
+def write_checked(graph: Graph, path: Path, options: ExportOptions, held_out_from: str | None = None) -> float:
+    """Write the file, and return how far its outputs are from the unfused model's."""
+    card = ModelCard.of(graph)
+    resize = (
+        f"shorter side to {card.imgsz}, longer at most {card.imgsz * 1333 // 800}"
+        if card.keep_aspect
+        else f"stretch to {card.imgsz} x {card.imgsz}"
+    )
+    metadata = asdict(card) | {
+        "input": f"float32 (batch, 3, height, width), RGB / 255, bilinear, {resize}",
+        "boxes": "x1, y1, x2, y2 as shares of the image's width and height",
+        "held_out_from": held_out_from,
+        "written_by": f"detr-yaml {__version__}",
+    }
+    network = Deployed(graph, options.layers, options.queries).cpu()
+    try:
+        with _quietly():
+            program = _trace(network, card)
+            if options.format == "torch":
+                torch.export.save(program, path, extra_files={METADATA_KEY: json.dumps(metadata)})
+            else:
+                _write_onnx(program, path.with_suffix(".onnx"), options.opset, metadata)
+            if options.format == "openvino":
+                _convert_to_openvino(path, metadata)
+    except (UserError, OSError):
+        raise
+    except Exception as error:  # the exporters have no common exception
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise UserError(f"{graph.spec.name} cannot be exported: {str(cause).strip().splitlines()[0][:300]}") from error
+    return _check(Deployed(graph, options.layers, options.queries, fuse=False).cpu(), path, card)
+
+
+def _trace(network: Deployed, card: ModelCard) -> torch.export.ExportedProgram:
+    free = torch.export.Dim.DYNAMIC
+    sizes = {0: free, 2: free, 3: free} if card.keep_aspect else {0: free}
+    example = torch.rand(2, 3, card.imgsz, card.imgsz + 37 * card.keep_aspect)
+    program = torch.export.export(_Decoded(network).eval(), (example,), dynamic_shapes=(sizes,))
+    program.example_inputs = None  # or they would be saved too
+    return program
+
+
+def _write_onnx(program: torch.export.ExportedProgram, path: Path, opset: int, metadata: dict[str, object]) -> None:
+    import_extra("onnxscript", "onnx", "ONNX export")
+    result = torch.onnx.export(
+        program, input_names=["images"], output_names=OUTPUTS, opset_version=opset, verbose=False
+    )
+    assert result is not None
+    if result.model.opset_imports[""] != opset:
+        raise UserError(f"this model cannot be written at opset={opset}; opset={result.model.opset_imports['']} works")
+    graph = result.model.graph
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, which would give away this machine's paths
+    for value in (*graph.inputs, *graph.outputs):
+        value.shape[0] = "batch"  # type: ignore[index]
+    result.model.metadata_props.update({METADATA_KEY: json.dumps(metadata), "names": json.dumps(metadata["names"])})
+    result.save(path)
+
+
+def _convert_to_openvino(path: Path, metadata: dict[str, object]) -> None:
+    openvino = import_runtime("openvino")
+    model = openvino_core().read_model(path.with_suffix(".onnx"))
+    model.set_rt_info(json.dumps(metadata), METADATA_KEY)
+    openvino.save_model(model, path, compress_to_fp16=False)
+    path.with_suffix(".onnx").unlink()
+
+
+def _check(reference: Deployed, path: Path, card: ModelCard) -> float:
+    runner = ExportedRunner(path, Hardware(torch.device("cpu")))
+    width = card.imgsz + 75 * card.keep_aspect
+    coarse = torch.rand(5, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+    images = nn.functional.interpolate(coarse, (card.imgsz, width), mode="bicubic").clamp(0, 1)
+    with torch.no_grad():
+        corners, probabilities = reference(images)
+    expected, worst = torch.cat([corners.clamp(0, 1), probabilities], 2), 0.0
+    for batch in (1, 2, 5):
+        found = torch.cat(runner.run(images[-batch:]), 2)
+        # Query order is not part of the result, so each is paired with its nearest.
+        gaps = torch.cdist(found, expected[-batch:], p=torch.inf).amin(2).nan_to_num(torch.inf)
+        gap = gaps.quantile(_AGREEING, dim=1, interpolation="higher").max().item()
+        if found.shape != expected[-batch:].shape or not gap <= _TOLERANCE:
+            raise UserError(
+                f"the export differs from PyTorch by {gap:.2g} at batch {batch}, so it was not kept. A drop-in "
+                "module whose `fuse()` is wrong, or which branches on its input's values, can cause this"
+            )
+        worst = max(worst, gap)
+    return worst
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters narrate their work, partly on standard output."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

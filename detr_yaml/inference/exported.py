@@ -1,0 +1,105 @@
+"""Running exported files."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detr_yaml.data.colour import to_network_input
+from detr_yaml.errors import UserError, import_extra
+from detr_yaml.hardware.device import Hardware
+from detr_yaml.inference.runner import Inputs, ModelCard, Runner
+
+FORMATS = {"onnx": ".onnx", "openvino": ".xml", "torch": ".pt2"}
+METADATA_KEY = "detr_yaml"
+Loaded = tuple[Callable[[Tensor], Any], str]  # images -> the four outputs, and the metadata as JSON
+
+
+def import_runtime(name: str) -> ModuleType:
+    if name == "onnx":
+        runtime = import_extra("onnxruntime", "onnx", "ONNX")
+        runtime.disable_telemetry_events()
+        return runtime
+    if name == "openvino":
+        # Its converter reports usage over the network as it is imported, unless this package is absent.
+        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+        return import_extra("openvino", "openvino", "OpenVINO")
+    return torch
+
+
+@functools.cache
+def openvino_core() -> Any:
+    """One for the process. Each installs its own signal stack, and freeing several leaves Ctrl-C to crash on it."""
+    return import_runtime("openvino").Core()
+
+
+def _load_onnx(path: Path, hardware: Hardware) -> Loaded:
+    runtime = import_runtime("onnx")
+    settings = runtime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
+    settings.add_session_config_entry("session.force_spinning_stop", "1")  # its idle threads would starve torch's
+    provider = (
+        "CPUExecutionProvider" if hardware.is_cpu else ("CUDAExecutionProvider", {"device_id": hardware.device.index})
+    )
+    session = runtime.InferenceSession(str(path), settings, [provider])
+    metadata = session.get_modelmeta().custom_metadata_map[METADATA_KEY]
+    return lambda images: session.run(None, {"images": images.numpy()}), metadata
+
+
+def _load_openvino(path: Path, hardware: Hardware) -> Loaded:
+    core = openvino_core()
+    model = core.read_model(path)
+    precision = "bf16" if hardware.dtype == torch.bfloat16 else "f32"
+    compiled = core.compile_model(
+        model, "CPU", {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    )
+    return lambda images: compiled(images.numpy()).to_tuple(), model.get_rt_info(METADATA_KEY).astype(str)
+
+
+def _load_program(path: Path, hardware: Hardware) -> Loaded:
+    from torch.export.passes import move_to_device_pass
+
+    extra = {METADATA_KEY: ""}
+    module = move_to_device_pass(torch.export.load(path, extra_files=extra), hardware.device).module()
+    return lambda images: module(images.to(hardware.device)), extra[METADATA_KEY]
+
+
+def runs_on(path: Path, device: torch.device) -> bool:
+    if device.type == "cpu" or path.suffix == FORMATS["torch"]:
+        return True
+    on_gpu = path.suffix == FORMATS["onnx"] and device.type == "cuda"
+    return on_gpu and "CUDAExecutionProvider" in import_runtime("onnx").get_available_providers()
+
+
+class ExportedRunner(Runner):
+    def __init__(self, path: Path, hardware: Hardware) -> None:
+        if not path.is_file():
+            raise UserError(f"no such file: {path}")
+        load = {".onnx": _load_onnx, ".xml": _load_openvino, ".pt2": _load_program}[path.suffix]
+        try:
+            self.call, text = load(path, hardware)
+            metadata = json.loads(text)
+        except UserError:
+            raise
+        except Exception as error:  # each runtime has its own exceptions
+            raise UserError(f"{path} is damaged, or was not written by `detr-yaml export`") from error
+        self.card = ModelCard(**{field.name: metadata[field.name] for field in fields(ModelCard)})
+        self.held_out_from = metadata["held_out_from"]
+        self.hardware = Hardware(hardware.device, hardware.dtype if path.suffix == ".xml" else torch.float32)
+
+    def run(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            corners, _, _, probabilities = self.call(images.contiguous())
+        return torch.as_tensor(corners), torch.as_tensor(probabilities)
+
+    def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        if inputs.padding_mask is not None:
+            raise UserError("an exported model has no padding mask, so images of different shapes need batch=1")
+        return self.run(to_network_input(inputs.pixels))

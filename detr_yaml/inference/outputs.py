@@ -1,0 +1,106 @@
+"""Predictions as files: drawn images and videos, YOLO labels, COCO JSON and crops."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from detr_yaml.data.frames import Frame
+from detr_yaml.data.images import cv2, write_image
+from detr_yaml.errors import UserError
+from detr_yaml.files import atomic_write, distinct
+from detr_yaml.inference.results import Result
+from detr_yaml.options import PredictOptions
+
+_WRITTEN_AS_IS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+
+
+def _folder_name(name: str) -> str:
+    return re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", name)[:60].strip(". ") or "_"
+
+
+class Outputs:
+    """Files keep their sources' folders below the folder that all share. Nothing accumulates in memory."""
+
+    def __init__(self, folder: Path, paths: list[str], names: list[str], options: PredictOptions) -> None:
+        self.folder, self.names, self.options = folder, names, options
+        absolute = [Path(os.path.normpath(Path(path).absolute())) for path in paths]
+        root = os.path.commonpath([path.parent for path in absolute]) if paths else ""
+        self.relative = [path.relative_to(root) for path in absolute]
+        self.stems = distinct([str(path.with_suffix("")) for path in self.relative])
+        self.class_folders = distinct(list(map(_folder_name, names)))
+        self.video: tuple[int, Any] | None = None
+        self.json_parts = [tempfile.TemporaryFile("w+b", dir=folder) for _ in range(2 * options.save_json)]  # noqa: SIM115
+        self.images = self.boxes = 0
+
+    def write(self, frame: Frame, result: Result) -> None:
+        options, stem = self.options, self.stems[frame.item]
+        if options.save and frame.number is None:
+            suffix = self.relative[frame.item].suffix
+            result.save(self.folder / (stem + (suffix if suffix.lower() in _WRITTEN_AS_IS else ".jpg")))
+        elif options.save:
+            self._video_writer(frame, result).write(result.plot())
+        stem += "" if frame.number is None else f"{os.sep}{frame.number:06}"
+        if options.save_txt:
+            self._write_labels(self.folder / "labels" / f"{stem}.txt", result)
+        if options.save_crop:
+            for place, (left, top, right, bottom, _, label) in enumerate(result.boxes.data.round().int().tolist()):
+                if (crop := result.orig_img[top:bottom, left:right]).size:
+                    write_image(self.folder / "crops" / self.class_folders[label] / f"{stem}_{place}.jpg", crop)
+        if options.save_json:
+            self._add_to_json(frame, result)
+
+    def _video_writer(self, frame: Frame, result: Result) -> Any:
+        if self.video is None or self.video[0] != frame.item:
+            self._close_video()
+            path = (self.folder / f"{self.stems[frame.item]}.mp4").absolute()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), frame.rate, result.orig_shape[::-1])
+            if not writer.isOpened():
+                raise UserError(f"cannot write the video {path}")
+            self.video = frame.item, writer
+        return self.video[1]
+
+    def _write_labels(self, path: Path, result: Result) -> None:
+        boxes = result.boxes
+        rows = zip(boxes.cls.int().tolist(), boxes.xywhn.tolist(), boxes.conf.tolist())
+        lines = (
+            " ".join([str(label), *(f"{v:.6f}" for v in box + [conf] * self.options.save_conf)])
+            for label, box, conf in rows
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(f"{line}\n" for line in lines))
+
+    def _add_to_json(self, frame: Frame, result: Result) -> None:
+        self.images += 1
+        height, width = result.orig_shape
+        image = {"id": self.images, "file_name": self.relative[frame.item].as_posix(), "width": width, "height": height}
+        image |= {} if frame.number is None else {"frame": frame.number}
+        self.json_parts[0].write((",\n" * (self.images > 1) + json.dumps(image)).encode())
+        for left, top, right, bottom, confidence, label in result.boxes.data.tolist():
+            self.boxes += 1
+            box = [round(value, 2) for value in (left, top, right - left, bottom - top)]
+            entry = {"id": self.boxes, "image_id": self.images, "category_id": int(label), "bbox": box}
+            entry |= {"area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(confidence, 5)}
+            self.json_parts[1].write((",\n" * (self.boxes > 1) + json.dumps(entry)).encode())
+
+    def _close_video(self) -> None:
+        if self.video:
+            self.video[1].release()
+
+    def close(self) -> None:
+        self._close_video()
+        if self.json_parts:
+            categories = [{"id": label, "name": name} for label, name in enumerate(self.names)]
+            with atomic_write(self.folder / "predictions.json") as file:
+                file.write(f'{{"info": {{}}, "categories": {json.dumps(categories)}'.encode())
+                for key, part in zip(("images", "annotations"), self.json_parts):
+                    with part:
+                        file.write(f',\n"{key}": [\n'.encode())
+                        part.seek(0)
+                        shutil.copyfileobj(part, file)
+                        file.write(b"]")
+                file.write(b"}\n")

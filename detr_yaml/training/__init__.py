@@ -1,0 +1,1 @@
+"""The job, the loop, the step and the run folder."""

@@ -1,0 +1,179 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import psutil
+import pytest
+from scipy import stats
+
+from detr_yaml import DETR, compare
+from detr_yaml.experiments.statistics import difference
+from tests.helpers import write
+
+
+@pytest.mark.parametrize(
+    ("counts", "spreads"), [((3, 3), (1, 1)), ((3, 3), (1, 2)), ((5, 3), (1, 1)), ((10, 10), (3, 1))]
+)
+def test_the_interval_covers_at_its_stated_rate(counts, spreads):
+    random = np.random.default_rng(0)
+    draws = [
+        difference(*(random.normal(mean, spread, count) for mean, spread, count in zip((0.7, 0), spreads, counts)))
+        for _ in range(3000)
+    ]
+    assert 0.935 <= np.mean([draw.low <= 0.7 <= draw.high for draw in draws]) <= 0.975
+
+
+def test_the_interval_is_welchs_and_one_seed_gives_no_verdict():
+    variant, baseline = [0.52, 0.55, 0.53], [0.41, 0.40, 0.44, 0.43]
+    assert difference(variant, baseline)[1:] == pytest.approx(
+        stats.ttest_ind(variant, baseline, equal_var=False).confidence_interval()
+    )
+    assert [difference(*pair).verdict for pair in ((variant, baseline), (baseline, variant), (variant, variant))] == [
+        "better",
+        "worse",
+        "no clear difference",
+    ]
+    assert difference([0.9], baseline).verdict.startswith("no verdict")
+
+
+@pytest.fixture
+def fake_run(trained):
+    def make(name, seed, ap, model="tiny", lr0="0.001"):
+        folder = Path(
+            shutil.copytree(trained[0].folder, f"runs/{name}", ignore=shutil.ignore_patterns("weights", "*.jpg"))
+        )
+        lines = [
+            line for line in (folder / "args.yaml").read_text().splitlines() if not line.startswith(("seed:", "lr0:"))
+        ]
+        write(folder / "args.yaml", "\n".join([*lines, f"seed: {seed}", f"lr0: {lr0}"]))
+        write(
+            folder / "metrics.json",
+            json.dumps(json.loads((folder / "metrics.json").read_text()) | {"map": ap, "model": model}),
+        )
+        return folder
+
+    return make
+
+
+def test_runs_that_differ_only_by_seed_show_no_difference(fake_run):
+    result = compare(*(fake_run(seed, seed, ap) for seed, ap in enumerate([0.3, 0.4, 0.5])))
+    [variant] = result["variants"]
+    assert variant["verdict"].startswith("no difference")
+    assert (variant["map"]["mean"], variant["map"]["deviation"], result["settings"]) == (
+        pytest.approx(0.4),
+        pytest.approx(0.1),
+        {},
+    )
+
+
+def test_differing_settings_are_shown_and_names_stay_text(cli, fake_run):
+    name = "=a_b,<i>|50%"
+    runs = [fake_run(f"a{n}", n, 0.3 + n / 100) for n in range(3)] + [
+        fake_run(f"b{n}", n, 0.5 + n / 100, name, "0.5") for n in range(3)
+    ]
+    said = cli("compare", *runs).out
+    texts = {path.suffix: path.read_text("utf-8") for path in Path("runs/compare").iterdir() if path.suffix != ".png"}
+    assert all(part in said for part in ("+20.0 [+17.7, +22.3]", "better", "lr0"))
+    assert list(csv.DictReader(texts[".csv"].splitlines()))[1]["model"] == f"'{name}"
+    assert r"=a\_b,\textless{}i\textgreater{}\textbar{}50\%" in texts[".tex"]
+    assert r"\|50%" in texts[".md"]
+    assert "<i>" not in texts[".html"]
+    assert texts[".html"].count('src="data:image/png') == texts[".html"].count("src=") == 2
+
+
+@pytest.fixture
+def ablation(tiny, shapes):
+    variant = write("plain.yaml", f"extends: {tiny}\nremove: [4]")
+    return ["ablate", tiny, variant, f"data={shapes}", "epochs=2", "seeds=2", "plots=false"]
+
+
+def test_a_typo_fails_before_any_training(cli, ablation):
+    write("typo.yaml", "extends: plain.yaml\nswap: {RepC3: C2g}")
+    assert "did you mean C2f" in cli(*ablation, "typo.yaml", status=2).err
+    assert not Path("runs").exists()
+
+
+def test_a_killed_ablation_continues_without_repeating_a_run(cli, ablation):
+    with subprocess.Popen(
+        [sys.executable, "-m", "detr_yaml", *map(str, ablation)], stderr=subprocess.PIPE, text=True
+    ) as process:
+        assert any("plain, seed 0: AP" in line for line in process.stderr)
+        children = psutil.Process(process.pid).children()
+        process.kill()
+    psutil.wait_procs(children, timeout=15)
+    before = {path: path.stat().st_mtime_ns for path in Path("runs/ablate").glob("*/seed0/weights/*")}
+    assert "epochs= was different" in cli(*ablation[:4], "epochs=3", "plots=false", status=2).err
+    printed = cli(*ablation, "--json")
+    assert "2 have finished already" in printed.err
+    assert [(variant["name"], variant["seeds"]) for variant in json.loads(printed.out)["variants"]] == [
+        ("tiny", [0, 1]),
+        ("plain", [0, 1]),
+    ]
+    assert len(before) == 4
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+
+
+def test_one_runs_crash_spares_the_others(cli, tiny, shapes, trained):
+    write(
+        "mine.py",
+        "import os, torch\nclass Crash(torch.nn.Module):\n    def forward(self, x):\n        return os._exit(9) if self.training else x",
+    )
+    write("crash.yaml", f"extends: {tiny}\nimports: [mine.py]\ninsert_after: {{3: [-1, 1, Crash, []]}}")
+    printed = cli(
+        "ablate",
+        tiny,
+        "crash.yaml",
+        f"data={shapes}",
+        f"pretrained={trained[0].best}",
+        "epochs=1",
+        "seeds=1",
+        "device=cpu,cpu",
+        status=2,
+    )
+    assert "crash, seed 0: it ended with status 9" in printed.err
+    assert "no verdict" in printed.out
+    assert "RTDETRDecoder    new" in Path("runs/ablate/tiny/seed0.log").read_text()  # only the backbone was loaded
+
+
+def test_info_shows_only_the_rows_that_differ(cli, tiny):
+    write(
+        "b.yaml",
+        f"extends: {tiny}\ninsert_after: {{1: [-1, 1, CBAM, []]}}\nreplace: {{0: [-1, 1, Conv, [16, 3, 2, None, 1]], 6: [[2, -1], 1, Concat, []]}}",
+    )
+    result = json.loads(cli("info", tiny, "b.yaml", "--json").out)
+    first, second = result["models"]
+    assert [(row["change"], row["index"], row["module"]) for row in result["rows"]] == [
+        ("+", 2, "CBAM"),
+        ("-", 6, "Concat"),
+        ("+", 7, "Concat"),
+    ]
+    assert second["parameters"] - first["parameters"] == 32 * 33 + 98
+    assert "no row differs" in cli("info", tiny, tiny).out
+
+
+def test_profile(cli, tiny):
+    rows = json.loads(cli("info", tiny, "--profile", "amp=false", "--json").out)["rows"]
+    assert rows[0]["output_mb"] == 16 * 48 * 48 * 4 / 1e6
+    assert rows[0]["saved_mb"] == pytest.approx((3 * 96 * 96 + 2 * 16 * 48 * 48) * 4 / 1e6, rel=0.01)
+    assert all(row["ms"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize(("model", "nodes"), [("rtdetr-r18", 27), ("rtdetr-timm-resnet18", 24), ("detr-r50", 10)])
+def test_a_drawing_has_a_box_for_each_row_and_none_overlap(cli, model, nodes):
+    cli("info", model, "imgsz=128", "--draw", "graph.svg")
+    boxes = [element for element in ElementTree.parse("graph.svg").getroot() if element.get("rx") == "6"]
+    assert len({(box.get("x"), box.get("y")) for box in boxes}) == nodes
+
+
+def test_tensorboard(tiny, shapes):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = DETR(tiny).train(data=shapes, epochs=2, plots=False, tensorboard=True)
+    assert [event.step for event in events.EventAccumulator(str(run.folder)).Reload().Scalars("metrics/mAP50")] == [
+        1,
+        2,
+    ]

@@ -1,0 +1,64 @@
+import subprocess
+import sys
+
+import torch
+
+from detr_yaml import DETR
+from tests.helpers import ROOT, TINY, write
+
+RANK = """
+import os, sys, torch
+sys.path.insert(0, sys.argv[1])
+from detr_yaml.data.loader import Batch
+from detr_yaml.training import trainer
+from detr_yaml.training.step import Step
+from detr_yaml import DETR
+from tests.helpers import random_targets
+
+rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+torch.manual_seed(5)
+# The second rank's two images have no boxes.
+whole = Batch(torch.randint(256, (4, 96, 96, 3), dtype=torch.uint8), *random_targets([3, 0, 2, 0]), None)
+own = Batch(*(part[rank::ranks] for part in whole[:4]), whole.normalizer.clone(), None)
+trainer.Loader.make = lambda *_: own
+seen, update = {}, Step.update
+
+def watch(step, schedule):
+    seen.setdefault("gradient", step.gradient.clone())
+    update(step, schedule)
+    seen["weights"] = step.flat.weights
+
+Step.update = watch
+run = DETR("model.yaml").train(data=sys.argv[2], epochs=1, batch=4, amp=False, freeze_norm=True, plots=False, name=f"of{ranks}")
+torch.save(seen | {"boxes": sum(entry["boxes"] for entry in run.metrics["classes"])}, f"{rank}of{ranks}.pt")
+"""
+
+
+def test_two_ranks_under_torchrun_act_as_one(shapes):
+    """The decoder's own batch norms are frozen by a drop-in, since `freeze_norm` covers the backbone."""
+    write(
+        "still.py",
+        "import detr_yaml.nn\nclass Still(detr_yaml.nn.RTDETRDecoder):\n    def train(self, mode=True):\n        super().train(mode)\n        self.input_proj.eval()\n        return self",
+    )
+    rows = (
+        TINY.replace("head:\n", "")
+        .replace("  - [[7, 4]", "head:\n  - [[7, 4]")
+        .replace("denoising: 20", "denoising: 0")
+    )
+    write("model.yaml", "imports: [still.py]\n" + rows.replace("RTDETRDecoder", "Still"))
+    script = [str(write("rank.py", RANK)), str(ROOT), str(shapes)]
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    for prefix in ([], launcher):
+        subprocess.run([sys.executable, *prefix, *script], check=True, timeout=300)
+    alone, first, second = (torch.load(f"{name}.pt") for name in ("0of1", "0of2", "1of2"))
+    assert torch.equal(first["weights"], second["weights"])
+    torch.testing.assert_close(first["gradient"], alone["gradient"], atol=1e-5, rtol=1e-3)
+    assert first["boxes"] == alone["boxes"]
+
+
+def test_several_devices_launch_themselves_and_count_each_image_once(trained):
+    run, data = trained
+    detector = DETR(run.best)
+    result = detector.train(data=data, device="cpu,cpu", epochs=1, fraction=0.1, lr0=1e-5, plots=False, amp=False)
+    assert abs(result.metrics["map"] - detector.val(data=data, amp=False, plots=False)["map"]) < 1e-4
+    assert result.metrics["map50"] > 0.3

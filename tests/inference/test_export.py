@@ -1,0 +1,120 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from detr_yaml import DETR, UserError
+from detr_yaml.graph.flops import FlopCounter
+from detr_yaml.inference.deploy import Deployed
+from tests.helpers import CONFIGS, ROOT, TINY, built, distance, randomised, write
+
+onnx = pytest.importorskip("onnx")
+
+
+@pytest.fixture(scope="module")
+def exported(trained, tmp_path_factory):
+    return DETR(trained[0].best).export(project=tmp_path_factory.mktemp("export"))
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+@torch.no_grad()
+def test_deploying_is_exact_and_saves_work(path):
+    graph, images = built(path, imgsz=128), torch.rand(1, 3, 128, 160)
+    randomised(graph).train()
+    for norm in (module for module in graph.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.momentum = 1.0  # statistics that fit, or every cell would end up alike
+    graph(torch.rand(2, 3, 128, 160))
+    networks, outputs, flops = [Deployed(graph, fuse=False), Deployed(graph)], [], []
+    for network in networks:
+        with FlopCounter() as counter:
+            outputs.append([part[0] for part in network(images)])
+        flops.append(counter.flops)
+    assert distance(*outputs) < 2e-3
+    assert flops[1] < flops[0] or path.stem == "detr-r50"
+
+
+def test_the_onnx_file(exported):
+    model = onnx.load(exported)
+    metadata = json.loads({entry.key: entry.value for entry in model.metadata_props}["detr_yaml"])
+    assert model.opset_import[0].version >= 17
+    assert "LayerNormalization" in {node.op_type for node in model.graph.node}
+    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
+    assert (metadata["names"], metadata["imgsz"]) == (["circle", "square", "triangle"], 96)
+    assert str(ROOT).encode() not in exported.read_bytes()
+
+
+@pytest.mark.parametrize("format", ["onnx", "openvino", "torch"])
+def test_val_and_predict_take_exported_files(cli, trained, exported, format):
+    run, data = trained
+    path = exported if format == "onnx" else cli("export", run.best, f"format={format}").out.strip()
+    image, original, copy = data / "val/images/0001.jpg", DETR(run.best), DETR(path)
+    torch.testing.assert_close(
+        *(model.predict(image, amp=False)[0].boxes.data for model in (copy, original)), atol=1e-2, rtol=0
+    )
+    expected = original.val(data=data, amp=False, plots=False)["map"]
+    assert json.loads(cli("val", path, f"data={data}", "amp=false", "plots=false", "--json").out)[
+        "map"
+    ] == pytest.approx(expected, abs=1e-3)
+    assert "settled at export" in cli("predict", path, f"source={image}", "layers=1", status=2).err
+
+
+def test_the_documented_example_runs_without_torch(trained, exported):
+    code = re.search(r"```python\n(import json[^`]*onnxruntime[^`]*)```", (ROOT / "docs/deploy.md").read_text("utf-8"))[
+        1
+    ]
+    shutil.copy(exported, "best.onnx"), shutil.copy(trained[1] / "val/images/0001.jpg", "image.jpg")
+    done = subprocess.run(
+        [sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{code}"], capture_output=True, text=True
+    )
+    result = DETR(trained[0].best).predict("image.jpg", amp=False)[0]
+    assert len(code.strip().splitlines()) <= 10
+    assert sorted(line.split()[0] for line in done.stdout.splitlines()) == sorted(
+        box["name"] for box in result.summary()
+    ), done.stderr
+
+
+def test_detr_exports_for_any_size():
+    head = "  - [-1, 1, SinePosition, []]\n  - [[3, 4], 1, DETREncoder, [64, 4]]\n  - [[5, 4], 1, DETRDecoder, [nc, 10, 4, 2, 64]]"
+    detector = DETR(
+        write("detr.yaml", "keep_aspect: true\n" + TINY.partition("head:")[0] + "head:\n" + head), pretrained=False
+    )
+    image = torch.rand(3, 150, 100)
+    found, expected = (
+        model.predict(image, conf=0, amp=False)[0].boxes.data for model in (DETR(detector.export(layers=2)), detector)
+    )
+    assert distance([found], [expected]) < 1e-2
+
+
+def test_an_export_that_differs_fails_and_leaves_nothing(trained):
+    write("mine.py", "import torch\nclass Sly(torch.nn.Identity):\n    def fuse(self):\n        return torch.nn.Tanh()")
+    model = write(
+        "m.yaml",
+        f"extends: {trained[0].folder / 'model.yaml'}\nimports: [mine.py]\ninsert_after: {{3: [-1, 1, Sly, []]}}",
+    )
+    with pytest.raises(UserError, match="differs from PyTorch"):
+        DETR(model).load(trained[0].best).export(format="torch")
+    assert not Path("runs").exists()
+
+
+def test_benchmark(cli, trained):
+    run, data = trained
+    result = json.loads(cli("benchmark", run.best, f"data={data}", "runtimes=pytorch", "amp=false", "--json").out)
+    assert [row["layers"] for row in result["rows"]] == [2, 1]
+    assert all(0 < row["median_ms"] <= row["p95_ms"] and row["map50"] > 0.3 for row in result["rows"])
+    assert Path(result["folder"], "benchmark.png").is_file()
+
+
+def test_added_levels_train_validate_and_export(tiny, shapes):
+    head = "[[3, 1, Conv, [64, 3, 2]], [[1, 2, 3, 4], 1, RTDETRDecoder, [nc, 64, 20, 4, 4, 1, 64]]]"
+    model = write("m.yaml", f"extends: {tiny}\nhead: {head}")
+    detector = DETR(model)
+    assert [shape.stride for shape in detector.model.traces[-1].inputs] == [4, 8, 16, 32]
+    run = detector.train(data=shapes, epochs=1, plots=False, amp=False)
+    assert DETR(detector.export(format="torch")).val(data=shapes, plots=False)["map"] == pytest.approx(
+        run.metrics["map"], abs=1e-3
+    )

@@ -1,0 +1,205 @@
+import json
+from pathlib import Path
+
+import cv2
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+from detr_yaml import DETR, UserError
+from detr_yaml.inference import tiling
+from detr_yaml.inference.runner import TorchRunner
+from detr_yaml.losses.boxes import iou_and_giou
+from detr_yaml.report import lettering
+from tests.helpers import write, write_image
+
+
+@pytest.fixture
+def detector(trained):
+    return DETR(trained[0].best)
+
+
+@pytest.fixture
+def image(trained):
+    return trained[1] / "val/images/0001.jpg"
+
+
+def write_video(name, frames, size=(64, 48)):
+    writer = cv2.VideoWriter(name, cv2.VideoWriter.fourcc(*"mp4v"), 25, size)
+    for number in range(frames):
+        writer.write(np.full((size[1], size[0], 3), number % 256, np.uint8))
+    writer.release()
+    return name
+
+
+def test_every_kind_of_source_gives_the_same_boxes(detector, image):
+    bgr, [expected] = cv2.imread(str(image)), detector.predict(image)
+    tensor = torch.from_numpy(bgr[..., ::-1].copy()).permute(2, 0, 1)
+    sources = [
+        str(image),
+        str(image.with_name("0001.*")),
+        bgr,
+        np.dstack([bgr, bgr[..., 0]]),
+        Image.fromarray(bgr[..., ::-1]),
+        tensor,
+        tensor[None] / 255,
+    ]
+    assert len(expected)
+    assert all(torch.equal(result.boxes.data, expected.boxes.data) for result in detector.predict(sources))
+    assert len(detector.predict(image.parent, batch=5)) == 24
+
+
+@pytest.mark.parametrize(
+    "source", [np.zeros((8, 8, 3)), torch.full((3, 8, 8), 255.0), torch.zeros(8, 8, 3), 1.5, "x.mp4"]
+)
+def test_a_source_that_would_be_misread_is_refused(detector, source):
+    write("x.mp4", "not a video")
+    with pytest.raises(UserError):
+        detector.predict(source)
+
+
+def test_results(detector, image):
+    result = detector(cv2.resize(cv2.imread(str(image)), (320, 200)))[0]
+    boxes = result.boxes
+    torch.testing.assert_close(boxes.xyxyn * torch.tensor([320, 200] * 2), boxes.xyxy)
+    torch.testing.assert_close(boxes.xywh[:, 2:], boxes.xyxy[:, 2:] - boxes.xyxy[:, :2])
+    assert isinstance(boxes.cpu().numpy().xywhn, np.ndarray)
+    assert [box.conf.item() for box in boxes] == sorted(result.conf.tolist(), reverse=True)
+    assert result.summary()[0]["name"] == result.names[int(boxes.cls[0])]
+    assert (result.plot() != result.orig_img).any()
+
+
+def test_one_box_a_query_and_the_filters(detector, image):
+    everything = detector.predict(image, conf=0)[0]
+    assert len(everything) == len(everything.boxes.xyxy.unique(dim=0)) == 20
+    assert torch.equal(detector.predict(image, conf=0, max_det=3)[0].conf, everything.conf[:3])
+    assert torch.equal(
+        detector.predict(image, conf=0, classes=["square", 2])[0].conf, everything.conf[everything.cls > 0]
+    )
+    assert len(detector.predict(image, conf=0, queries=5, layers=1)[0]) == 5
+    for wrong, message in (({"classes": "sqare"}, "did you mean square"), ({"layers": 3}, "from 1 to 2")):
+        with pytest.raises(UserError, match=message):
+            detector.predict(image, **wrong)
+
+
+def test_changes_to_the_model_are_used(detector, image):
+    assert len(detector.predict(image)[0])
+    with torch.no_grad():
+        detector.model.head.dec_score_head[-1].bias -= 50
+    assert not len(detector.predict(image)[0])
+
+
+def test_val_and_predict_feed_the_same_tensor_with_exif_applied(detector, monkeypatch):
+    exif, seen, call = Image.Exif(), [], TorchRunner.__call__
+    exif[0x0112] = 6
+    write_image("set/val/images/a.jpg", (700, 300), exif=exif)
+    write("set/val/labels/a.txt", "0 .5 .5 .2 .2")
+    write("set/classes.txt", "circle")
+    monkeypatch.setattr(
+        TorchRunner, "__call__", lambda runner, inputs: seen.append(inputs.pixels) or call(runner, inputs)
+    )
+    detector.val(data="set", plots=False)
+    results = detector.predict(["set/val/images/a.jpg", Image.open("set/val/images/a.jpg")])
+    assert torch.equal(seen[0], seen[1])
+    assert [result.orig_shape for result in results] == [(700, 300)] * 2
+
+
+def test_outputs_never_collide_and_names_stay_text(cli, trained):
+    checkpoint = torch.load(trained[0].best)
+    names = checkpoint["names"] = ["../a,b", "=1+<i>", "猫/狗"]
+    torch.save(checkpoint, "odd.pt")
+    for name in ("a/1.jpg", "b/1.jpg", "b/1.png", "b/1-2.jpg"):
+        write_image(f"in/{name}")
+    cli("predict", "odd.pt", "source=in", "conf=0", "--save_txt", "--save_conf", "--save_json", "--save_crop")
+    out = Path("runs/predict")
+    document = json.loads((out / "predictions.json").read_text())
+    assert len(list(out.glob("[ab]/*"))) == len(list(out.glob("labels/*/*.txt"))) == len(document["images"]) == 4
+    assert np.loadtxt(out / "labels/a/1.txt").shape == (20, 6)
+    assert ([category["name"] for category in document["categories"]], len(document["annotations"])) == (names, 80)
+    assert {path.name for path in out.glob("crops/*")} <= {"_a,b", "=1+_i_", "猫_狗"}
+    assert len(list(out.glob("crops/*/*/*.jpg"))) > 40
+
+
+@pytest.mark.parametrize("fonts", [None, []], ids=["the system's fonts", "no fonts"])
+def test_chinese_is_legible(fonts, monkeypatch):
+    monkeypatch.setattr(lettering, "_system_fonts", lettering._system_fonts if fonts is None else lambda: fonts)
+    lettering._font_for.cache_clear()
+    lettering._ink.cache_clear()
+
+    def drawn(text):
+        canvas = np.full((40, 40, 3), 255, np.uint8)
+        lettering.put_text(canvas, text, 2, 30, 24)
+        return canvas.tobytes()
+
+    assert len({drawn(text) for text in ("猫", "狗", "?", " ")}) == 4
+
+
+def test_an_unreadable_image_does_not_cost_the_others(cli, trained):
+    write("in/a.jpg", "junk"), write_image("in/b.jpg")
+    assert "a.jpg: not an image" in cli("predict", trained[0].best, "source=in", status=2).err
+    assert Path("runs/predict/b.jpg").is_file()
+
+
+def test_video_in_and_out(cli, trained):
+    cli("predict", trained[0].best, f"source={write_video('v.mp4', 11)}", "vid_stride=2", "batch=4", "--save_txt")
+    saved = cv2.VideoCapture("runs/predict/v.mp4")
+    assert (saved.get(cv2.CAP_PROP_FRAME_COUNT), saved.get(cv2.CAP_PROP_FPS)) == (6, 12.5)
+    assert Path("runs/predict/labels/v/000010.txt").is_file()
+
+
+def test_a_camera_streams(detector, monkeypatch):
+    capture, video = cv2.VideoCapture, write_video("v.mp4", 3)
+    monkeypatch.setattr(cv2, "VideoCapture", lambda number: capture({0: video}[number]))
+    assert [result.frame for result in detector.predict(0, stream=True)] == [0, 1, 2]
+    with pytest.raises(UserError, match="stream=True"):
+        detector.predict(0)
+
+
+def test_memory_is_flat_over_3000_frames(detector):
+    results = detector.predict(write_video("v.mp4", 3000, (320, 240)), stream=True, batch=10, save=True, save_json=True)
+    sizes = [psutil.Process().memory_info().rss for result in results if result.frame % 500 == 499]
+    assert len(sizes) == 6
+    assert sizes[-1] - sizes[0] < 30e6  # the frames alone would be 570 MB
+
+
+def test_tiles_find_what_the_whole_image_is_too_coarse_for(detector, image):
+    scene, large = cv2.imread(str(image)), np.full((640, 800, 3), 40, np.uint8)
+    large[240:400, 384:544] = scene
+    expected = detector.predict(scene, conf=0.4)[0].boxes.xywh + torch.tensor([384, 240, 0, 0])
+    tiled = detector.predict(large, conf=0.3, tile=160)[0].boxes.xywh
+    assert len(expected)
+    assert (iou_and_giou(expected[:, None], tiled)[0].amax(1) > 0.5).all()
+
+
+def test_merging_tiles():
+    regions = tiling.regions(180, 100, 100, 0.2)
+    assert regions == [(0, 0, 180, 100), (0, 0, 100, 100), (80, 0, 180, 100)]
+    twin, whole, piece = [85, 10, 95, 20], [90, 50, 130, 70], [90, 50, 100, 70]
+    found = [
+        np.zeros((0, 6)),
+        np.array([[*twin, 0.7, 0], [*piece, 0.9, 0]]),
+        np.array([[*twin, 0.8, 0], [*twin, 0.5, 1], [*whole, 0.6, 0]]),
+    ]
+    assert tiling.merge(found, regions).tolist() == [[*twin, 0.8, 0], [*whole, 0.6, 0], [*twin, 0.5, 1]]
+
+
+def test_explain(cli, trained, image):
+    paths = cli("explain", trained[0].best, f"source={image}", "rows=2,7").out.split()
+    assert [Path(path).name for path in paths] == ["row2.jpg", "row7.jpg", "sampling_points.jpg"]
+    assert all(cv2.imread(path).std() > 10 for path in paths)
+    assert "row 8 gives no feature map" in cli("explain", trained[0].best, f"source={image}", "rows=8", status=2).err
+
+
+def test_a_folder_is_searched_without_the_earlier_results_in_it(cli, trained):
+    write_image("a.jpg")
+    assert [len(cli("predict", trained[0].best, "source=.").out.splitlines()) for _ in range(2)] == [1, 1]
+
+
+def test_an_edited_model_keeps_its_weights_size_and_warns_of_untrained_rows(cli, trained, tiny, image):
+    write("m.yaml", f"extends: {tiny}\nimgsz: 320\nswap: {{RepC3: C2f}}\nepochs: 5")
+    said = cli("predict", "m.yaml", f"pretrained={trained[0].best}", f"source={image}").err
+    assert "untrained (rows: 7)" in said
+    assert "no row uses 'epochs'" in said
+    assert DETR("m.yaml").load(trained[0].best).model.spec.imgsz == 96
