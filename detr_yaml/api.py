@@ -1,6 +1,6 @@
 """The Python API: the commands as methods, with the same options as keywords."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,16 +20,16 @@ from detr_yaml.inference.export import export
 from detr_yaml.inference.predict import Prediction
 from detr_yaml.inference.results import Result
 from detr_yaml.inference.runner import Runner
-from detr_yaml.inference.runtimes import is_exported, open_runner, torch_runner
+from detr_yaml.inference.runtimes import is_exported, is_long, open_runner, torch_runner
 from detr_yaml.training.callbacks import Callback, TrainResult
-from detr_yaml.training.job import with_recipe
+from detr_yaml.training.recipe import with_recipe
 from detr_yaml.training.train import train
+from detr_yaml.weights.owned import OwnedModel
+from detr_yaml.weights.reading import read_state_dict, read_weights
 from detr_yaml.weights.source import ModelSource
-from detr_yaml.weights.stored import weights_of
 from detr_yaml.weights.transfer import TransferReport
 
 _AT_CONSTRUCTION = ("imports", "scale", "swap")
-_SHAPE_THE_RUNNER = [field.name for kind in (kinds.CutOptions, kinds.HardwareOptions) for field in kind.described()]
 
 
 def check(data: str | Path, **options: Any) -> dict[str, Any]:
@@ -50,17 +50,15 @@ def compare(*runs: str | Path, **options: Any) -> dict[str, Any]:
 class DETR:
     """A detector, from a model file, a checkpoint or an exported file. Constructing one downloads nothing unasked.
 
-    `model` is a plain `nn.Module`. Whatever is in it, loaded or changed by hand, is what the methods use.
+    It owns one `model`, a plain `nn.Module`, and that is what it trains, scores, exports and saves.
     """
-
-    report: TransferReport | None = None  # what became of each row when weights were last loaded
 
     def __init__(self, model: str | Path = "rtdetr-r18.yaml", **options: Any) -> None:
         self._path = model
-        self._model: Graph | None = None
-        self._runner: tuple[Any, Runner] | None = None
+        self._owned: OwnedModel | None = None
+        self._runner: tuple[Any, Runner] | None = None  # the last one used, and the options that made it
         if not is_exported(model):
-            self._adopt(ModelSource.open(model, kinds.ModelOptions.parse(options)))
+            self._owned = OwnedModel(ModelSource.open(model, kinds.ModelOptions.parse(options)))
         elif options:
             raise UserError(f"{next(iter(options))}= does not apply to an exported file: it was settled at export")
         else:
@@ -68,36 +66,61 @@ class DETR:
 
     @property
     def model(self) -> Graph:
-        if self._model is None:
-            raise UserError(f"{self._path} is an exported file, which can only predict and be validated")
-        return self._model
+        """Nothing can tell whether a module has been edited, so from now on each call deploys it afresh."""
+        graph, self._runner = self._own().hand_out(), None
+        return graph
 
     @property
     def names(self) -> dict[int, str]:
-        return dict(enumerate(self._runner[1].card.names if self._runner else self.model.names))
+        return dict(enumerate(self._runner[1].card.names if self._runner else self._own().graph.names))
 
-    def load(self, weights: str | Path, *, backbone_only: bool = False) -> Self:
-        """Start afresh from a file, a folder or a hub name. The model takes on the weights' classes."""
-        source = self._current(kinds.ModelOptions(pretrained=str(weights)))
-        self._adopt(replace(source, backbone_only=backbone_only))
+    @property
+    def report(self) -> TransferReport | None:
+        """What became of each row when weights were last loaded."""
+        return self._owned.report if self._owned else None
+
+    def load(self, weights: str | Path | Mapping[str, Any], *, backbone_only: bool = False) -> Self:
+        """Start afresh from a file, a folder, a hub name or a state dict. The model takes on the weights' classes."""
+        owned = self._own()
+        readings = read_state_dict(weights) if isinstance(weights, Mapping) else read_weights(weights)
+        for reading in readings:
+            if reading.is_own_state_dict and reading.nc == owned.graph.spec.nc:  # it names no classes
+                reading.names = owned.graph.class_names
+        self._replace(owned.source.with_weights(readings, backbone_only))
         return self
+
+    def save(self, path: str | Path) -> Path:
+        """Write the model as it is now to a checkpoint, which every command takes."""
+        self._own().save(Path(path).expanduser())
+        return Path(path).expanduser()
 
     def info(self, **options: Any) -> dict[str, Any]:
         """What `detr-yaml info --json` prints."""
         chosen = kinds.InfoOptions.parse(options)
-        return describe(self._current(chosen).build()[0] if options else self.model, chosen)
+        other = self._other_weights(chosen)
+        return describe(other.build()[0] if other else self._own().at_size(chosen.imgsz), chosen)
 
     def train(
         self, data: str | Path | None = None, *, callbacks: Sequence[Callback] = (), **options: Any
     ) -> TrainResult:
-        """Afterwards this detector holds the best epoch's weights, or the last step's if a signal stopped it."""
-        chosen = with_recipe(kinds.TrainOptions.parse(options | ({"data": data} if data else {})))
+        """Afterwards the model holds the best epoch's weights, or the last step's if a signal stopped the run."""
+        owned = self._own()
+        chosen = kinds.TrainOptions.parse(options | ({"data": data} if data else {}))
+        _refuse_late_options(chosen)
+        chosen = with_recipe(chosen, owned.source.path if owned.source.checkpoint else None)
         if not all(isinstance(callback, Callback) for callback in callbacks):
             raise UserError("callbacks must be instances of detr_yaml.Callback's subclasses")
-        result = train(self._current(chosen, reseed=True), chosen, callbacks)
-        imports = tuple(map(str, self._source.spec.imports))
-        kept = result.best if result.finished and result.best.is_file() else result.last
-        self._adopt(ModelSource.open(kept, kinds.ModelOptions(imports=imports)))
+        if chosen.resume and owned.has_changed_since_loading():
+            raise UserError("resuming continues from the checkpoint, and `model` has been edited: leave out resume=")
+        source = (
+            owned.source
+            if chosen.resume
+            else owned.for_training(may_fetch=chosen.pretrained is True and bool(chosen.data))
+        )
+        result = train(source.revised(chosen), chosen, callbacks)
+        if not (chosen.resume and source.checkpoint["training"].get("finished")):
+            imports = kinds.ModelOptions(imports=tuple(map(str, source.spec.imports)))
+            self._replace(ModelSource.open(result.best if result.finished else result.last, imports))
         return result
 
     def val(self, data: str | Path | None = None, **options: Any) -> dict[str, Any]:
@@ -111,51 +134,59 @@ class DETR:
         frames = Frames(source, chosen.vid_stride, chosen.project)
         if frames.is_live and not stream:
             raise UserError("a camera never ends, so it needs stream=True")
-        results: Iterator[Result] = iter(Prediction(self._runner_for(chosen), frames, chosen))
+        results: Iterator[Result] = iter(Prediction(self._runner_for(chosen, is_long(frames)), frames, chosen))
         return results if stream else list(results)
 
     __call__ = predict
 
     def export(self, **options: Any) -> Path:
         chosen = kinds.ExportOptions.parse(options)
-        return export(self._current(chosen), chosen)
+        return export(self._for_inference(chosen), Path(self._own().source.path).stem, chosen)
 
     def benchmark(self, **options: Any) -> dict[str, Any]:
         """What `detr-yaml benchmark --json` prints."""
         chosen = kinds.BenchmarkOptions.parse(options)
-        return benchmark(self._current(chosen), chosen)
+        if chosen.data or self._other_weights(chosen):
+            return benchmark(self._for_inference(chosen), chosen)
+        return benchmark(self._own().at_size(chosen.imgsz), chosen)  # speed alone needs no weights
 
     def explain(self, source: Any, **options: Any) -> list[Path]:
         chosen = kinds.ExplainOptions.parse(options)
-        return explain(self._current(chosen).build_for_inference(), replace(chosen, source=source))
+        return explain(self._for_inference(chosen), replace(chosen, source=source))
 
-    def _adopt(self, source: ModelSource) -> None:
-        self._model, self.report = source.build()
-        self._source, self._as_built, self._runner = source, self._edits(), None
+    def _own(self) -> OwnedModel:
+        if self._owned is None:
+            raise UserError(f"{self._path} is an exported file, which can only predict and be validated")
+        return self._owned
 
-    def _edits(self) -> list[tuple[int, int]]:
-        """Changes whenever a tensor is replaced or written to. Using `parameters()` would slow `predict` down."""
-        modules, edits = list[Any]([self._model]), []
-        for module in (module for module in modules if module is not None):
-            modules += module._modules.values()
-            tensors = (*module._parameters.values(), *module._buffers.values())
-            edits += [(id(t), t._version) for t in tensors if t is not None and not t.is_inference()]
-        return edits
+    def _replace(self, source: ModelSource) -> None:
+        self._own().replace(source)
+        self._runner = None
 
-    def _current(self, options: kinds.ModelOptions, reseed: bool = False) -> ModelSource:
-        """What to build from. With `reseed`, values that were never loaded or changed are drawn again."""
-        model = self.model
-        if late := [name for name in _AT_CONSTRUCTION if getattr(options, name)]:
-            raise UserError(f"{late[0]} decides what the model is, so give it to DETR(...)")
-        source = self._source
-        settled = self.report.rows[-1].status != "new" if self.report else not source.wants_default
-        if self._edits() != self._as_built or (settled and not reseed):
-            source = replace(source, spec=model.spec, weights=[weights_of(model)], exact=True, backbone_only=False)
-        return source.revised(options)
+    def _other_weights(self, options: kinds.ModelOptions) -> ModelSource | None:
+        """`pretrained=` on a method asks for other weights in that one call."""
+        _refuse_late_options(options)
+        if options.pretrained is True and not options.backbone_only:
+            return None
+        return self._own().source.revised(options)
 
-    def _runner_for(self, options: kinds.InferenceOptions) -> Runner:
-        key = (self._edits(), [getattr(options, name) for name in _SHAPE_THE_RUNNER])
-        if self._runner is None or self._runner[0] != key:
-            runner = torch_runner(self._current(options), options) if self._model else open_runner(self._path, options)
+    def _for_inference(self, options: kinds.ModelOptions) -> Graph:
+        other = self._other_weights(options)
+        return other.build_for_inference() if other else self._own().for_inference(options.imgsz)
+
+    def _runner_for(self, options: kinds.InferenceOptions, long_source: bool = False) -> Runner:
+        key = (options.part(kinds.CutOptions), options.part(kinds.HardwareOptions), long_source)
+        if self._runner and self._runner[0] == key:
+            return self._runner[1]
+        if self._owned is None:
+            runner = open_runner(self._path, options)
+        else:
+            runner = torch_runner(self._for_inference(options), options, long_source)
+        if not (self._owned and self._owned.handed_out):
             self._runner = key, runner
-        return self._runner[1]
+        return runner
+
+
+def _refuse_late_options(options: kinds.ModelOptions) -> None:
+    if late := [name for name in _AT_CONSTRUCTION if getattr(options, name)]:
+        raise UserError(f"{late[0]} decides what the model is, so give it to DETR(...)")

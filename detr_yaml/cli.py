@@ -3,16 +3,18 @@
 import json
 import os
 import shutil
+import signal
 import sys
 import textwrap
 import time
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from detr_yaml import __version__, options
-from detr_yaml.errors import UserError, did_you_mean, listing
+from detr_yaml.errors import UserError, counted, did_you_mean, listing
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,13 @@ class Command:
     options: type[options.Options]
     operands: str
     summary: str
+
+
+class _Signalled(Exception):
+    """The work was stopped by a signal, and saved."""
+
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
 
 
 COMMANDS: dict[str, Command] = {}
@@ -79,12 +88,14 @@ def check(chosen: options.CheckOptions) -> None:
 def train(chosen: options.TrainOptions, model: str) -> None:
     """Train a model; with no data=, on a generated demo set."""
     started = time.time()
-    from detr_yaml.training.job import with_recipe
+    from detr_yaml.training.recipe import with_recipe
     from detr_yaml.training.train import train
     from detr_yaml.weights.source import ModelSource
 
-    chosen = with_recipe(chosen)
-    train(ModelSource.open(model, chosen), chosen, started=started)
+    chosen = with_recipe(chosen, model)
+    result = train(ModelSource.open(model, chosen), chosen, started=started)
+    if result.signal or not result.finished:  # so that `train && deploy` does not go on
+        raise _Signalled(result.signal or signal.SIGTERM)
 
 
 @_command(options.ValOptions, "MODEL")
@@ -101,9 +112,8 @@ def val(chosen: options.ValOptions, model: str) -> None:
 def predict(chosen: options.PredictOptions, model: str) -> None:
     """Detect objects in images and video."""
     from detr_yaml.inference.predict import predict_and_report
-    from detr_yaml.inference.runtimes import open_runner
 
-    predict_and_report(lambda: open_runner(model, chosen), chosen)
+    predict_and_report(model, chosen)
 
 
 @_command(options.ExportOptions, "MODEL")
@@ -112,7 +122,7 @@ def export(chosen: options.ExportOptions, model: str) -> None:
     from detr_yaml.inference.export import export
     from detr_yaml.weights.source import ModelSource
 
-    print(export(ModelSource.open(model, chosen), chosen))
+    print(export(ModelSource.open(model, chosen).build_for_inference(), Path(model).stem, chosen))
 
 
 @_command(options.BenchmarkOptions, "MODEL")
@@ -122,7 +132,10 @@ def benchmark(chosen: options.BenchmarkOptions, model: str) -> None:
     from detr_yaml.report.text import benchmark_text
     from detr_yaml.weights.source import ModelSource
 
-    _show(benchmark(ModelSource.open(model, chosen), chosen), chosen.json, benchmark_text)
+    source = ModelSource.open(model, chosen)
+    if not chosen.data:  # speed does not depend on the weights, so they are fetched only for AP
+        source = replace(source, may_fetch=False)
+    _show(benchmark(source.build_for_inference(), chosen), chosen.json, benchmark_text)
 
 
 @_command(options.AblateOptions, "BASE VARIANT...")
@@ -130,7 +143,7 @@ def ablate(chosen: options.AblateOptions, *models: str) -> None:
     """Train a model and its variants over several seeds, and compare them."""
     from detr_yaml.experiments.ablate import ablate
     from detr_yaml.report.comparison import comparison_text
-    from detr_yaml.training.job import with_recipe
+    from detr_yaml.training.recipe import with_recipe
 
     result = ablate(models, with_recipe(chosen))
     _show(result, chosen.json, comparison_text)
@@ -154,6 +167,18 @@ def explain(chosen: options.ExplainOptions, model: str) -> None:
     from detr_yaml.weights.source import ModelSource
 
     print(*explain(ModelSource.open(model, chosen).build_for_inference(), chosen), sep="\n")
+
+
+@_command(options.DoctorOptions, "")
+def doctor(chosen: options.DoctorOptions) -> None:
+    """Check this machine's hardware and torch build, and print a report for a bug report."""
+    from detr_yaml.experiments.doctor import doctor
+    from detr_yaml.report.text import doctor_text
+
+    report = doctor(chosen)
+    _show(report, chosen.json, doctor_text)
+    if report["problems"]:
+        raise UserError(f"found {counted(len(report['problems']), 'problem')}")
 
 
 def _is_option(word: str) -> bool:
@@ -231,9 +256,9 @@ def _run(words: list[str]) -> None:
         raise UserError(f"{name} needs {command.operands}; see `detr-yaml {name} --help`")
     if len(operands) > len(wanted) and "..." not in command.operands:
         stray, names = operands[len(wanted)], [field.name for field in command.options.described()]
-        meant = [f"--{stray}"] * (stray in names) + [
-            f"{key}={stray}" for key in ("source", "data") if key in names and key not in values
-        ]
+        meant = [f"{key}={stray}" for key in ("source", "data") if key in names and key not in values]
+        if stray in names:
+            meant = [f"--{stray}"]
         advice = f"did you mean {meant[0]}?" if meant else "options are written as key=value, and a glob needs quotes"
         raise UserError(f"unexpected {stray!r}; {advice}")
     return command.run(chosen, *operands)
@@ -252,6 +277,8 @@ def main(arguments: list[str] | None = None) -> int:
             raise
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except _Signalled as stopped:
+        return stopped.status
     except KeyboardInterrupt:
         return 130
     return 0

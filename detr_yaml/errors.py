@@ -2,6 +2,9 @@
 
 import difflib
 import importlib
+import shlex
+import subprocess
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import ModuleType
@@ -49,6 +52,18 @@ def listing(items: Iterable[object], most: int = 20) -> str:
     """Indented lines, cut short where there are too many to read."""
     lines = [f"\n  {item}" for item in items]
     return "".join(lines[:most]) + (f"\n  and {len(lines) - most} more" if len(lines) > most else "")
+
+
+def shell_command(*words: str) -> str:
+    """A command to suggest, quoted for this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+def first_line(error: BaseException) -> str:
+    """Of the error at the root of a chain of them."""
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

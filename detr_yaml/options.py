@@ -6,10 +6,13 @@ import os
 import types
 import typing
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from pathlib import PurePath
+from typing import Any, Literal, Self, TypeVar
 
 from detr_yaml import limits
 from detr_yaml.errors import UserError, did_you_mean
+
+Part = TypeVar("Part", bound="Options")
 
 _WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -30,8 +33,21 @@ _ADVICE = {
 }
 
 
-def option(default: Any, text: str, low: float = -math.inf, high: float = math.inf) -> Any:
-    return field(default=default, metadata={"help": text, "range": (low, high)})
+def option(
+    default: Any,
+    text: str,
+    low: float = -math.inf,
+    high: float = math.inf,
+    *,
+    incidental: bool = False,
+    path: bool = False,
+) -> Any:
+    """An `incidental` option is no part of a run's identity: it leaves the result alone, or the identity holds
+    what it leads to, such as the data's content. A `path` is incidental too, and checkpoints keep only its last part.
+    """
+    return field(
+        default=default, metadata={"help": text, "range": (low, high), "incidental": incidental or path, "path": path}
+    )
 
 
 @dataclass(frozen=True)
@@ -57,6 +73,27 @@ class Options:
     def values(self, only_given: bool = False) -> dict[str, Any]:
         names = [f.name for f in self.described() if f.name in self.given or not only_given]
         return {name: list(value) if isinstance(value := getattr(self, name), tuple) else value for name in names}
+
+    def part(self, kind: type[Part]) -> Part:
+        """Only the options of one of this class's bases."""
+        return kind(**{described.name: getattr(self, described.name) for described in kind.described()})
+
+    def affecting_result(self) -> dict[str, Any]:
+        values = self.values()
+        return {f.name: values[f.name] for f in self.described() if not f.metadata["incidental"]}
+
+    def shareable(self) -> dict[str, Any]:
+        """As `values`, with no path that could give away the user's name or folders."""
+        values = self.values()
+        return values | {f.name: _last_part(values[f.name]) for f in self.described() if f.metadata["path"]}
+
+
+def _last_part(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_last_part(item) for item in value]
+    if isinstance(value, str) and (os.path.isabs(value) or value.startswith(("~", ".."))):  # noqa: PTH117
+        return PurePath(value).name
+    return value
 
 
 def _checked(described: dataclasses.Field[Any], value: Any) -> Any:
@@ -110,45 +147,55 @@ def _expected(kind: Any) -> str:
 
 @dataclass(frozen=True)
 class ImportOptions(Options):
-    imports: tuple[str, ...] = option((), "Python files whose modules the rows may use")
+    imports: tuple[str, ...] = option((), "Python files whose modules the rows may use", path=True)
 
 
 @dataclass(frozen=True)
 class ModelOptions(ImportOptions):
     pretrained: bool | str = option(
-        True, "weights: a file, a folder or a hub name; true for the model's own, false for none"
+        True, "weights: a file, a folder or a hub name; true for the model's own, false for none", path=True
     )
     backbone_only: bool = option(False, "load only the backbone's rows from the weights")
     imgsz: int | None = option(None, "image size (default: the model's, else 640)", 1, limits.IMAGE_SIZE)
-    scale: str | None = option(None, "which of the model file's `scales` to build")
-    swap: tuple[str, ...] = option((), "modules to exchange, such as RepC3:C2f")
+    scale: str | None = option(None, "which of the model file's `scales` to build", incidental=True)
+    swap: tuple[str, ...] = option((), "modules to exchange, such as RepC3:C2f", incidental=True)
 
 
 @dataclass(frozen=True)
 class HardwareOptions(Options):
     device: str | None = option(
-        None, "cpu, mps, a GPU's number, or several such as 0,1 (default: CUDA, else MPS, else CPU)"
+        None, "cpu, mps, a GPU's number, or several such as 0,1 (default: CUDA, else MPS, else CPU)", incidental=True
     )
     amp: bool = option(True, "mixed precision where the hardware gains from it; false is fp32")
-    kernels: bool = option(False, "on CUDA, match and sample with Triton kernels")
-    cuda_graph: bool = option(False, "on CUDA, replay the work as a captured graph")
+    kernels: bool | None = option(
+        None,
+        "on CUDA, match and sample with Triton kernels (default: in long runs, if a trial favours them)",
+        incidental=True,
+    )
+    cuda_graph: bool | None = option(
+        None,
+        "on CUDA, replay the work as a captured graph (default: in long runs, if a trial favours it)",
+        incidental=True,
+    )
 
 
 @dataclass(frozen=True)
 class DataOptions(Options):
-    data: str | None = option(None, "a data set's folder, data.yaml or COCO JSON")
-    skip_bad: bool = option(False, "go on without images that are missing or cannot be read")
+    data: str | None = option(None, "a data set's folder, data.yaml or COCO JSON", path=True)
+    skip_bad: bool = option(False, "go on without images that are missing or cannot be read", incidental=True)
 
 
 @dataclass(frozen=True)
 class OutputOptions(Options):
-    project: str = option("runs", "the folder that holds runs")
-    name: str | None = option(None, "this run's folder (default: the command's name); a number is added if it exists")
+    project: str = option("runs", "the folder that holds runs", path=True)
+    name: str | None = option(
+        None, "this run's folder (default: the command's name); a number is added if it exists", path=True
+    )
 
 
 @dataclass(frozen=True)
 class JsonOptions(Options):
-    json: bool = option(False, "print one JSON document")
+    json: bool = option(False, "print one JSON document", incidental=True)
 
 
 @dataclass(frozen=True)
@@ -171,55 +218,53 @@ class CheckOptions(JsonOptions, OutputOptions):
 
 
 @dataclass(frozen=True)
-class TrainOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
-    cfg: str | None = option(
-        None, "a recipe: a YAML file of these options, or a bundled one such as recipes/rtdetr.yaml"
+class LoadingOptions(Options):
+    workers: int | None = option(
+        None, "threads that read images, for each device (default: the spare cores)", 0, 256, incidental=True
     )
-    epochs: int | None = option(None, "passes over the data (default: 72, or as many as `time` allows)", 1)
-    time: float | None = option(None, "hours for the whole run; the schedule is fitted to them", 1e-6)
-    batch: int | None = option(
-        None, "images in a batch, over all devices; -1 for the most that fit (default: 16, or 4 on a CPU)", -1, 65536
+
+
+@dataclass(frozen=True)
+class OptimizerOptions(Options):
+    optimizer: Literal["muon", "adamw"] = option("muon", "muon: Muon on hidden matrices and AdamW on the rest")
+    lr0: float | None = option(
+        None, "the peak learning rate, for every row (default: by where each row's values came from)", 0, 10
     )
+    backbone_lr: float | None = option(
+        None, "the backbone's rate, as a share of lr0 (default: by where its values came from)", 0, 100
+    )
+    weight_decay: float = option(0.05, "on matrices; never on norms and biases", 0, 10)
+    muon_block: int = option(64, "Muon orthogonalises a matrix this many rows at a time; 0 takes it whole", 0)
+
+
+@dataclass(frozen=True)
+class StepOptions(OptimizerOptions):
     accumulate: int = option(1, "batches in each optimiser step", 1, 4096)
-    queries: int | None = option(
-        None, "the head's query count, for crowded images (default: the model file's)", 1, limits.ARGUMENT
-    )
-    resume: bool = option(False, "continue the run whose last.pt is given as MODEL")
-    seed: int = option(0, "seeds the start values, the data order and the augmentation", 0, 2**32)
-    deterministic: bool = option(False, "the same weights for the same seed on a GPU too, at some cost in speed")
-    fraction: float = option(1.0, "the share of the training images to use", 1e-9, 1)
     freeze: int | tuple[str, ...] = option(
         0, "rows to leave untrained: the first N, a list such as [0,1,p3], or backbone", 0
     )
     freeze_norm: bool | None = option(
-        None, "leave the backbone's batch norms untrained (default: if it is a trained detector's)"
+        None, "leave the backbone's batch norms untrained (default: in rows that come from a trained detector)"
     )
-    patience: int = option(0, "stop after this many epochs with no better AP; 0 never stops", 0)
-    val_period: int | None = option(
-        None, "validate every N epochs (default: 1 or, with `time`, as often as costs a twentieth of it)", 1
-    )
-    save_period: int = option(0, "also keep a checkpoint every N epochs", -1)
-    plots: bool = option(True, "draw curves, a training batch and predictions")
-    tensorboard: bool = option(False, "also log to TensorBoard, in the run's folder")
+    class_loss: Literal["varifocal", "mal"] | None = option(None, "RT-DETR's class loss (default: mal)")
+    clip: float = option(0.1, "the largest gradient norm", 1e-9)
 
-    optimizer: Literal["muon", "adamw"] = option("muon", "muon: Muon on hidden matrices and AdamW on the rest")
-    lr0: float | None = option(
-        None, "the peak rate (default: 2e-3, or 2e-4 from a trained detector; with adamw, 4e-4 or 1e-4)", 0, 10
-    )
-    lrf: float = option(0.0, "the final rate, as a share of lr0", 0, 1)
-    backbone_lr: float = option(1.0, "the backbone's rate, as a share of lr0", 0, 100)
+
+@dataclass(frozen=True)
+class ScheduleOptions(Options):
+    lrf: float = option(0.0, "the final rate, as a share of the peak", 0, 1)
     warmup: float = option(0.05, "the share of the run over which the rate rises; at most 2,000 steps", 0, 1)
     decay: float = option(0.5, "the closing share of the run over which the rate falls linearly", 0, 1)
-    weight_decay: float = option(0.05, "on matrices; never on norms and biases", 0, 10)
-    clip: float = option(0.1, "the largest gradient norm", 1e-9)
     ema: float = option(
         0.9999, "the highest decay of the averaged weights, which are the ones validated and saved", 0, 1
     )
     ema_ramp: int | None = option(
         None, "ramp that decay by 1 - exp(-step / N) (default: average the last tenth of the steps so far)", 1
     )
-    class_loss: Literal["varifocal", "mal"] | None = option(None, "RT-DETR's class loss (default: mal)")
 
+
+@dataclass(frozen=True)
+class AugmentOptions(Options):
     fliplr: float = option(0.5, "the chance of a left-right flip", 0, 1)
     flipud: float = option(0.0, "the chance of an up-down flip", 0, 1)
     zoom: float = option(0.25, "zoom in or out by up to this share", 0, 0.9)
@@ -230,14 +275,45 @@ class TrainOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
     iou_crop: float = option(0.0, "the chance of an SSD-style crop", 0, 1)
     multi_scale: bool = option(False, "resize each batch to between 0.75 and 1.25 of imgsz")
 
-    workers: int | None = option(
-        None, "loader threads for each device (default: the spare cores; none on a CPU)", 0, 256
+
+@dataclass(frozen=True)
+class TrainOptions(
+    DataOptions,
+    OutputOptions,
+    ModelOptions,
+    StepOptions,
+    ScheduleOptions,
+    AugmentOptions,
+    LoadingOptions,
+    HardwareOptions,
+):
+    cfg: str | None = option(
+        None, "a recipe: a YAML file of these options, or a bundled one such as recipes/rtdetr.yaml", path=True
     )
+    epochs: int | None = option(None, "passes over the data (default: 72, or as many as `time` allows)", 1)
+    time: float | None = option(None, "hours for the whole run; the schedule is fitted to them", 1e-6)
+    batch: int | None = option(
+        None, "images in a batch, over all devices; -1 for the most that fit (default: 16, or 4 on a CPU)", -1, 65536
+    )
+    queries: int | None = option(
+        None, "the head's query count, for crowded images (default: the model file's)", 1, limits.ARGUMENT
+    )
+    resume: bool = option(False, "continue the run whose last.pt is given as MODEL", incidental=True)
+    seed: int = option(0, "seeds the start values, the data order and the augmentation", 0, 2**32)
+    deterministic: bool = option(False, "the same weights for the same seed on a GPU too, at some cost in speed")
+    fraction: float = option(1.0, "the share of the training images to use", 1e-9, 1)
+    patience: int = option(0, "stop after this many epochs with no better AP; 0 never stops", 0)
+    val_period: int | None = option(
+        None, "validate every N epochs (default: 1 or, with `time`, as often as costs a twentieth of it)", 1
+    )
+    save_period: int = option(0, "also keep a checkpoint every N epochs", -1, incidental=True)
+    plots: bool = option(True, "draw curves, a training batch and predictions", incidental=True)
+    tensorboard: bool = option(False, "also log to TensorBoard, in the run's folder", incidental=True)
     cache: bool | Literal["ram"] | None = option(
-        None, "keep decoded images in memory (default: if they fit in a quarter of it)"
+        None, "keep decoded images in memory (default: if they fit in a quarter of it)", incidental=True
     )
     compile: bool | None = option(
-        None, "use torch.compile (default: on CUDA, for a run of a million images or an hour)"
+        None, "use torch.compile (default: on CUDA, for a run of a million images or an hour)", incidental=True
     )
 
 
@@ -247,7 +323,7 @@ class InferenceOptions(OutputOptions, CutOptions, HardwareOptions):
 
 
 @dataclass(frozen=True)
-class ValOptions(DataOptions, JsonOptions, InferenceOptions):
+class ValOptions(DataOptions, JsonOptions, InferenceOptions, LoadingOptions):
     split: str | None = option(None, "train, val or test (default: val)")
     batch: int | None = option(None, "images in a batch (default: 32, or 4 on a CPU)", 1, 65536)
     plots: bool = option(True, "draw PR curves, a confusion matrix and predictions")
@@ -255,7 +331,7 @@ class ValOptions(DataOptions, JsonOptions, InferenceOptions):
 
 
 @dataclass(frozen=True)
-class PredictOptions(InferenceOptions):
+class PredictOptions(InferenceOptions, LoadingOptions):
     source: Any = option(None, "an image, a video, a folder, a glob or a camera's number")
     conf: float = option(0.25, "the lowest confidence to keep", 0, 1)
     classes: tuple[str, ...] = option((), "keep only these classes, by name or number")
@@ -285,13 +361,18 @@ class BenchmarkOptions(DataOptions, JsonOptions, InferenceOptions):
 
 @dataclass(frozen=True)
 class AblateOptions(JsonOptions, TrainOptions):
-    seeds: int = option(3, "runs of each model, with seeds counting up from `seed`", 1, 1000)
+    seeds: int = option(3, "runs of each model, with seeds counting up from `seed`", 1, 1000, incidental=True)
     backbone_only: bool = option(True, "load only the backbone's rows; a whole detector's would favour the baseline")
 
 
 @dataclass(frozen=True)
-class CompareOptions(JsonOptions, OutputOptions, HardwareOptions):
-    """The hardware is that on which latency is measured."""
+class CompareOptions(JsonOptions, OutputOptions, ImportOptions, HardwareOptions):
+    """The hardware is that on which latency is measured, and the imports are the drop-ins that this may run."""
+
+
+@dataclass(frozen=True)
+class DoctorOptions(JsonOptions):
+    device: str | None = option(None, "cpu, mps or a GPU's number (default: CUDA, else MPS, else CPU)")
 
 
 @dataclass(frozen=True)

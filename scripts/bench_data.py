@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detr_yaml.data.images import cv2
+from detr_yaml.opencv import cv2
 
 FIRST_STEP = """
 import os, resource, sys

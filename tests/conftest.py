@@ -7,9 +7,10 @@ from hypothesis import HealthCheck, settings
 
 from detr_yaml.cli import main
 from detr_yaml.data.demo import write_demo
+from detr_yaml.log import warn_once
 from tests.helpers import ROOT, TINY
 
-os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported; scripts/gpu_check.py covers real GPUs
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported; `detr-yaml doctor` covers real GPUs
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -23,6 +24,7 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torch.manual_seed(0)
+    warn_once.cache_clear()
 
 
 @pytest.fixture(scope="session")
@@ -64,5 +66,17 @@ def cli(capsys):
         printed = capsys.readouterr()
         assert code == status, printed.err
         return printed
+
+    return run
+
+
+@pytest.fixture
+def train(tiny, shapes):
+    """A quick run through the Python API."""
+    from detr_yaml import DETR
+
+    def run(model=tiny, **options):
+        detector = model if isinstance(model, DETR) else DETR(model)
+        return detector.train(**{"data": shapes, "epochs": 2, "batch": 4, "plots": False} | options)
 
     return run

@@ -57,9 +57,10 @@ def randomised(module):
 
 
 def distance(first, second):
-    """The largest gap between a query and its nearest in the other set, for (logits, boxes) of one image."""
+    """The largest gap between a query on either side and its nearest on the other, for one image."""
     a, b = (torch.cat([torch.as_tensor(part).float() for part in pair], -1) for pair in (first, second))
-    return torch.cdist(a, b, p=torch.inf).min(-1).values.max().item()
+    gaps = torch.cdist(a, b, p=torch.inf)
+    return max(gaps.amin(0).max().item(), gaps.amin(1).max().item())
 
 
 def padded(per_image, slots=8):
@@ -107,3 +108,20 @@ def tensors_of(checkpoint):
 
 def identical(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def write_blocks(folder, train=8, val=2):
+    """A set of PNG files, whose pixels are the same under every release of every library."""
+    random = np.random.RandomState(0)
+    for split, count in (("train", train), ("val", val)):
+        for index in range(count):
+            pixels, lines = random.randint(0, 60, (64, 64, 3)).astype(np.uint8), []
+            for _ in range(1 + index % 3):
+                label, (x, y), (width, height) = random.randint(2), random.randint(0, 32, 2), random.randint(12, 32, 2)
+                pixels[y : y + height, x : x + width, label] = 255
+                lines.append(f"{label} {(x + width / 2) / 64} {(y + height / 2) / 64} {width / 64} {height / 64}\n")
+            write(f"{folder}/{split}/labels/{index}.txt", "".join(lines))
+            Path(folder, split, "images").mkdir(exist_ok=True)
+            Image.fromarray(pixels).save(f"{folder}/{split}/images/{index}.png")
+    write(f"{folder}/data.yaml", "train: train/images\nval: val/images\nnames: [red, green]\n")
+    return Path(folder)

@@ -1,6 +1,7 @@
 """YAML as plain data that remembers its lines. No tag is honoured and nothing is evaluated."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ def parse_yaml(source: bytes | str, name: str, *, as_text: bool = False) -> Any:
     except yaml.reader.ReaderError as error:
         line = source[: error.position].count(b"\n" if isinstance(source, bytes) else "\n") + 1  # type: ignore[arg-type]
         raise Location(name, line).error("this is not Unicode text", hint="save the file as UTF-8") from None
+    reader.count_values(source)
     try:
         node = reader.get_single_node()
         return None if node is None else reader.convert(node, 0)
@@ -83,6 +85,17 @@ class _Reader(yaml.SafeLoader):
             raise self.locate(mark).error(f"values are nested more than {limits.YAML_DEPTH} deep")
         if self.values > limits.YAML_VALUES:
             raise self.locate(mark).error(f"the file expands to more than {limits.YAML_VALUES:,} values")
+
+    def count_values(self, source: bytes | str) -> None:
+        """libyaml finds a file too large in a fraction of the time that this reader would take to get there."""
+        with suppress(yaml.YAMLError):  # this reader has the better message
+            depth = 0
+            for event in yaml.parse(source, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+                if isinstance(event, yaml.NodeEvent):
+                    self.values += 1
+                self.check_size(depth - 1, event.start_mark)
+        self.values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1

@@ -50,6 +50,7 @@ class ModelSpec:
     pretrained: str | None = None
     imports: tuple[Path, ...] = ()
     head_arguments: dict[str, Any] = field(default_factory=dict)  # to be set in the last row, whatever it says
+    drops_restated_widths: bool = False  # as the rows in a format 1 checkpoint were built
     notes: tuple[str, ...] = field(default=(), compare=False)
     locations: dict[str, Location] = field(default_factory=dict, compare=False)
 
@@ -128,7 +129,7 @@ def _lineage(path: Path, children: tuple[Path, ...]) -> Iterator[Mapping]:
             raise location.error(str(error)) from None
         if base.resolve() in family:
             raise location.error("`extends` forms a cycle: " + " -> ".join(file.name for file in (*family, base)))
-        if len(family) > limits.EXTENDS_DEPTH:
+        if len(family) >= limits.EXTENDS_DEPTH:
             raise location.error(f"`extends` goes more than {limits.EXTENDS_DEPTH} files deep")
         yield from _lineage(base, family)
     yield document

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import zipfile
+import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import fields
@@ -14,6 +15,7 @@ import numpy as np
 
 from detr_yaml import __version__
 from detr_yaml.data.discovery import Source
+from detr_yaml.data.images import IMAGE_SUFFIXES
 from detr_yaml.data.inspection import inspect_images
 from detr_yaml.data.table import Annotations
 from detr_yaml.files import atomic_write, cache_folder
@@ -37,7 +39,7 @@ def read_source(source: Source) -> tuple[Annotations, np.ndarray]:
     """A split's annotations, and what `inspect_images` finds of its images."""
     files = source.files()
     key = hashlib.sha256(ascii((__version__, source, files)).encode())
-    key.update(_state_of(files))
+    key.update(_checksums_of(files))
     name = hashlib.sha256(ascii((source.format, files[:1], len(files))).encode()).hexdigest()[:24]
     path = cache_folder() / f"{name}.npz"
 
@@ -69,12 +71,26 @@ def read_source(source: Source) -> tuple[Annotations, np.ndarray]:
     return annotations, facts
 
 
+def _checksums_of(paths: list[str]) -> bytes:
+    """Labels are read whole, since an edit may keep a file's size and time."""
+    checksums = array("q")
+    for path in paths:
+        if path.lower().endswith(IMAGE_SUFFIXES):
+            continue
+        try:
+            with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                checksums.append(zlib.crc32(file.read()))
+        except (OSError, ValueError):
+            checksums.append(-1)
+    return hashlib.sha256(checksums).digest()
+
+
 def _state_of(paths: list[str]) -> bytes:
     states = array("q")
     for path in paths:
         try:
             status = os.stat(path)  # noqa: PTH116
-            states.extend((status.st_size, status.st_mtime_ns))
+            states.extend((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         except (OSError, ValueError):
             states.append(-1)
     return hashlib.sha256(states).digest()

@@ -31,7 +31,8 @@ def approve(dataset: DataSet, skip_bad: bool) -> None:
     for split in dataset.splits.values():
         counts = split.samples.counts()
         facts = [counted(len(counts), "image"), counted(counts.sum(), "box", "boxes")]
-        facts += [counted((counts == 0).sum(), "background")] * int(not counts.all())
+        if not counts.all():
+            facts.append(counted((counts == 0).sum(), "background"))
         log.info(
             f"{split.name}: "
             + "; ".join([", ".join(facts), *(f"{what}: {count:,}" for what, count in split.repairs.items())])

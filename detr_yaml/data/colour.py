@@ -1,31 +1,43 @@
 """Colour: photometric distortion as one affine map, and pixels as a network's input."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
-from detr_yaml.data.images import cv2
+from detr_yaml.opencv import cv2
 
-_LUMA = np.array([0.299, 0.587, 0.114])
-_IDENTITY, _GREY, _MEAN = np.eye(3), np.tile(_LUMA, (3, 1)), np.full((3, 3), 1 / 3)
-_QUARTER_TURN = np.cross(_IDENTITY, np.full(3, 3**-0.5))  # about the grey axis
+_LUMA = (0.299, 0.587, 0.114)
 
 
 def distort_colours(rgb: np.ndarray, chance: float, shuffle: float, random: np.random.Generator) -> None:
     """In place, in one pass: brightness, contrast, saturation and hue, each by `chance` within SSD's range."""
-    amounts = (random.uniform(-1, 1, 4) * (random.random(4) < chance)).tolist()
-    brightness, contrast, saturation = 1 + 0.125 * amounts[0], 1 + 0.5 * amounts[1], 1 + 0.5 * amounts[2]
-    angle = 0.05 * 2 * math.pi * amounts[3]
-    hue = _MEAN + math.cos(angle) * (_IDENTITY - _MEAN) + math.sin(angle) * _QUARTER_TURN
-    affine = np.empty((3, 4), np.float32)
-    affine[:, :3] = brightness * contrast * hue @ (saturation * _IDENTITY + (1 - saturation) * _GREY)
-    affine[:, 3] = (1 - contrast) * brightness * (rgb[::32, ::32] @ _LUMA).mean()
-    if shuffle and random.random() < shuffle:
-        affine = affine[random.permutation(3)]
-    elif not any(amounts):
+    draws = random.random(8).tolist()
+    amounts = [2 * amount - 1 if roll < chance else 0.0 for amount, roll in zip(draws[:4], draws[4:])]
+    order = random.permutation(3).tolist() if shuffle and random.random() < shuffle else None
+    if not any(amounts) and order is None:
         return
-    cv2.transform(rgb, affine, dst=rgb)
+    brightness, contrast, saturation = 1 + 0.125 * amounts[0], 1 + 0.5 * amounts[1], 1 + 0.5 * amounts[2]
+    angle, gain = 0.05 * 2 * math.pi * amounts[3], brightness * contrast
+    offset = (1 - contrast) * brightness * _luma(cv2.mean(rgb[::32, ::32])) if amounts[1] else 0.0
+    # Hue is a rotation about the grey axis, which leaves the grey that saturation mixes in as it is. The nine numbers
+    # are worked out in plain Python, since numpy would hold the interpreter for longer.
+    common, turn = (1 - math.cos(angle)) / 3, math.sin(angle) / math.sqrt(3)
+    own, following, preceding = (
+        gain * saturation * part for part in (common + math.cos(angle), common - turn, common + turn)
+    )
+    red, green, blue = (gain * (1 - saturation) * share for share in _LUMA)
+    affine = [
+        [own + red, following + green, preceding + blue, offset],
+        [preceding + red, own + green, following + blue, offset],
+        [following + red, preceding + green, own + blue, offset],
+    ]
+    cv2.transform(rgb, np.array([affine[row] for row in order or range(3)], np.float32), dst=rgb)
+
+
+def _luma(colour: Sequence[float]) -> float:
+    return sum(share * value for share, value in zip(_LUMA, colour))
 
 
 def to_network_input(pixels: Tensor, channels: int = 3) -> Tensor:

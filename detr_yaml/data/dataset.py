@@ -16,7 +16,6 @@ from detr_yaml.data.table import Annotations, DataSet, Split
 from detr_yaml.errors import UserError, listing
 
 _ORDER = ("train", UNSPLIT, "val", "test")
-HOLD_OUT_SHARE, HOLD_OUT_MOST = 0.2, 5_000
 
 
 def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) -> DataSet:
@@ -45,14 +44,14 @@ def _split(name: str, annotations: Annotations, facts: np.ndarray, names: list[s
     classes = {name: place for place, name in enumerate(names)}
     written = place_boxes(annotations, facts, repairs)
     to_class = np.array([classes[name] for _, name in annotations.categories], np.int32)
-    sound = np.ones(len(written), bool)
-    sound[list(annotations.problems)] = False
-    written = replace(written, labels=to_class[written.labels]).keep_images(sound)
+    usable = np.ones(len(written), bool)
+    usable[list(annotations.problems)] = False
+    written = replace(written, labels=to_class[written.labels]).keep_images(usable)
     samples = repair(written, repairs)
     ids = {name: classes[name] if identifier is None else identifier for identifier, name in annotations.categories}
     problems = [annotations.problems[place] for place in sorted(annotations.problems)]
     truth = written if annotations.scored_as_written else samples
-    return Split(name, samples, truth, [ids.get(name) for name in names], facts[sound, 3], repairs, problems)
+    return Split(name, samples, truth, [ids.get(name) for name in names], facts[usable, 3], repairs, problems)
 
 
 def faults(dataset: DataSet, skip_bad: bool = False) -> list[str]:
@@ -84,16 +83,3 @@ def shared_images(first: Split, second: Split) -> list[tuple[str, str]]:
         (known[mark], path) for mark, path in zip(second.fingerprints.tolist(), second.samples.paths) if mark in known
     ]
     return [(one, other) for one, other in pairs if one == other or filecmp.cmp(one, other, shallow=False)]
-
-
-def hold_out(split: Split) -> tuple[Split, Split]:
-    """Training and validation splits from one. The draw ignores the run's seed, so that runs can be compared."""
-    labelled = split.samples.counts() > 0
-    if labelled.sum() < 2:
-        return replace(split, name="train"), replace(split, name="val")
-    held = np.zeros(len(labelled), bool)
-    random = np.random.default_rng(0)
-    for group, least in ((np.flatnonzero(labelled), 1), (np.flatnonzero(~labelled), 0)):
-        count = round(len(group) * min(HOLD_OUT_SHARE, HOLD_OUT_MOST / len(labelled)))
-        held[random.permutation(group)[: max(count, least)]] = True
-    return split.keep_images("train", ~held), split.keep_images("val", held)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from detr_yaml.data.images import cv2, write_image
+from detr_yaml.opencv import cv2, write_image
 
 NAMES = ("circle", "square", "triangle")
-SIZE = 160
+SIZE, BATCH, EPOCHS = 160, 8, 3
 
 
 def write_demo(folder: Path, train: int = 512, val: int = 48) -> Path:

@@ -147,9 +147,9 @@ def _unlisted(root: Path, notes: list[str]) -> dict[str, Source]:
             notes,
         )
     what = "images but no labels" if images else "no images"
-    hint = f"\nhint: if its labels lie beside it, give the whole data set's folder, such as {root.parent}" * bool(
-        images
-    )
+    hint = ""
+    if images:
+        hint = f"\nhint: if its labels lie beside it, give the whole data set's folder, such as {root.parent}"
     raise UserError(f"{root} holds {what}: expected a data.yaml, COCO JSON, Pascal VOC XML or YOLO text files{hint}")
 
 
@@ -169,7 +169,7 @@ def _settled(groups: dict[str, Files], notes: list[str]) -> dict[str, Files]:
     if UNSPLIT not in groups or len(groups) == 1:
         return groups
     loose = groups.pop(UNSPLIT)
-    which = f"{loose[0]}" + f" and {len(loose) - 1} more" * (len(loose) > 1)
+    which = f"{loose[0]} and {len(loose) - 1} more" if len(loose) > 1 else loose[0]
     notes.append(
         f"{'leaving out' if 'train' in groups else 'taking as the training split'} what names no split: {which}"
     )

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from detr_yaml.data.images import IMAGE_SUFFIXES, cv2, read_image
+from detr_yaml.data.images import IMAGE_SUFFIXES, read_image
 from detr_yaml.data.paths import walk
 from detr_yaml.errors import UserError
+from detr_yaml.opencv import cv2
 
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".ts", ".gif")
 

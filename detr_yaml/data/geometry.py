@@ -5,27 +5,32 @@ Windows and boxes are (x1, y1, x2, y2) in shares of the source image; a window m
 
 import numpy as np
 
-from detr_yaml.data.images import cv2, resize_into
-from detr_yaml.options import TrainOptions
+from detr_yaml.data.images import resize_into
+from detr_yaml.opencv import cv2
+from detr_yaml.options import AugmentOptions
 
 Window = tuple[float, float, float, float]
 _LEAST_VISIBLE = 0.2  # of a box's area, for it to remain a target
 _CROP_OVERLAPS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, None)  # SSD's choices; None leaves the image whole
 _CROP_TRIALS = 40
+_SMALLEST_CROP = 0.3  # of each side
 
 
 def choose_window(
-    boxes: np.ndarray, aspect: float, options: TrainOptions, random: np.random.Generator
+    boxes: np.ndarray, aspect: float, options: AugmentOptions, random: np.random.Generator
 ) -> tuple[Window, np.ndarray | None]:
     """What the network will see and, after a crop, a mask of the boxes whose centres it holds."""
-    window, kept = np.array([0.0, 0.0, 1.0, 1.0]), None
+    window: Window = (0.0, 0.0, 1.0, 1.0)
+    kept = None
     if options.zoom_out and random.random() < options.zoom_out:
-        side = random.uniform(1, 4)
-        window = np.tile(-random.random(2) * (side - 1), 2) + np.array([0, 0, side, side])
+        size, across, down = random.random(3).tolist()
+        side = 1 + 3 * size
+        left, top = -across * (side - 1), -down * (side - 1)
+        window = (left, top, left + side, top + side)
     if options.iou_crop and len(boxes) and random.random() < options.iou_crop:
         window, kept = _iou_crop(window, boxes, aspect, random)
-    left, top, right, bottom = window.tolist()
-    zoom, across, down = random.uniform(-1, 1, 3).tolist()
+    left, top, right, bottom = window
+    zoom, across, down = (2 * draw - 1 for draw in random.random(3).tolist())
     width, height = (side / (1 + options.zoom * zoom) for side in (right - left, bottom - top))
     x, y = (
         (left + right) / 2 + across * options.translate * width,
@@ -35,21 +40,44 @@ def choose_window(
 
 
 def _iou_crop(
-    window: np.ndarray, boxes: np.ndarray, aspect: float, random: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """A crop that holds some box's centre and overlaps such a box by a drawn amount (Liu et al., 2016)."""
-    span, centres = window[2:] - window[:2], (boxes[:, :2] + boxes[:, 2:]) / 2
-    while (least := _CROP_OVERLAPS[random.integers(len(_CROP_OVERLAPS))]) is not None:
-        sizes = random.uniform(0.3, 1, (_CROP_TRIALS, 1, 2)) * span
-        low = window[:2] + random.random((_CROP_TRIALS, 1, 2)) * (span - sizes)
-        high = low + sizes
-        holds = ((low < centres) & (centres < high)).all(2)  # (trials, boxes)
-        overlap = (np.minimum(high, boxes[:, 2:]) - np.maximum(low, boxes[:, :2])).clip(0).prod(2)
-        iou = overlap / (sizes.prod(2) + (boxes[:, 2:] - boxes[:, :2]).prod(1) - overlap)
-        shape = sizes[:, 0, 0] / sizes[:, 0, 1] * aspect
-        if len(good := np.flatnonzero((holds & (iou >= least)).any(1) & (shape >= 0.5) & (shape <= 2))):
-            return np.concatenate([low[good[0], 0], high[good[0], 0]]), holds[good[0]]
+    window: Window, boxes: np.ndarray, aspect: float, random: np.random.Generator
+) -> tuple[Window, np.ndarray | None]:
+    """A crop that holds some box's centre and overlaps such a box by a drawn amount (Liu et al., 2016).
+
+    It is plain Python that stops at the first fit and skips hopeless boxes: on arrays this small, numpy would hold
+    the interpreter, which the thread that feeds the GPU needs, several times as long.
+    """
+    left, top, side = window[0], window[1], window[2] - window[0]  # the window is square
+    corners = boxes.tolist()
+    areas = [(x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in corners]
+    largest, smallest_crop = max(areas), (_SMALLEST_CROP * side) ** 2
+    while (least_iou := _CROP_OVERLAPS[random.integers(len(_CROP_OVERLAPS))]) is not None:
+        draws = random.random((2, 2 * _CROP_TRIALS))
+        if largest < least_iou * smallest_crop:
+            continue
+        sizes, places = draws.tolist()
+        for wide, high, across, down in zip(sizes[::2], sizes[1::2], places[::2], places[1::2]):
+            width = (_SMALLEST_CROP + (1 - _SMALLEST_CROP) * wide) * side
+            height = (_SMALLEST_CROP + (1 - _SMALLEST_CROP) * high) * side
+            least_area = least_iou * width * height
+            if largest < least_area or not 0.5 <= width / height * aspect <= 2:
+                continue
+            x, y = left + across * (side - width), top + down * (side - height)
+            crop = (x, y, x + width, y + height)
+            for box, area in zip(corners, areas):
+                if area >= least_area and _holds_centre(crop, box) and _iou(crop, box) >= least_iou:
+                    return crop, np.array([_holds_centre(crop, box) for box in corners])
     return window, None
+
+
+def _holds_centre(crop: Window, box: list[float]) -> bool:
+    return crop[0] < (box[0] + box[2]) / 2 < crop[2] and crop[1] < (box[1] + box[3]) / 2 < crop[3]
+
+
+def _iou(crop: Window, box: list[float]) -> float:
+    """Of two boxes that overlap."""
+    overlap = (min(crop[2], box[2]) - max(crop[0], box[0])) * (min(crop[3], box[3]) - max(crop[1], box[1]))
+    return overlap / ((crop[2] - crop[0]) * (crop[3] - crop[1]) + (box[2] - box[0]) * (box[3] - box[1]) - overlap)
 
 
 def draw_window(
@@ -75,12 +103,18 @@ def draw_window(
 
     whole = boxes * (x_scale, y_scale, x_scale, y_scale) + (x_shift, y_shift, x_shift, y_shift)
     seen = np.minimum(np.maximum(whole, (left, top, left, top)), (right, bottom, right, bottom))
+    area = _area(seen)
     if kept is None:
-        kept = (seen[:, 2:] - seen[:, :2]).prod(1) >= _LEAST_VISIBLE * (whole[:, 2:] - whole[:, :2]).prod(1)
-    return covered, seen, kept & (seen[:, 2:] > seen[:, :2]).all(1)
+        kept = area >= _LEAST_VISIBLE * _area(whole)
+    return covered, seen, kept & (area > 0)
+
+
+def _area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def flip(canvas: np.ndarray, boxes: np.ndarray, axis: int) -> None:
     """Mirror along x (axis 0) or y (axis 1), in place. Boxes are in shares of the canvas."""
     cv2.flip(canvas, 1 - axis, dst=canvas)
-    boxes[:, [axis, axis + 2]] = 1 - boxes[:, [axis + 2, axis]]
+    edges = boxes[:, axis::2]
+    edges[:] = 1 - edges[:, ::-1]

@@ -7,15 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from detr_yaml.errors import UserError
-
-try:
-    import cv2
-except ImportError as error:
-    if "cannot open shared object file" not in str(error):
-        raise
-    raise UserError(f"OpenCV lacks a system library ({error}): run `apt-get install -y libgl1 libglib2.0-0`") from None
-
-__all__ = ["cv2"]  # imported from here, so that the cure above is given wherever it is first needed
+from detr_yaml.opencv import cv2
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
 LONGEST_SIDE = 1333 / 800  # DETR's bound on the longer side, relative to the shorter
@@ -33,13 +25,6 @@ def read_image(path: str | Path, bgr: bool = False) -> np.ndarray:
     if image is None:
         raise UserError(f"{path}: not an image, or damaged")
     return image
-
-
-def write_image(path: Path, bgr: np.ndarray) -> None:
-    if not cv2.haveImageWriter(path.suffix):
-        raise UserError(f"cannot save an image as {path}: end the name with .jpg or .png")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(cv2.imencode(path.suffix, bgr)[1].tobytes())
 
 
 def input_size(size: Sequence[int], imgsz: int, keep_aspect: bool) -> tuple[int, int]:

@@ -3,7 +3,9 @@
 import os
 import warnings
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image
@@ -13,10 +15,18 @@ from detr_yaml.data.images import read_image
 from detr_yaml.errors import UserError
 
 _ORIENTATION = 0x0112
-_SAMPLE = 2048  # bytes from each end of a file that make its fingerprint
+_SAMPLE = 2048  # bytes from each end of a JPEG file that make its fingerprint
 _DECODE_ALL_FILES, _DECODE_ALL_BYTES = 2_000, 200_000_000
 
-Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, limits.IMAGE_PIXELS)  # aerial images pass Pillow's own limit
+
+@contextmanager
+def _own_pixel_limit() -> Iterator[None]:
+    """Aerial images pass Pillow's limit, which is one setting for the whole process."""
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, limits.IMAGE_PIXELS
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
 
 
 def inspect_images(paths: list[str], problems: dict[int, str]) -> np.ndarray:
@@ -40,8 +50,9 @@ def inspect_images(paths: list[str], problems: dict[int, str]) -> np.ndarray:
 
     # Threads hide a slow disk, but on a fast one they only contend for the interpreter.
     with (
+        _own_pixel_limit(),
         warnings.catch_warnings(action="ignore"),
-        ThreadPoolExecutor(max((os.cpu_count() or 1) // 4, 1 + decode)) as pool,
+        ThreadPoolExecutor(max((os.cpu_count() or 1) // 4, 2 if decode else 1)) as pool,
     ):
         list(pool.map(inspect_many, (places[start : start + 64] for start in range(0, len(places), 64))))
     return facts
@@ -63,8 +74,12 @@ def _inspect(path: str, decode: bool) -> tuple[int, int, int, int]:
         elif image.format not in ("JPEG", "MPO") or not tail.endswith(b"\xff\xd9"):
             image.load()  # raises if the file is cut short, which OpenCV would fill with grey
             decode = True
+        checksum = zlib.crc32(head + tail)
+        if image.format not in ("JPEG", "MPO"):  # an edit to these may leave the length and both ends as they were
+            file.seek(0)
+            checksum = zlib.crc32(file.read())
     if decode:
         height, width = read_image(path).shape[:2]
     elif orientation >= 5:
         width, height = height, width
-    return width, height, orientation, (length % 2**31) << 32 | zlib.crc32(head + tail)
+    return width, height, orientation, (length % 2**31) << 32 | checksum

@@ -6,12 +6,10 @@ the image cache, write straight into pinned memory, and leave nothing behind whe
 
 import functools
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -22,7 +20,7 @@ from detr_yaml.data.colour import distort_colours
 from detr_yaml.data.geometry import choose_window, draw_window, flip
 from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding_mask, read_image
 from detr_yaml.data.table import Samples
-from detr_yaml.options import TrainOptions
+from detr_yaml.options import AugmentOptions
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
@@ -74,11 +72,9 @@ def multi_scale_sizes(imgsz: int, step: int) -> list[int]:
     return [*range(imgsz - reach, imgsz + reach + 1, step), imgsz, imgsz]
 
 
-def memory_bytes() -> int:
-    """What this machine, or the container on it, may use."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 << 30
-    limit = Path("/sys/fs/cgroup/memory.max")
-    return min(total, int(text)) if limit.is_file() and (text := limit.read_text().strip()).isdigit() else total
+def decoded_bytes(samples: Samples, imgsz: int) -> int:
+    """What a loader's cache would come to hold."""
+    return 3 * int(np.minimum(samples.sizes, 2 * imgsz).prod(1, dtype=np.int64).sum())
 
 
 class Loader:
@@ -87,10 +83,13 @@ class Loader:
     def __init__(
         self,
         samples: Samples,
-        options: TrainOptions,
+        options: AugmentOptions,
         shape: InputShape,
         batch: int,
         *,
+        seed: int = 0,
+        accumulate: int = 1,
+        cache: bool = False,
         rank: int = 0,
         ranks: int = 1,
         pinned: bool = False,
@@ -103,14 +102,12 @@ class Loader:
             samples.starts(),
         )
         self.boxes = (samples.boxes / np.tile(samples.sizes[samples.owners], 2)).astype(np.float32)
-        self.options, self.shape, self.batch, self.pinned = options, shape, batch, pinned
+        self.options, self.shape, self.batch, self.seed, self.pinned = options, shape, batch, seed, pinned
         self.slots = range(rank, batch, ranks)
-        self.batches_per_epoch = math.ceil(len(samples) / batch / options.accumulate) * options.accumulate
-        decoded_bytes = 3 * np.minimum(self.sizes, 2 * shape.imgsz).prod(1, dtype=np.int64).sum()
-        cache = decoded_bytes * ranks < memory_bytes() / 4 if options.cache is None else options.cache
+        self.batches_per_epoch = math.ceil(len(samples) / batch / accumulate) * accumulate
         self.cache: dict[int, np.ndarray] | None = {} if cache else None
         self.order = functools.lru_cache(2)(
-            lambda epoch: np.random.default_rng([options.seed, epoch]).permutation(len(samples))
+            lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(samples))
         )
 
     def make(self, number: int) -> Batch:
@@ -123,7 +120,7 @@ class Loader:
 
         targets = []
         for slot, index, (width, height), image in zip(self.slots, chosen, sizes, pixels.numpy()):
-            random = np.random.default_rng([self.options.seed, number, slot, 1])
+            random = np.random.default_rng([self.seed, number, slot, 1])
             image.fill(0)
             targets.append(self._draw(index, image[:height, :width], random))
 
@@ -148,9 +145,9 @@ class Loader:
         if not self.options.multi_scale:
             return self.shape.imgsz
         sizes = multi_scale_sizes(self.shape.imgsz, self.shape.step)
-        return sizes[np.random.default_rng([self.options.seed, number, 0, 2]).integers(len(sizes))]
+        return sizes[np.random.default_rng([self.seed, number, 0, 2]).integers(len(sizes))]
 
-    def _source(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _sample(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         image = None if self.cache is None else self.cache.get(index)
         if image is None:
             size = input_size(self.sizes[index].tolist(), self.shape.imgsz, self.shape.keep_aspect)
@@ -163,7 +160,7 @@ class Loader:
     def _draw(self, index: int, canvas: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Fill the canvas; return its labels, and its boxes as corners in shares of it."""
         options, (height, width) = self.options, canvas.shape[:2]
-        image, labels, boxes = self._source(index)
+        image, labels, boxes = self._sample(index)
         window, cropped = choose_window(boxes, image.shape[1] / image.shape[0], options, random)
         covered, boxes, kept = draw_window(image, boxes, window, canvas, cropped)
         distort_colours(covered, options.photometric, options.channel_shuffle, random)

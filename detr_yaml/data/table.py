@@ -87,6 +87,9 @@ class Split:
     repairs: Counter[str]
     problems: list[str]  # the images that had to be left out, and why
 
+    def images_digest(self) -> str:
+        return hashlib.sha256(self.fingerprints.tobytes()).hexdigest()[:16]
+
     def keep_images(self, name: str, kept: np.ndarray) -> "Split":
         samples, truth = self.samples.keep_images(kept), self.truth.keep_images(kept)
         return replace(self, name=name, samples=samples, truth=truth, fingerprints=self.fingerprints[kept])

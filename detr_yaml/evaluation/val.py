@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from tqdm import tqdm
 
 from detr_yaml.classes import match_classes
 from detr_yaml.data.check import approve
-from detr_yaml.data.dataset import hold_out, load_dataset
+from detr_yaml.data.dataset import load_dataset
 from detr_yaml.data.discovery import discover
+from detr_yaml.data.holdout import recorded_images
 from detr_yaml.data.images import read_image
 from detr_yaml.data.loader import prefetched
 from detr_yaml.data.paths import split_named
@@ -22,65 +21,65 @@ from detr_yaml.errors import UserError
 from detr_yaml.evaluation.metrics import Detections, score
 from detr_yaml.evaluation.plots import draw_results
 from detr_yaml.files import atomic_write, new_folder
+from detr_yaml.graph.model import HeldOut
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.runner import Inputs, Runner
-from detr_yaml.log import log
+from detr_yaml.log import log, progress_bar
 from detr_yaml.options import ValOptions
 
 _BOX_DIGITS, _SCORE_DIGITS = 3, 7  # rounded before scoring, so that predictions.json scores exactly the same
 
 
-def _best(corners: Tensor, probabilities: Tensor, one_class_per_query: bool) -> list[np.ndarray]:
-    """Q corners, scores and labels for each image."""
-    probabilities, classes = probabilities.nan_to_num(0.0), probabilities.shape[2]
-    if one_class_per_query:
-        scores, labels = probabilities.max(2)
-    else:
-        scores, best = probabilities.flatten(1).topk(corners.shape[1])
-        labels, corners = best % classes, corners.gather(1, (best // classes)[..., None].expand(-1, -1, 4))
-    return [part.cpu().numpy() for part in (corners.nan_to_num(0.0), scores, labels)]
+def default_batch(runner: Runner) -> int:
+    return runner.default_batch(on_cpu=4, on_gpu=32)
 
 
 def detect_all(
-    runner: Runner, samples: Samples, names: list[str], batch: int | None = None, ranks: Ranks | None = None
+    runner: Runner,
+    samples: Samples,
+    names: list[str],
+    batch: int | None = None,
+    workers: int | None = None,
+    ranks: Ranks | None = None,
 ) -> Detections:
     """Every image's best detections, labelled with places in `names`. Each rank takes a share; all get the whole."""
-    ranks, batch = ranks or Ranks(), batch or runner.default_batch(on_cpu=4, on_gpu=32)
+    ranks, batch = ranks or Ranks(), batch or default_batch(runner)
     places = match_classes(names, runner.card.names)
     known = np.array([label for label, place in enumerate(places) if place is not None], np.int64)
     if not len(known):
-        model, data = (", ".join(listed[:6]) + ", ..." * (len(listed) > 6) for listed in (runner.card.names, names))
+        model, data = (
+            ", ".join(listed[:6]) + (", ..." if len(listed) > 6 else "") for listed in (runner.card.names, names)
+        )
         raise UserError(f"the model's classes ({model}) and the data's ({data}) have no name in common")
     columns = torch.tensor([place for place in places if place is not None])
 
     def load(images: range) -> tuple[range, Inputs]:
-        return images, runner.prepare([read_image(samples.paths[image]) for image in images])
+        return images, runner.prepare(read_image(samples.paths[image]) for image in images)
 
     chunks = [range(start, min(start + batch, len(samples))) for start in range(0, len(samples), batch)]
     own = chunks[ranks.rank :: ranks.count]
-    loaded = prefetched(load, own, runner.hardware.spare_cores(ranks.local_count))
+    loaded = prefetched(load, own, runner.hardware.spare_cores() if workers is None else workers)
     parts = []
-    hidden = None if ranks.leads else True
-    for images, inputs in tqdm(loaded, "validating", len(own), leave=False, unit="batch", disable=hidden):
-        corners, probabilities = runner(inputs)
-        probabilities = probabilities.index_select(2, columns.to(corners.device))
-        shares, scores, labels = _best(corners, probabilities, runner.card.one_class_per_query)
-        pixels = shares.clip(0, 1) * np.tile(samples.sizes[images.start : images.stop], 2)[:, None]
+    for images, inputs in progress_bar(loaded, shown=ranks.leads, desc="validating", total=len(own), unit="batch"):
+        shares, scores, labels = (
+            part.numpy() for part in runner.detect(inputs, columns, runner.card.one_class_per_query)
+        )
+        pixels = shares * np.tile(samples.sizes[images.start : images.stop], 2)[:, None]
         pixels[..., 2:] -= pixels[..., :2]
         boxes, confidences = pixels.reshape(-1, 4).round(_BOX_DIGITS), scores.ravel().astype(float).round(_SCORE_DIGITS)
         parts.append((np.repeat(images, scores.shape[1]), known[labels.ravel()], confidences, boxes))
-    parts = sorted((part for share in ranks.gather(parts) for part in share), key=lambda part: part[0][0])
+    parts = sorted((part for share in ranks.all_gather(parts) for part in share), key=lambda part: part[0][0])
     return Detections._make(map(np.concatenate, zip(*parts)))
 
 
 def validate(runner: Runner, options: ValOptions) -> dict[str, Any]:
-    dataset, split = load_split(options, runner.held_out_from)
+    dataset, split = load_split(options, runner.held_out)
     places = match_classes(dataset.names, runner.card.names)
     missing = [name for name, place in zip(dataset.names, places) if place is None]
     if 0 < len(missing) < len(dataset.names):
         log.warning(f"the model has no class named {', '.join(missing)}; any such boxes count as missed")
     started = time.perf_counter()
-    found = detect_all(runner, split.samples, dataset.names, options.batch)
+    found = detect_all(runner, split.samples, dataset.names, options.batch, options.workers)
     seconds = time.perf_counter() - started
     scores = score(split.truth, found, len(dataset.names))
     summary = {"split": split.name, "images": len(split.samples), **scores.summary(dataset.names)}
@@ -96,7 +95,7 @@ def validate(runner: Runner, options: ValOptions) -> dict[str, Any]:
     return summary
 
 
-def load_split(options: ValOptions, held_out_from: str | None) -> tuple[DataSet, Split]:
+def load_split(options: ValOptions, held_out: HeldOut) -> tuple[DataSet, Split]:
     if not options.data:
         raise UserError("val needs data=PATH: a data set's folder, data.yaml or COCO JSON")
     layout = discover(options.data)
@@ -110,13 +109,16 @@ def load_split(options: ValOptions, held_out_from: str | None) -> tuple[DataSet,
     dataset = load_dataset(options.data, layout, [name])
     split = dataset.splits[name]
     approve(dataset, options.skip_bad)
-    if "val" not in layout.sources and asked in (None, "val") and held_out_from == split.samples.digest():
-        log.info("scoring the images that were held out from training")
-        split = hold_out(split)[1]
+    has_record = held_out is not None and "val" not in layout.sources and asked in (None, "val")
+    if has_record and (recorded := recorded_images(split, held_out)):  # type: ignore[arg-type]
+        log.info(f"scoring the {len(recorded.samples)} images that were held out from training")
+        split = recorded
     elif stands_in:
         if asked or name == "train":
             raise UserError(f"{options.data} has no val split; choose split={' or split='.join(layout.sources)}")
         log.info(f"{options.data} has no val split: scoring {'all its images' if name == 'all' else 'its test split'}")
+        if has_record:
+            log.warning("the images that training held out are not among these, so any that it trained on will count")
     return dataset, split
 
 
@@ -130,5 +132,5 @@ def write_predictions(path: Path, split: Split, found: Detections) -> None:
         for start in range(0, len(found.images), 50_000):
             rows = zip(*(part[start : start + 50_000].tolist() for part in found))
             text = ",\n".join([line % (image_ids[i], category_ids[c], *xywh, s) for i, c, s, xywh in rows])
-            file.write((",\n" * bool(start) + text).encode())
+            file.write((f",\n{text}" if start else text).encode())
         file.write(b"]\n")

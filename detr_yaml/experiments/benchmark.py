@@ -24,7 +24,6 @@ from detr_yaml.inference.runner import Runner, TorchRunner
 from detr_yaml.log import log
 from detr_yaml.options import BenchmarkOptions, ExportOptions, ValOptions
 from detr_yaml.report import charts
-from detr_yaml.weights.source import ModelSource
 
 _NEEDS = {
     "pytorch": (),
@@ -35,17 +34,13 @@ _NEEDS = {
 _TITLES = {"pytorch": "PyTorch", "torch": "torch.export", "onnx": "ONNX Runtime", "openvino": "OpenVINO"}
 
 
-def benchmark(source: ModelSource, options: BenchmarkOptions) -> dict[str, Any]:
+def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
     if unknown := set(options.runtimes) - set(_NEEDS):
         raise UserError(f"unknown runtime {unknown.pop()!r}; choose from {', '.join(_NEEDS)}")
     hardware = choose_hardware(options)
     runtimes = options.runtimes or [name for name, needs in _NEEDS.items() if all(map(importlib.util.find_spec, needs))]
-    # Speed does not depend on the weights, so they are fetched only for AP.
-    graph = (source if options.data else replace(source, wants_default=False)).build_for_inference()
     if options.data:
-        dataset, split = load_split(
-            ValOptions(data=options.data, skip_bad=options.skip_bad), source.record.get("held_out_from")
-        )
+        dataset, split = load_split(ValOptions(data=options.data, skip_bad=options.skip_bad), graph.held_out)
     batch = options.batch or (4 if hardware.is_cpu else 32)
 
     rows = []
@@ -87,7 +82,7 @@ def _runners(
                 runner = TorchRunner(graph, replace(hardware, dtype=dtype), layers, queries)
                 yield runtime, runner, sum(parameter.nbytes for parameter in runner.network.parameters())
             continue
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model" + FORMATS[runtime])
             write_checked(graph, path, ExportOptions(format=runtime, layers=layers, queries=queries))
             own = hardware if runs_on(path, hardware.device) else Hardware(torch.device("cpu"))

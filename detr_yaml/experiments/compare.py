@@ -8,52 +8,66 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from detr_yaml.config import load_spec
+from detr_yaml.config import spec_from_dict
+from detr_yaml.config.code import code_digest
 from detr_yaml.config.document import plain, read_yaml
 from detr_yaml.errors import UserError
 from detr_yaml.experiments.statistics import LEVEL, difference
 from detr_yaml.experiments.timing import latencies
 from detr_yaml.files import distinct, new_folder
-from detr_yaml.graph import build
+from detr_yaml.graph import Graph, build
 from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.log import log
 from detr_yaml.options import CompareOptions
 from detr_yaml.report.comparison import METRICS, write_comparison
-
-# What does not bear on a result, or is already in the run's model.yaml.
-_INCIDENTAL = {
-    "model",
-    "seed",
-    "project",
-    "name",
-    "cfg",
-    "resume",
-    "workers",
-    "cache",
-    "plots",
-    "save_period",
-    "tensorboard",
-}
-_INCIDENTAL |= {"device", "imports", "scale", "swap"}
+from detr_yaml.training.identity import CODE, MODEL, START, VAL_PARTS, Identity
+from detr_yaml.training.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    name: str
-    seed: int
-    settings: dict[str, Any]
-    architecture: dict[str, Any]
+    identity: Identity
     metrics: dict[str, Any]
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        arguments, metrics = plain(read_yaml(folder / "args.yaml")), json.loads((folder / "metrics.json").read_bytes())
-        architecture = {
-            key: value for key, value in plain(read_yaml(folder / "model.yaml")).items() if key != "imports"
-        }
-        settings = {key: value for key, value in arguments.items() if key not in _INCIDENTAL}
-        return cls(folder, metrics["model"], arguments["seed"], settings | metrics["data"], architecture, metrics)
+        identity = RunFolder(folder).identity()
+        if identity is None:
+            raise UserError(f"{folder} is not a run of detr-yaml's, or its identity.json is damaged")
+        return cls(folder, identity, json.loads((folder / "metrics.json").read_bytes()))
+
+    @property
+    def name(self) -> str:
+        return self.metrics["model"]
+
+    @property
+    def seed(self) -> int:
+        return self.identity.parts["seed"]
+
+    def settings(self) -> dict[str, Any]:
+        """What may differ between groups, besides the model."""
+        settings = {name: value for name, value in self.identity.parts.items() if name not in (MODEL, "seed")}
+        if self.identity.start_name:
+            settings[START] = f"{self.identity.start_name} ({settings[START][:8]})"
+        return settings
+
+    def model(self, imports: Sequence[str]) -> Graph | None:
+        """None unless the files that the user has named hold its very drop-ins: a run's folder runs no code."""
+        path = self.folder / "model.yaml"
+        document, offered = plain(read_yaml(path)), {code_digest(Path(file)): Path(file) for file in imports}
+        needed = self.identity.parts.get(CODE, list(offered) if document.get("imports") else [])
+        if not offered.keys() >= set(needed) or (
+            CODE not in self.identity.parts and document.get("imports") and not needed
+        ):
+            log.warning(f"no latency for {self.name}: to run its drop-in code, name it with imports=")
+            return None
+        try:
+            files = tuple(file for digest, file in offered.items() if digest in needed)
+            return build(replace(spec_from_dict(document, path, imports=files), name=self.name))
+        except UserError as error:
+            log.warning(f"no latency for {self.name}, which cannot be built here: {error}")
+            return None
 
     def curve(self) -> list[tuple[float, float]]:
         rows = csv.DictReader((self.folder / "results.csv").read_text().splitlines())
@@ -80,66 +94,65 @@ def _find_runs(paths: Sequence[str | Path]) -> list[Run]:
 
 def _group(runs: list[Run]) -> list[list[Run]]:
     """Runs that differ only by seed. A seed's second run would be no new evidence."""
-    groups: list[list[Run]] = []
+    groups: dict[str, dict[int, Run]] = {}
     for run in runs:
-        group = next(
-            (g for g in groups if (g[0].architecture, g[0].settings) == (run.architecture, run.settings)), None
-        )
-        if group is None:
-            groups.append([run])
-        elif twin := next((other for other in group if other.seed == run.seed), None):
-            log.warning(f"leaving out {run.folder}, which repeats {twin.folder} with the same seed")
-        else:
-            group.append(run)
-    return groups
+        first = groups.setdefault(run.identity.digest(ignoring=("seed",)), {}).setdefault(run.seed, run)
+        if first is not run:
+            log.warning(f"leaving out {run.folder}, which repeats {first.folder} with the same seed")
+    return [list(group.values()) for group in groups.values()]
+
+
+def _verdict(group: list[Run], groups: list[list[Run]]) -> dict[str, Any]:
+    baseline = groups[0]
+    if group is baseline:
+        if len(groups) > 1:
+            return {"difference": None, "verdict": "baseline"}
+        return {
+            "difference": None,
+            "verdict": "no difference: one configuration" if group[1:] else "no verdict: one run",
+        }
+    change = difference(*([run.metrics["map"] for run in runs] for runs in (group, baseline)))
+    own, other = (
+        Identity({name: run.identity.parts[name] for name in VAL_PARTS if name in run.identity.parts})
+        for run in (group[0], baseline[0])
+    )
+    verdict = "no verdict: scored on other images" if own.differences(other) else change.verdict
+    return {"difference": change._asdict(), "verdict": verdict}
+
+
+def _differing_settings(runs: list[Run]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for run in runs for name in run.settings())
+    differing = [
+        name for name in names if any(run.identity.parts.get(name) != runs[0].identity.parts.get(name) for run in runs)
+    ]
+    return {name: [run.settings().get(name) for run in runs] for name in differing}
 
 
 def compare(paths: Sequence[str | Path], options: CompareOptions, folder: Path | None = None) -> dict[str, Any]:
     groups, hardware = _group(_find_runs(paths)), choose_hardware(options)
-    baseline = groups[0]
-    keys = dict.fromkeys(key for group in groups for key in group[0].settings)
-    settings = {key: [group[0].settings.get(key) for group in groups] for key in keys}
+    imports = [str(Path(file).expanduser()) for file in options.imports]
+    graphs = [group[0].model(imports) for group in groups]
+    times = iter(latencies([graph for graph in graphs if graph], hardware) if any(graphs) else [])
     variants = []
-    for name, group in zip(distinct([group[0].name for group in groups]), groups):
-        variant: dict[str, Any] = {
-            "name": name,
-            "runs": [str(run.folder) for run in group],
-            "seeds": [run.seed for run in group],
-        }
-        variant |= {key: _spread([run.metrics[key] for run in group]) for key in METRICS}
-        variant |= {key: group[0].metrics[key] for key in ("parameters", "gflops")} | {
-            "curves": [run.curve() for run in group]
-        }
-        if group is baseline:
-            verdict = (
-                "baseline"
-                if len(groups) > 1
-                else "no difference: one configuration"
-                if len(group) > 1
-                else "no verdict: one run"
-            )
-            variant |= {"difference": None, "verdict": verdict}
-        else:
-            change = difference(*([run.metrics["map"] for run in runs] for runs in (group, baseline)))
-            comparable = group[0].settings["val_images"] == baseline[0].settings["val_images"]
-            variant |= {
-                "difference": change._asdict(),
-                "verdict": change.verdict if comparable else "no verdict: scored on other images",
+    for name, group, graph in zip(distinct([group[0].name for group in groups]), groups, graphs):
+        variants.append(
+            {
+                "name": name,
+                "runs": [str(run.folder) for run in group],
+                "seeds": [run.seed for run in group],
+                **{key: _spread([run.metrics[key] for run in group]) for key in METRICS},
+                **{key: group[0].metrics[key] for key in ("parameters", "gflops")},
+                "curves": [run.curve() for run in group],
+                **_verdict(group, groups),
+                "latency_ms": next(times) if graph else None,
             }
-        variants.append(variant)
-
-    try:
-        specs = [replace(load_spec(group[0].folder / "model.yaml"), name=group[0].name) for group in groups]
-        times: Sequence[float | None] = latencies([build(spec) for spec in specs], hardware)
-    except UserError as error:  # a drop-in module's file may have gone since
-        log.warning(f"no latencies, since a model cannot be built here: {error}")
-        times = [None] * len(groups)
+        )
     folder = folder or new_folder(options.project, options.name or "compare")
     result = {
         "level": LEVEL,
         "hardware": str(hardware),
-        "variants": [variant | {"latency_ms": milliseconds} for variant, milliseconds in zip(variants, times)],
-        "settings": {key: values for key, values in settings.items() if any(value != values[0] for value in values)},
+        "variants": variants,
+        "settings": _differing_settings([group[0] for group in groups]),
         "folder": str(folder),
     }
     write_comparison(folder, result)

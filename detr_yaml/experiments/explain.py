@@ -1,12 +1,12 @@
 """The `explain` command: what a row responds to, and where the decoder looks."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from detr_yaml.config import Row
 from detr_yaml.data.colour import to_network_input
@@ -15,11 +15,12 @@ from detr_yaml.errors import UserError
 from detr_yaml.files import new_folder
 from detr_yaml.graph import Graph
 from detr_yaml.inference.deploy import Deployed
-from detr_yaml.inference.runner import ModelCard, prepare_images
+from detr_yaml.inference.detections import choose_detections
+from detr_yaml.inference.runner import ModelCard, batched, resized
 from detr_yaml.log import log
 from detr_yaml.options import ExplainOptions
 from detr_yaml.report import explanations
-from detr_yaml.training.diagnosis import watching
+from detr_yaml.tensors import tensors_in
 
 
 def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
@@ -34,17 +35,17 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
     network, maps = Deployed(graph, fuse=False).cpu(), dict[int, Tensor]()
 
     def keep(row: Row, output: Any) -> None:
-        leaves = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim() == 4]
+        leaves = [leaf for leaf in tensors_in(output) if leaf.dim() == 4]
         maps.update(zip(reversed(row.numbers), reversed(leaves)))
 
-    samplers = [module for module in network.modules() if hasattr(module, "sampling_points")]
+    samplers = [module for module in network.modules() if inspect.ismethod(getattr(module, "sampling_points", None))]
     looks: list[tuple[Tensor, Tensor]] = []
     for sampler in samplers:
         sampler.register_forward_pre_hook(lambda module, inputs: looks.append(module.sampling_points(*inputs[:2])))
-    pixels = prepare_images([image], ModelCard.of(graph), bgr=True).pixels
-    with torch.enable_grad(), watching(network.graph, keep):
-        corners, probabilities = network(to_network_input(pixels).requires_grad_())
-        scores, labels = probabilities[0].max(1)
+    pixels = batched([resized(image, ModelCard.of(graph), bgr=True)]).pixels
+    with torch.enable_grad(), network.graph.watching(keep):
+        outputs = network(to_network_input(pixels).requires_grad_())
+        corners, scores, labels = (part[0] for part in choose_detections(*outputs))
         chosen = scores.argsort(descending=True)[: max(int((scores >= options.conf).sum()), 1)]
         if absent := [number for number in numbers if number not in maps]:
             raise UserError(f"row {absent[0]} gives no feature map to draw; choose others with rows=")
@@ -55,7 +56,7 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
 
     folder = new_folder(options.project, options.name or "explain")
     found = explanations.Found(
-        corners[0, chosen].detach().numpy(), labels[chosen].numpy(), scores[chosen].detach().numpy(), graph.names
+        corners[chosen].detach().numpy(), labels[chosen].numpy(), scores[chosen].detach().numpy(), graph.names
     )
     paths = [
         explanations.save_heat_map(folder / f"row{number}.jpg", image, heat, found) for number, heat in heats.items()

@@ -1,8 +1,9 @@
 """Whether a difference between two sets of seeds is more than noise."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from statistics import fmean, variance
+from statistics import fmean
 from typing import NamedTuple
 
 LEVEL = 0.95
@@ -22,14 +23,11 @@ class Difference(NamedTuple):
 
 def difference(variant: Sequence[float], baseline: Sequence[float]) -> Difference:
     """Welch's interval: the two may differ in spread and in number of seeds."""
-    from scipy.special import stdtrit
+    from scipy.stats import ttest_ind
 
-    mean, groups = fmean(variant) - fmean(baseline), (variant, baseline)
-    if min(map(len, groups)) < 2:
+    mean = fmean(variant) - fmean(baseline)
+    if min(len(variant), len(baseline)) < 2:
         return Difference(mean)
-    errors = [variance(group) / len(group) for group in groups]
-    if not sum(errors):
-        return Difference(mean, mean, mean)
-    freedom = sum(errors) ** 2 / sum(error**2 / (len(group) - 1) for error, group in zip(errors, groups))
-    reach = float(stdtrit(freedom, (1 + LEVEL) / 2)) * math.sqrt(sum(errors))
-    return Difference(mean, mean - reach, mean + reach)
+    with warnings.catch_warnings(action="ignore"):  # of seeds that all score alike
+        low, high = ttest_ind(variant, baseline, equal_var=False).confidence_interval(LEVEL)
+    return Difference(mean, float(low), float(high)) if math.isfinite(low) else Difference(mean, mean, mean)

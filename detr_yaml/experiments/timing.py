@@ -7,22 +7,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from detr_yaml.config import Row
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
+from detr_yaml.hardware.memory import SavedActivations
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.runner import Runner, TorchRunner
-from detr_yaml.training.diagnosis import watching
+from detr_yaml.tensors import tensors_in
 
 _WARM_UP, _FEWEST, _MOST = 3, 10, 300  # calls
 
 
 def _now(hardware: Hardware) -> float:
-    if not hardware.is_cpu:
-        torch.accelerator.synchronize()
+    hardware.synchronize()
     return time.perf_counter()
 
 
@@ -55,9 +53,8 @@ def latencies(graphs: Sequence[Graph], hardware: Hardware) -> list[float]:
 
 def profile_rows(graph: Graph, hardware: Hardware) -> dict[int, dict[str, float]]:
     """For one image, by row: milliseconds with norms fused, and megabytes put out and kept for the backward pass."""
-    images = torch.rand(1, graph.spec.imgsz, graph.spec.imgsz, graph.spec.ch, device=hardware.device).permute(
-        0, 3, 1, 2
-    )
+    size = graph.spec.imgsz
+    images = torch.rand(1, size, size, graph.spec.ch, device=hardware.device).permute(0, 3, 1, 2)
     rows: dict[int, dict[str, Any]] = {
         row.index: {"ms": [], "output_mb": 0.0, "saved_mb": 0.0} for row in graph.spec.rows
     }
@@ -76,47 +73,19 @@ def profile_rows(graph: Graph, hardware: Hardware) -> dict[int, dict[str, float]
         last = _now(hardware)
         timed.graph(images)
 
-    with torch.no_grad(), hardware.autocast(), watching(timed.graph, lap):
+    with torch.no_grad(), hardware.active(), hardware.autocast(), timed.graph.watching(lap):
         time_in_turn([forward])
 
     plain = Deployed(graph, fuse=False).requires_grad_(True)
-    hardware.prepare(plain)
+    hardware.prepare(plain.graph)
     with ExitStack() as stack:
         saved = stack.enter_context(SavedActivations())
 
         def count(row: Row, output: Any) -> None:
-            rows[row.index]["output_mb"] = (
-                sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, Tensor)) / 1e6
-            )
+            rows[row.index]["output_mb"] = sum(tensor.nbytes for tensor in tensors_in(output)) / 1e6
             rows[row.index]["saved_mb"] = saved.bytes / 1e6 - sum(other["saved_mb"] for other in rows.values())
 
         stack.enter_context(hardware.autocast())
-        stack.enter_context(watching(plain.graph, count))
+        stack.enter_context(plain.graph.watching(count))
         plain.graph(images)
     return {index: row | {"ms": float(np.median(row["ms"] or [0]))} for index, row in rows.items()}
-
-
-class SavedActivations(torch.autograd.graph.saved_tensors_hooks):
-    """Within this, counts what autograd keeps for the backward pass, weights aside."""
-
-    def __init__(self) -> None:
-        self.storages: dict[int, int] = {}
-        super().__init__(self._note, lambda tensor: tensor)
-
-    def __enter__(self) -> "SavedActivations":  # type: ignore[override]
-        super().__enter__()
-        return self
-
-    def _note(self, tensor: Tensor) -> Tensor:
-        step: Any = tensor.grad_fn
-        while (
-            step is not None and len(step.next_functions) == 1 and step.name().startswith(("ToCopy", "TBack", "Split"))
-        ):
-            step = step.next_functions[0][0]  # a weight that was cast, transposed or split
-        if not isinstance(tensor, torch.nn.Parameter) and not hasattr(step, "variable"):
-            self.storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    @property
-    def bytes(self) -> int:
-        return sum(self.storages.values())

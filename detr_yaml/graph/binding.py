@@ -17,20 +17,11 @@ from detr_yaml.config import Row
 from detr_yaml.config.document import plain
 from detr_yaml.config.scaling import Scale
 from detr_yaml.errors import did_you_mean
+from detr_yaml.graph import dialect
+from detr_yaml.graph.dialect import INPUT_MARK, Channels, input_parameter, places_input, repeat_parameter
 from detr_yaml.graph.registry import Registry
 from detr_yaml.nn.activations import make_activation
-from detr_yaml.nn.protocol import (
-    OUTPUT_NAMES,
-    WIDTH_NAMES,
-    Factory,
-    input_parameter,
-    parameters_of,
-    repeat_parameter,
-    scaled_parameters,
-)
-
-INPUT_MARK = "$in"
-Channels = int | list[int] | None
+from detr_yaml.nn.protocol import OUTPUT_NAMES, WIDTH_NAMES, Factory, is_drop_in, parameters_of
 
 
 def open_parameters(factory: Factory, by_hand: bool = False) -> dict[str, Parameter]:
@@ -58,17 +49,13 @@ def _positional(parameters: dict[str, Parameter]) -> list[str]:
     return [name for name, parameter in parameters.items() if parameter.kind is not Parameter.KEYWORD_ONLY]
 
 
-def _places_input(row: Row) -> bool:
-    return INPUT_MARK in (*row.args, *row.kwargs.values())
-
-
 def carry_over(row: Row, old: Factory, new: Factory) -> tuple[Row, list[str]]:
     """After a swap: the row with its arguments renamed for the new module, and those that found no place.
 
     An argument goes to the parameter of its name, or else to the one in its position if that is free and fits.
     """
-    old_names = _positional(open_parameters(old, _places_input(row)))
-    parameters = open_parameters(new, _places_input(row))
+    old_names = _positional(open_parameters(old, places_input(row)))
+    parameters = open_parameters(new, places_input(row))
     width = next((name for name in OUTPUT_NAMES if name in parameters), None)
     written = {(width or k) if k in OUTPUT_NAMES else k: v for k, v in (*zip(old_names, row.args), *row.kwargs.items())}
     kept = {name: value for name, value in written.items() if name in parameters}
@@ -79,6 +66,7 @@ def carry_over(row: Row, old: Factory, new: Factory) -> tuple[Row, list[str]]:
         if unplaced and new_name not in kept and alike and _fits(value, parameter.annotation):
             kept[new_name] = written.pop(old_name)
     dropped = [f"{name}={value}" for name, value in written.items() if name not in kept]
+    dropped += map(str, row.args[len(old_names) :])
     return replace(row, args=(), kwargs=kept, written_for=None), dropped
 
 
@@ -88,7 +76,6 @@ class Binder:
 
     def make(self, row: Row, factory: Factory, channels: Channels) -> tuple[nn.Module, dict[str, Any]]:
         """The module and its arguments. One that fuses maps of a single width may want that width, and not a list."""
-        row = self._without_own_width(row, factory, channels)
         try:
             return construct(factory, arguments := self.bind(row, factory, channels)), arguments
         except TypeError:
@@ -96,25 +83,21 @@ class Binder:
                 raise
         return construct(factory, arguments := self.bind(row, factory, channels[0])), arguments
 
-    def _without_own_width(self, row: Row, factory: Factory, channels: Channels) -> Row:
-        """`CBAM, [256]` restates its input's width: nobody means that as a kernel size or a reduction."""
-        following = next(iter(open_parameters(factory).values()), None)
-        written, default = row.args[0] if row.args else None, following.default if following else 0
-        restated = type(written) is int and written >= 64 and channels in (written, self.scale.channels(written))
-        small = type(default) is int and default <= 32 and not set(OUTPUT_NAMES) & set(parameters_of(factory))
-        leads = input_parameter(factory) == next(iter(parameters_of(factory)), "")
-        return replace(row, args=row.args[1:]) if restated and small and leads else row
-
     def bind(self, row: Row, factory: Factory, channels: Channels) -> dict[str, Any]:
         """Every argument of the constructor that the row decides, in the signature's order."""
         parameters = parameters_of(factory)
-        by_hand = _places_input(row) or _spells_out_input(row, factory, channels)
+        by_hand = places_input(row) or dialect.spells_out_input(row, factory)
+        written = dialect.translated(factory, self._named(row, factory, by_hand), self.registry.find)
         arguments = {
             name: self._value(row, factory, parameters.get(name), name, value, channels)
-            for name, value in self._named(row, factory, by_hand).items()
+            for name, value in written.items()
         }
         if not by_hand and (name := input_parameter(factory)):
-            if name not in WIDTH_NAMES and not _fits(channels, parameters[name].annotation):
+            annotation = parameters[name].annotation
+            is_one_width = isinstance(channels, list) and len(set(channels)) == 1
+            if is_drop_in(factory) and is_one_width and not _fits(channels, annotation):
+                channels = channels[0]  # type: ignore[index]
+            if name not in WIDTH_NAMES and not _fits(channels, annotation):
                 wanted = "one input" if isinstance(channels, list) else "a list of inputs"
                 raise row.error(
                     f"it reads {wanted}, but `from` is {list(row.sources) if row.takes_list else row.sources[0]}"
@@ -127,9 +110,7 @@ class Binder:
 
         required = [name for name, p in open_parameters(factory, by_hand).items() if p.default is Parameter.empty]
         if missing := [name for name in required if name not in arguments]:
-            hint = f"write {INPUT_MARK} for an argument that is the input's channel count" * (
-                not input_parameter(factory)
-            )
+            hint = "" if input_parameter(factory) else "write $in for an argument that is the input's channel count"
             raise row.error(f"missing argument {', '.join(missing)}", describe(row.module, factory), hint=hint)
         return {name: arguments[name] for name in (*parameters, *arguments) if name in arguments}
 
@@ -178,7 +159,7 @@ class Binder:
             raise row.error(message, describe(row.module, factory))
         if any(type(item) in (int, float) and not abs(item) <= limits.ARGUMENT for item in _leaves(value)):
             raise row.error(f"{name} is {value}, past the limit of {limits.ARGUMENT:,}")
-        if name in scaled_parameters(factory) and type(value) is int:
+        if name in dialect.scaled_parameters(factory) and type(value) is int:
             if value < 1:
                 raise row.error(f"{name} must be at least 1, not {value}")
             return self.scale.channels(value)
@@ -202,15 +183,6 @@ def construct(factory: Factory, arguments: dict[str, Any]) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"it gave a {type(module).__name__}, not an nn.Module")
     return module
-
-
-def _spells_out_input(row: Row, factory: Factory, channels: Channels) -> bool:
-    """Rows for `torch.nn` classes of one width may write it out, as in `nn.GroupNorm, [32, 256]`."""
-    names, name = list(parameters_of(factory)), input_parameter(factory)
-    if not getattr(factory, "__module__", "").startswith("torch.nn") or name is None or set(OUTPUT_NAMES) & set(names):
-        return False
-    written = row.args[names.index(name) :]
-    return bool(written) and type(written[0]) is int
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,37 +12,55 @@ from torch import Tensor, nn
 from detr_yaml import limits
 from detr_yaml.config import IMAGE, ModelSpec, Row
 from detr_yaml.errors import UserError
-from detr_yaml.graph.binding import Binder, Channels, carry_over, describe, open_parameters
+from detr_yaml.graph import budget, dialect, probing
+from detr_yaml.graph.binding import Binder, carry_over, construct, describe, open_parameters
 from detr_yaml.graph.flops import FlopCounter
 from detr_yaml.graph.model import Call, Graph, Repeated, Shape, Trace, numbered_outputs, read_inputs
 from detr_yaml.graph.registry import Registry
 from detr_yaml.nn.activations import default_activation, make_activation
-from detr_yaml.nn.protocol import Factory, repeat_parameter
+from detr_yaml.nn.protocol import Factory, is_drop_in
+from detr_yaml.tensors import map_tensors, tensors_in
 
-_ROOMY_SIZE = 512  # divides by every usual stride, and has cells enough for every usual head
+_ROOMY_SIZES = (512, 448)  # one divides by every usual stride, and has cells enough for every usual head
+_TINY_SIZE = 8
+_MANY_TENSORS, _MANY_CHANNELS = 1_000, 4_096  # more than any bundled model has
 
 
-class _RunFailure(Exception):
-    """A row failed on its input, which may be the image size's fault and not the row's."""
+class _RowFailure(UserError):
+    """`on_input` says that the row failed as it ran, which may be the image size's fault and not the row's."""
 
-    def __init__(self, error: UserError, row: Row, cause: str) -> None:
-        self.error, self.row, self.cause = error, row, cause
+    def __init__(self, error: UserError, row: Row, cause: str, on_input: bool) -> None:
+        super().__init__(str(error))
+        self.row, self.cause, self.on_input = row, cause, on_input
+
+
+class _TooLarge(UserError):
+    pass
+
+
+class _Built(NamedTuple):
+    module: nn.Module
+    trace: Trace
+    output: Any
 
 
 def build(spec: ModelSpec) -> Graph:
     """The model in eval mode, with fresh weights, traced at `spec.imgsz`."""
     try:
         return _Builder(spec).build()
-    except _RunFailure as failure:
-        raise _size_error(spec, failure) or failure.error from failure.__cause__
+    except _RowFailure as failure:
+        better = _size_error(spec, failure) if failure.on_input else None
+        raise better or UserError(str(failure)) from failure.__cause__
 
 
-def _size_error(spec: ModelSpec, failure: _RunFailure) -> UserError | None:
-    if spec.imgsz == _ROOMY_SIZE:
+def _size_error(spec: ModelSpec, failure: _RowFailure) -> UserError | None:
+    if spec.imgsz == _ROOMY_SIZES[0]:
         return None
-    try:
-        graph = _Builder(replace(spec, imgsz=_ROOMY_SIZE)).build()
-    except (_RunFailure, UserError):
+    for roomy in _ROOMY_SIZES:
+        with suppress(UserError):
+            graph = _Builder(replace(spec, imgsz=roomy)).build()
+            break
+    else:
         return None
 
     def works(size: int) -> bool:
@@ -52,22 +70,25 @@ def _size_error(spec: ModelSpec, failure: _RunFailure) -> UserError | None:
         return False
 
     step = graph.size_step
-    smallest = next((size for size in range(step, _ROOMY_SIZE, step) if works(size)), _ROOMY_SIZE)
+    smallest = next((size for size in range(step, roomy, step) if works(size)), roomy)
     near = sorted(
         {max(rounded(spec.imgsz / step) * step, smallest) for rounded in (math.floor, math.ceil)} - {spec.imgsz}
     )
     advice = f"multiples of {step} from {smallest} up do: try imgsz={' or '.join(map(str, near))}"
     return failure.row.location.error(
-        f"imgsz={spec.imgsz} does not fit this model; {advice if near else f'imgsz={_ROOMY_SIZE} does'}",
+        f"imgsz={spec.imgsz} does not fit this model; {advice if near else f'imgsz={roomy} does'}",
         f"{failure.row.label}: {failure.cause}",
     )
 
 
 class _Builder:
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec, self.registry = spec, Registry(spec.imports)
+    def __init__(self, spec: ModelSpec, only_counting: bool = False) -> None:
+        self.only_counting = only_counting
+        self.spec, self.registry, self.budget = spec, Registry(spec.imports), budget.Budget()
         self.notes = list(spec.notes)
         self.outputs: dict[int, Any] = {IMAGE: torch.full((1, spec.ch, spec.imgsz, spec.imgsz), 0.5)}
+        self.shapes: dict[int, list[Shape]] = {IMAGE: [Shape((spec.ch, spec.imgsz, spec.imgsz), 1)]}
+        self.size_checked = only_counting
 
     def build(self) -> Graph:
         try:
@@ -79,16 +100,35 @@ class _Builder:
         written_count = rows[-1].args[0] if rows[-1].args and type(rows[-1].args[0]) is int else None
         nc = self.spec.nc or (written_count if hasattr(factories[-1], "criterion") else None) or 80
         self.binder = Binder(self.registry, self.spec.scale, nc)
-        with torch.no_grad(), default_activation(self.spec.activation), _parameter_budget(), _plain_attention():
-            modules, traces = zip(*map(self.build_row, rows, factories))
-        graph = Graph(
-            replace(self.spec, rows=rows, nc=nc, head_arguments={}),
-            list(modules),
-            list(traces),
-            self.registry.used,
-            self.notes,
-        )
-        return graph.eval()
+        if any(type(value) is int and value > _MANY_CHANNELS for row in rows[:-1] for value in row.args):
+            self.check_size()
+
+        modules, traces = [], []
+        with torch.no_grad(), default_activation(self.spec.activation), self.budget.enforced(), _plain_attention():
+            for row, factory in zip(rows, factories):
+                module, trace, output = self.build_row(row, factory)
+                self.outputs |= numbered_outputs(row, output)
+                self.shapes |= numbered_outputs(row, [[s] for s in trace.outputs] if row.span > 1 else trace.outputs)
+                modules.append(module)
+                traces.append(trace)
+        rows = [trace.row for trace in traces]
+        spec = replace(self.spec, rows=rows, nc=nc, head_arguments={}, drops_restated_widths=False)
+        return Graph(spec, modules, traces, self.registry.used, self.notes + self.registry.shadowing()).eval()
+
+    def check_size(self) -> None:
+        """A suspiciously large model is first built on a tiny image, where it reaches the limits in a moment."""
+        if self.size_checked:
+            return
+        self.size_checked, counted = True, (self.budget.parameters, self.budget.tensors)
+        self.budget.parameters = self.budget.tensors = 0
+        try:
+            with torch.random.fork_rng([]):
+                _Builder(replace(self.spec, imgsz=_TINY_SIZE), only_counting=True).build()
+        except _TooLarge:
+            raise
+        except UserError:
+            pass  # no head works at that size
+        self.budget.parameters, self.budget.tensors = counted
 
     def resolve(self, row: Row, name: str) -> Factory:
         try:
@@ -98,8 +138,9 @@ class _Builder:
 
     def settle(self, row: Row, factory: Factory) -> Row:
         """The row with what a swap or the scale does to its arguments written in, as a checkpoint must store it."""
-        forced = getattr(factory, "arguments_at_scale", {}).get(self.spec.scale.name, {})
-        forced = forced | (self.spec.head_arguments if row is self.spec.rows[-1] else {})
+        forced = dialect.arguments_at_scale(factory, self.spec.scale)
+        if row is self.spec.rows[-1]:
+            forced |= self.spec.head_arguments
         if row.written_for is None and not forced:
             return row
         row, dropped = carry_over(row, self.resolve(row, row.written_for or row.module), factory)
@@ -107,70 +148,136 @@ class _Builder:
             self.notes.append(f"{row.label} has no place for {', '.join(dropped)}")
         return replace(row, kwargs=row.kwargs | forced)
 
-    def build_row(self, row: Row, factory: Factory) -> tuple[nn.Module, Trace]:
+    def build_row(self, row: Row, factory: Factory) -> _Built:
         if absent := [source for source in row.sources if source not in self.outputs]:
             raise row.error(
                 f"it reads {absent[0]}, but the backbone's maps start at {min(set(self.outputs) - {IMAGE})}"
             )
-        x, counter = read_inputs(row, self.outputs), FlopCounter()
-        inputs = self.shapes(x)
+        channels = _channels(read_inputs(row, self.outputs))
+        if shorter := dialect.without_restated_width(row, factory, channels, self.spec.scale):
+            return self.build_restating(row, shorter, factory)
+        if longer := dialect.with_input_first(row, factory):
+            as_written = self.attempt(row, factory)
+            if as_written is None:
+                return self.run_row(longer, factory)
+            if row.args and self.attempt(longer, factory):
+                name, value = next(iter(as_written.trace.arguments.items()))
+                self.notes.append(f"{row.label}: {value} is read as {name}; to fill that in instead, put $in before it")
+            return as_written
+        return self.run_row(row, factory)
+
+    def build_restating(self, row: Row, shorter: Row, factory: Factory) -> _Built:
+        """The row's first argument equals its input's width, so it may be meant as that, or as the next parameter."""
+        if self.spec.drops_restated_widths:
+            return self.run_row(shorter, factory)
+        width, name = row.args[0], next(iter(open_parameters(factory)))
+        as_written = self.attempt(row, factory)
+        if as_written is None:
+            self.notes.append(f"{row.label}: {width} is read as the input's width, since {name}={width} does not run")
+            return self.run_row(shorter, factory)
+        if self.attempt(shorter, factory):
+            raise row.error(
+                f"{width} could be the input's width, which is filled in anyway, or {name}={width}",
+                describe(row.module, factory),
+                hint=f"leave it out if it is the width, or else give it by name: {{{name}: {width}}}",
+            )
+        return as_written
+
+    def attempt(self, row: Row, factory: Factory) -> _Built | None:
+        with suppress(UserError):
+            return self.run_row(row, factory)
+        return None
+
+    def run_row(self, row: Row, factory: Factory) -> _Built:
+        first = x = map_tensors(Tensor.contiguous, read_inputs(row, self.outputs))
+        inputs = [shape for source in row.sources for shape in self.shapes[source]]
+        count = 1 if dialect.repeat_parameter(factory) else self.spec.scale.repeats(row.repeats)
         copies: list[nn.Module] = []
-        bound = []
-        for _ in range(1 if repeat_parameter(factory) else self.spec.scale.repeats(row.repeats)):
-            try:
+        bound, counter = [], FlopCounter()
+        while len(copies) < count:
+            with self.blaming(row, factory, on_input=False):
                 module, arguments = self.binder.make(row, factory, _channels(x))
-                copies.append(module.eval())
-                bound.append(arguments)
-            except UserError:
-                raise
-            except Exception as error:
-                raise row.error(_cause(error), describe(row.module, factory), *self.registry.blame(error)) from error
-            call = Call.of(copies[0], row.takes_list)
-            try:
-                with counter:
-                    x = call(copies[-1], x, {})
-            except Exception as error:
-                raise self.explain(row, error) from error
-            if not _tensors(x) or not all(0 < tensor.numel() <= limits.ROW_VALUES for tensor in _tensors(x)):
-                raise row.error(f"its output must be tensors of 1 to {limits.ROW_VALUES:,} values each")
+            if self.budget.tensors > _MANY_TENSORS:
+                self.check_size()
+            copies.append(module.eval())
+            bound.append(arguments)
+            call, sizes, flops_before = Call.of(module, row.takes_list), _sizes(x), counter.flops
+            is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
+            with self.blaming(row, factory, on_input=True), nullcontext() if self.only_counting else counter.counting():
+                x = call(module, x, {})
+            if not tensors_in(x) or not all(0 < tensor.numel() <= limits.ROW_VALUES for tensor in tensors_in(x)):
+                raise row.error(budget.TOO_MANY_VALUES)
+            if _sizes(x) == sizes and not is_lazy:  # the remaining copies would only do the same again
+                remaining = count - len(copies)
+                counter.flops += remaining * (counter.flops - flops_before)
+                with self.blaming(row, factory, on_input=False):
+                    copies += [construct(factory, arguments).eval() for _ in range(remaining)]
         if row.span > 1 and not isinstance(x, list | tuple):
             raise row.error("a backbone that takes the numbers 0 to 4 must return a list of maps")
-        self.outputs.update(numbered_outputs(row, x))
-        module = copies[0] if len(copies) == 1 else Repeated(*copies, call=call)
-        defaults = {name: p.default for name, p in open_parameters(factory).items() if name not in bound[0]}
-        return module, Trace(
-            row, bound[0], defaults, len(copies), inputs, self.shapes(x), counter.flops, sorted(counter.unknown)
+
+        module = copies[0] if count == 1 else Repeated(*copies, call=call)
+
+        def run(value: Any) -> Any:
+            return Call.of(module, row.takes_list)(module, value, {})
+
+        drop_in = is_drop_in(factory) or any(map(is_drop_in, bound[0].values()))
+        trace = Trace(
+            row,
+            arguments=bound[0],
+            defaults={name: p.default for name, p in open_parameters(factory).items() if name not in bound[0]},
+            copies=count,
+            inputs=inputs,
+            outputs=probing.output_shapes(run, first, inputs, x, self.shapes[IMAGE][0]),
+            flops=counter.flops,
+            uncounted=sorted(counter.unknown),
+            file=self.registry.used.get(row.module),
+            contiguous=drop_in and not probing.runs_channels_last(module, run, first),
         )
+        return _Built(module, trace, x)
 
-    def shapes(self, output: Any) -> list[Shape]:
-        def stride(cells: int) -> int:
-            # Strided layers round odd sizes either way, so prefer the power of two that explains the size.
-            power = 2 ** max(round(math.log2(self.spec.imgsz / cells)), 0)
-            return power if abs(self.spec.imgsz / power - cells) < 1 else max(round(self.spec.imgsz / cells), 1)
+    @contextmanager
+    def blaming(self, row: Row, factory: Factory, on_input: bool) -> Iterator[None]:
+        """Turn whatever a module raises, as it is made or as it runs, into a message about its row."""
+        origin = self.registry.origin(row)
+        try:
+            yield
+        except budget.PastLimit as error:
+            raise _TooLarge(str(row.error(str(error)))) from None
+        except UserError as error:
+            raise UserError("\n  ".join([str(error), *origin])) from None
+        except Exception as error:
+            if budget.is_allocation_failure(error):
+                limit = budget.TOO_MANY_VALUES if on_input else budget.TOO_MANY_PARAMETERS
+                raise _TooLarge(str(row.error(f"it does not fit in memory; {limit}"))) from None
+            blamed = [*self.registry.blame(error), *origin]
+            if on_input:
+                raise self.explain(row, factory, error, blamed) from error
+            message = row.error(_cause(error), describe(row.module, factory), *blamed)
+            raise _RowFailure(message, row, _cause(error), on_input=False) from error
 
-        return [Shape(tuple(x.shape[1:]), stride(x.shape[2]) if x.dim() == 4 else None) for x in _tensors(output)]
-
-    def explain(self, row: Row, error: Exception) -> _RunFailure:
-        inputs = [(source, shape) for source in row.sources for shape in self.shapes(self.outputs[source])]
+    def explain(self, row: Row, factory: Factory, error: Exception, blamed: list[str]) -> _RowFailure:
+        inputs = [(source, shape) for source in row.sources for shape in self.shapes[source]]
         details = [
             f"{'image' if source == IMAGE else f'row {source}':<8} {shape!s:<16} stride {shape.stride}"
             for source, shape in inputs
         ]
-        cause, hint, blamed = _cause(error), "", self.registry.blame(error)
+        cause, hint = _cause(error), ""
+        if is_drop_in(factory) and open_parameters(factory) and not dialect.input_parameter(factory):
+            hint = "write $in for an argument that is the input's channel count"
         if row.takes_list and isinstance(error, RuntimeError) and all(shape.stride for _, shape in inputs):
             blamed += [cause] if blamed else []
             if len({shape.size[1:] for _, shape in inputs}) > 1:
                 cause, hint = "its inputs differ in height and width", self.stride_hint(inputs)
-            elif len({shape.size[0] for _, shape in inputs}) > 1:
+            elif len({shape.size[0] for _, shape in inputs}) > 1 and not hint:
                 cause, hint = "its inputs differ in channels", "bring them to one width with a 1x1 Conv, or use Concat"
-        return _RunFailure(row.error(cause, *details, *blamed, hint=hint), row, cause)
+        return _RowFailure(row.error(cause, *details, *blamed, hint=hint), row, cause, on_input=True)
 
     def stride_hint(self, inputs: list[tuple[int, Shape]]) -> str:
         strides = {source: shape.stride or 1 for source, shape in inputs}
         coarse, finest = max(strides, key=strides.__getitem__), min(strides.values())
         if strides[coarse] == finest:
             return "check the padding of the rows before it"
-        alike = [n for n, x in self.outputs.items() if [s.stride for s in self.shapes(x)] == [strides[coarse]]]
+        alike = [number for number, shapes in self.shapes.items() if [s.stride for s in shapes] == [strides[coarse]]]
         others = ", ".join(map(str, sorted(alike)))
         return (
             f"upsample row {coarse} by {strides[coarse] // finest}, or take a stride-{strides[coarse]} row ({others})"
@@ -182,32 +289,13 @@ def _cause(error: Exception) -> str:
     return text if isinstance(error, ValueError) and text else f"{type(error).__name__}: {text}"
 
 
-def _tensors(output: Any) -> list[Tensor]:
-    if isinstance(output, list | tuple):
-        return [tensor for item in output for tensor in _tensors(item)]
-    return [output] if isinstance(output, Tensor) else []
+def _sizes(x: Any) -> Any:
+    return map_tensors(Tensor.size, x)
 
 
-def _channels(x: Any) -> Channels:
-    widths = [tensor.shape[1] if tensor.dim() > 1 else 1 for tensor in _tensors(x)]
+def _channels(x: Any) -> dialect.Channels:
+    widths = [tensor.shape[1] if tensor.dim() > 1 else 1 for tensor in tensors_in(x)]
     return widths if isinstance(x, list | tuple) else widths[0]
-
-
-@contextmanager
-def _parameter_budget() -> Iterator[None]:
-    """Refuse an absurd model as its parameters are declared, which is before their memory is touched."""
-    sizes: list[int] = [0, 0]
-
-    def count(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        if parameter is not None and not isinstance(parameter, nn.UninitializedParameter):
-            sizes[:] = sizes[0] + parameter.numel(), sizes[1] + 1
-        if sizes[0] > limits.PARAMETERS or sizes[1] > limits.PARAMETER_TENSORS:
-            raise ValueError(
-                f"this passes the limit of {limits.PARAMETERS:,} parameters in {limits.PARAMETER_TENSORS:,} tensors"
-            )
-
-    with nn.modules.module.register_module_parameter_registration_hook(count):
-        yield
 
 
 @contextmanager

@@ -1,11 +1,16 @@
-"""Count the arithmetic of a forward pass: two FLOPs for each multiply-add of a convolution or a matrix product."""
+"""Count the arithmetic of a forward pass: two FLOPs for each multiply-add of a convolution or a matrix product.
+
+torch's own counter takes 1.6 s to start, and counts an operation that it does not know as 0 without a word.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from detr_yaml import torch_private
 
 
 def _convolution(args: Any, out: Any) -> int:
@@ -40,23 +45,28 @@ _LINEAR_WORDS = {
 }  # fmt: skip
 
 
-class FlopCounter(TorchDispatchMode):
+class FlopCounter:
     """`flops` is the total so far; `unknown` names the operations that it had to leave out."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.flops = 0
         self.unknown: set[str] = set()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch._dynamo, which takes longer than all the rest of `info`
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        if torch_private.can_watch_operations():
+            with torch_private.watch_operations(self._count):
+                yield
+        else:
+            from torch.utils.flop_counter import FlopCounterMode
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__
+            with torch.enable_grad(), FlopCounterMode(display=False) as counter:  # it tracks modules by gradients
+                yield
+            self.flops += counter.get_total_flops()
+
+    def _count(self, operator: Any, args: Any, kwargs: Any, out: Any) -> None:
+        name = operator.overloadpacket.__name__
         if name in _FORMULAS:
             self.flops += _FORMULAS[name](args, out)
-        elif not (func.is_view or torch.Tag.pointwise in func.tags or _LINEAR_WORDS & set(name.split("_"))):
+        elif not (operator.is_view or torch.Tag.pointwise in operator.tags or _LINEAR_WORDS & set(name.split("_"))):
             self.unknown.add(name)
-        return out

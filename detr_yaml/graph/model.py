@@ -1,16 +1,25 @@
 """The network that a list of rows describes."""
 
 import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from detr_yaml.config import IMAGE, ModelSpec, Row
 from detr_yaml.errors import UserError
 from detr_yaml.losses.structures import Targets
 from detr_yaml.nn.head import Head
+from detr_yaml.tensors import map_tensors
 
+# Where a tensor's values came from: nowhere, a backbone trained for another task, or a trained detector.
+Origin = Literal["new", "backbone", "detector"]
+# Which images training held out for validation. data/holdout.py makes and reads it.
+HeldOut = list[int] | str | None
 CONTEXT = ("targets", "padding_mask")  # given to any module whose `forward` has a parameter of that name
 
 
@@ -37,6 +46,8 @@ class Trace:
     outputs: list[Shape]
     flops: int
     uncounted: list[str]
+    file: str | None  # that its module was imported from
+    contiguous: bool  # it cannot run channels-last
 
     @property
     def stride(self) -> int | None:
@@ -49,15 +60,18 @@ class Call:
 
     context: tuple[str, ...] = ()
     unpacks: bool = False  # it takes a list of inputs as separate arguments
+    contiguous: bool = False  # it needs its inputs in the default memory layout
 
     @classmethod
-    def of(cls, module: nn.Module, takes_list: bool) -> "Call":
+    def of(cls, module: nn.Module, takes_list: bool, contiguous: bool = False) -> "Call":
         parameters = inspect.signature(module.forward).parameters
         required = [p for p in parameters.values() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
         unpacks = takes_list and sum(p.name not in CONTEXT for p in required) > 1
-        return cls(tuple(name for name in CONTEXT if name in parameters), unpacks)
+        return cls(tuple(name for name in CONTEXT if name in parameters), unpacks, contiguous)
 
     def __call__(self, module: nn.Module, x: Any, context: dict[str, Any]) -> Any:
+        if self.contiguous:
+            x = map_tensors(Tensor.contiguous, x)
         return module(*(x if self.unpacks else [x]), **{name: context.get(name) for name in self.context})
 
 
@@ -72,6 +86,13 @@ class Repeated(nn.Sequential):
         for copy in self:
             input = self.call(copy, input, {"targets": targets, "padding_mask": padding_mask})
         return input
+
+
+def set_memory_format(module: nn.Module, memory_format: torch.memory_format) -> None:
+    """A convolution's output takes the layout of its weight."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            layer.weight.data = layer.weight.data.contiguous(memory_format=memory_format)
 
 
 def read_inputs(row: Row, outputs: dict[int, Any]) -> Any:
@@ -100,13 +121,16 @@ class Graph(nn.Module):
         self.spec, self.traces, self.drop_ins, self.notes = spec, traces, drop_ins, notes
         self.rows = nn.ModuleList(modules)
         self.class_names: list[str] | None = None  # None until data or weights have named the classes
+        self.origins: dict[str, Origin] = {}  # of the tensors that were loaded, by their names in `state_dict`
+        self.held_out: HeldOut = None
+        self.hand_edited = False  # its modules are no longer all as its rows describe them
 
         # Walk back from the last row, so that a row which nothing reads is never run.
         self.steps: list[_Step] = []
         needed: set[int] = set()
         for position, row in reversed(list(enumerate(spec.rows))):
             if not self.steps or needed.intersection(row.numbers):
-                call = Call.of(modules[position], row.takes_list)
+                call = Call.of(modules[position], row.takes_list, traces[position].contiguous)
                 self.steps.insert(0, _Step(position, call, list(set(row.sources) - needed)))
                 needed.update(row.sources)
 
@@ -137,7 +161,30 @@ class Graph(nn.Module):
     @property
     def size_step(self) -> int:
         """Image sides that are multiples of this divide evenly at every row."""
-        return max((shape.stride or 1) for trace in self.traces for shape in trace.outputs if shape.size[-1] > 1)
+        return math.lcm(*(shape.stride or 1 for trace in self.traces for shape in trace.outputs if shape.size[-1] > 1))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        result = super().load_state_dict(state_dict, strict, assign)
+        self.origins |= dict.fromkeys(state_dict.keys() - set(result.unexpected_keys), "detector")
+        return result
+
+    def rearranged(self, spec: ModelSpec, traces: list[Trace]) -> "Graph":
+        """The same modules, shared, under other connections or another image size."""
+        graph = Graph(spec, list(self.rows), traces, self.drop_ins, self.notes)
+        graph.class_names, graph.origins, graph.held_out = self.class_names, self.origins, self.held_out
+        graph.hand_edited = self.hand_edited
+        return graph
+
+    @contextmanager
+    def watching(self, on_output: Callable[[Row, Any], None]) -> Iterator[None]:
+        """Within this, `on_output(row, output)` is called after each row."""
+        with ExitStack() as hooks:
+            for row, module in zip(self.spec.rows, self.rows):
+                hooks.enter_context(module.register_forward_hook(lambda _, x, output, row=row: on_output(row, output)))
+            yield
+
+    def origin_of(self, name: str) -> Origin:
+        return self.origins.get(name, "new")
 
     def unread_rows(self) -> list[Row]:
         run = {step.position for step in self.steps}

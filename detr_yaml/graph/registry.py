@@ -15,7 +15,8 @@ from typing import Any
 from torch import nn
 
 import detr_yaml.nn as built_in
-from detr_yaml.config.rows import names_a_pyramid
+from detr_yaml.config.code import code_digest
+from detr_yaml.config.rows import Row, names_a_pyramid
 from detr_yaml.errors import Location, UserError, did_you_mean, import_extra
 from detr_yaml.nn.backbones import Timm
 from detr_yaml.nn.protocol import Factory
@@ -38,7 +39,7 @@ class Registry:
         for path in self.files:
             if not path.is_file():
                 raise UserError(f"imports: no such file: {path}")
-            self.imported |= _load(path.resolve(), path.stat().st_mtime_ns)
+            self.imported |= _load(path.resolve(), code_digest(path))
         self.used: dict[str, str] = {}  # the drop-ins asked for so far, and their files' names
 
     def find(self, name: str) -> Factory | None:
@@ -62,6 +63,20 @@ class Registry:
             known += timm.list_models()
         raise LookupError(f"unknown module {name!r}{did_you_mean(name, known)}")
 
+    def shadowing(self) -> list[str]:
+        """A line for each drop-in in use that has taken a built-in's name."""
+        return [
+            f"{name} is the one in {file}, not the built-in module of that name"
+            for name, file in self.used.items()
+            if name in BUILT_IN or name in TORCH
+        ]
+
+    def origin(self, row: Row) -> list[str]:
+        """For a message about a row: which file each of its drop-ins came from."""
+        names = [name for name in (row.module, *row.args, *row.kwargs.values()) if isinstance(name, str)]
+        files = {name: Path(inspect.getfile(self.imported[name])).name for name in names if name in self.imported}
+        return [f"{name} is the one in {file}" for name, file in files.items()]
+
     def blame(self, error: BaseException) -> list[str]:
         """The line of the user's own code, if any, that an error came through last."""
         files = {str(path.resolve()) for path in self.files}
@@ -81,15 +96,16 @@ def _library_class(path: str) -> Factory | None:
 
 
 @functools.cache
-def _load(path: Path, modified: int) -> dict[str, Factory]:
-    """The modules that a Python file offers. `modified` makes an edited file load again."""
+def _load(path: Path, digest: str) -> dict[str, Factory]:
+    """The modules that a Python file offers. `digest` makes an edited file load again."""
     spec = importlib.util.spec_from_file_location(f"detr_yaml_drop_in_{zlib.crc32(bytes(path)):x}", path)
-    if spec is None or spec.loader is None:
+    if spec is None:
         raise UserError(f"imports: {path} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # for the file's own neighbours
     try:
-        spec.loader.exec_module(module)
+        # Not through the loader, whose bytecode cache misses an edit that keeps the size within a second.
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = (lines[-1] if lines else getattr(error, "lineno", 1)) or 1

@@ -30,6 +30,8 @@ def summarise(graph: Graph) -> dict[str, Any]:
                 "copies": trace.copies,
                 "module": row.module,
                 "arguments": {name: _plain(value) for name, value in trace.arguments.items()},
+                "file": trace.file,
+                "defaults": {name: _plain(value) for name, value in trace.defaults.items()},
                 "settings": {name: _plain(value) for name, value in sorted((trace.defaults | trace.arguments).items())},
                 "shape": shapes[-1],
                 "shapes": shapes,

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from detr_yaml.errors import UserError
+from detr_yaml.errors import first_line
 from detr_yaml.log import log
+from detr_yaml.tensors import map_tensors, tensors_in
 
 _REAL_CALLS_FIRST = 2  # they tune and compile kernels. Being real steps, they leave no state to restore
 
@@ -24,22 +24,22 @@ class Captured:
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any, Any]] = {}
         self.pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, so they can share their memory
         self.stream = torch.cuda.Stream(device)
-        self.waits = False
+        self.gave_up = False
 
     def __call__(self, *inputs: Any) -> Any:
-        key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(inputs))
+        key = map_tensors(Tensor.size, inputs)
         if key not in self.graphs:
             self.calls[key] += 1
-            placed = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, copy=True), inputs)
-            if self.waits or self.calls[key] < _REAL_CALLS_FIRST:
+            placed = map_tensors(lambda tensor: tensor.to(self.device, copy=True), inputs)
+            if self.gave_up or self.calls[key] < _REAL_CALLS_FIRST:
                 return self._call_aside(placed)
             if self.calls[key] == _REAL_CALLS_FIRST:
                 return self._rehearse(placed)
-            self._capture(key, placed)
+            if not self._capture(key, placed):
+                return self._call_aside(placed)
         graph, static, output = self.graphs[key]
-        for target, source in zip(tree_leaves(static), tree_leaves(inputs)):
-            if isinstance(source, Tensor):
-                target.copy_(source, non_blocking=True)
+        for target, source in zip(tensors_in(static), tensors_in(inputs)):
+            target.copy_(source, non_blocking=True)
         graph.replay()
         return output
 
@@ -52,7 +52,7 @@ class Captured:
         return output
 
     def _rehearse(self, inputs: Any) -> Any:
-        """A real call, watched for waits on the device: a capture that fails cannot be undone."""
+        """A real call, watched for waits on the device: a capture that fails may leave CUDA in a poor state."""
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
@@ -62,18 +62,19 @@ class Captured:
                 torch.cuda.set_sync_debug_mode(mode)
         if waits := [entry for entry in caught or [] if "called a synchronizing" in str(entry.message)]:
             log.warning(f"running without a CUDA graph: {waits[0].filename}:{waits[0].lineno} waits for the device")
-            self.waits = True
+            self.gave_up = True
         return output
 
-    def _capture(self, key: Hashable, inputs: Any) -> None:
+    def _capture(self, key: Hashable, inputs: Any) -> bool:
+        """Recording runs nothing, so after a failure the function can still be called for real."""
         graph = torch.cuda.CUDAGraph()
         try:
             # The loader's threads go on pinning memory meanwhile.
             with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
                 output = self.function(*inputs)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
-            reason = str(error).splitlines()[0]
-            raise UserError(f"capturing a CUDA graph failed ({reason}): run with cuda_graph=false") from error
+            log.warning(f"running without a CUDA graph, since capturing one failed: {first_line(error)}")
+            self.gave_up = True
+            return False
         self.graphs[key] = graph, inputs, output
+        return True

@@ -15,20 +15,21 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml import __version__
-from detr_yaml.errors import UserError, import_extra
+from detr_yaml.errors import UserError, first_line, import_extra
 from detr_yaml.files import new_folder
 from detr_yaml.graph import Graph
+from detr_yaml.graph.reference import smooth_images
 from detr_yaml.hardware.device import Hardware
+from detr_yaml.inference.agreement import query_gap
 from detr_yaml.inference.deploy import Deployed
+from detr_yaml.inference.detections import choose_detections
 from detr_yaml.inference.exported import FORMATS, METADATA_KEY, ExportedRunner, import_runtime, openvino_core
 from detr_yaml.inference.runner import ModelCard
 from detr_yaml.log import log
 from detr_yaml.options import ExportOptions
-from detr_yaml.weights.source import ModelSource
 
 OUTPUTS = ["boxes", "scores", "labels", "class_scores"]
 _TOLERANCE = 1e-3
-_AGREEING = 0.9  # of the queries. A near tie in query selection may rightly put another cell in the last places
 
 
 class _Decoded(nn.Module):
@@ -38,19 +39,18 @@ class _Decoded(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         corners, probabilities = self.network(images)
-        scores, labels = probabilities.max(2)
-        return corners.clamp(0, 1), scores, labels, probabilities
+        return *choose_detections(corners, probabilities), probabilities
 
 
-def export(source: ModelSource, options: ExportOptions) -> Path:
-    for runtime in (options.format, *["onnx"] * (options.format == "openvino")):
-        import_runtime(runtime)
+def export(graph: Graph, stem: str, options: ExportOptions) -> Path:
+    import_runtime(options.format)
+    if options.format == "openvino":
+        import_runtime("onnx")
     if "opset" in options.given and options.format == "torch":
         raise UserError("opset= applies to format=onnx and format=openvino")
-    graph = source.build_for_inference()
-    name = Path(source.path).stem + FORMATS[options.format]
+    name = stem + FORMATS[options.format]
     with tempfile.TemporaryDirectory() as draft:
-        gap = write_checked(graph, Path(draft, name), options, source.record.get("held_out_from"))
+        gap = write_checked(graph, Path(draft, name), options)
         folder = new_folder(options.project, options.name or "export")
         for file in Path(draft).iterdir():
             shutil.move(file, folder)
@@ -58,7 +58,7 @@ def export(source: ModelSource, options: ExportOptions) -> Path:
     return folder / name
 
 
-def write_checked(graph: Graph, path: Path, options: ExportOptions, held_out_from: str | None = None) -> float:
+def write_checked(graph: Graph, path: Path, options: ExportOptions) -> float:
     """Write the file, and return how far its outputs are from the unfused model's."""
     card = ModelCard.of(graph)
     resize = (
@@ -69,7 +69,7 @@ def write_checked(graph: Graph, path: Path, options: ExportOptions, held_out_fro
     metadata = asdict(card) | {
         "input": f"float32 (batch, 3, height, width), RGB / 255, bilinear, {resize}",
         "boxes": "x1, y1, x2, y2 as shares of the image's width and height",
-        "held_out_from": held_out_from,
+        "held_out_from": graph.held_out,
         "written_by": f"detr-yaml {__version__}",
     }
     network = Deployed(graph, options.layers, options.queries).cpu()
@@ -85,19 +85,19 @@ def write_checked(graph: Graph, path: Path, options: ExportOptions, held_out_fro
     except (UserError, OSError):
         raise
     except Exception as error:  # the exporters have no common exception
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise UserError(f"{graph.spec.name} cannot be exported: {str(cause).strip().splitlines()[0][:300]}") from error
+        raise UserError(f"{graph.spec.name} cannot be exported: {first_line(error)}") from error
     return _check(Deployed(graph, options.layers, options.queries, fuse=False).cpu(), path, card)
 
 
 def _trace(network: Deployed, card: ModelCard) -> torch.export.ExportedProgram:
     free = torch.export.Dim.DYNAMIC
     sizes = {0: free, 2: free, 3: free} if card.keep_aspect else {0: free}
-    example = torch.rand(2, 3, card.imgsz, card.imgsz + 37 * card.keep_aspect)
+    example = torch.zeros(2, 3, card.imgsz, card.imgsz + 37 if card.keep_aspect else card.imgsz)
     program = torch.export.export(_Decoded(network).eval(), (example,), dynamic_shapes=(sizes,))
     program.example_inputs = None  # or they would be saved too
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            node.meta.pop("stack_trace", None)  # it would give away this machine's paths
     return program
 
 
@@ -128,21 +128,16 @@ def _convert_to_openvino(path: Path, metadata: dict[str, object]) -> None:
 
 def _check(reference: Deployed, path: Path, card: ModelCard) -> float:
     runner = ExportedRunner(path, Hardware(torch.device("cpu")))
-    width = card.imgsz + 75 * card.keep_aspect
-    coarse = torch.rand(5, 3, 12, 12, generator=torch.Generator().manual_seed(0))
-    images = nn.functional.interpolate(coarse, (card.imgsz, width), mode="bicubic").clamp(0, 1)
+    images = smooth_images(5, card.imgsz, card.imgsz + 75 if card.keep_aspect else card.imgsz)
     with torch.no_grad():
         corners, probabilities = reference(images)
     expected, worst = torch.cat([corners.clamp(0, 1), probabilities], 2), 0.0
     for batch in (1, 2, 5):
-        found = torch.cat(runner.run(images[-batch:]), 2)
-        # Query order is not part of the result, so each is paired with its nearest.
-        gaps = torch.cdist(found, expected[-batch:], p=torch.inf).amin(2).nan_to_num(torch.inf)
-        gap = gaps.quantile(_AGREEING, dim=1, interpolation="higher").max().item()
-        if found.shape != expected[-batch:].shape or not gap <= _TOLERANCE:
+        gap = query_gap(torch.cat(runner.run(images[-batch:]), 2), expected[-batch:])
+        if not gap <= _TOLERANCE:
             raise UserError(
                 f"the export differs from PyTorch by {gap:.2g} at batch {batch}, so it was not kept. A drop-in "
-                "module whose `fuse()` is wrong, or which branches on its input's values, can cause this"
+                "module that branches on its input's values or sizes can cause this"
             )
         worst = max(worst, gap)
     return worst
@@ -151,9 +146,10 @@ def _check(reference: Deployed, path: Path, card: ModelCard) -> float:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """The exporters narrate their work, partly on standard output."""
-    logging.disable(logging.WARNING)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)

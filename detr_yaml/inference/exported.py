@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import fields
@@ -24,6 +25,7 @@ Loaded = tuple[Callable[[Tensor], Any], str]  # images -> the four outputs, and 
 
 def import_runtime(name: str) -> ModuleType:
     if name == "onnx":
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read as it is imported, when it may already report
         runtime = import_extra("onnxruntime", "onnx", "ONNX")
         runtime.disable_telemetry_events()
         return runtime
@@ -37,7 +39,9 @@ def import_runtime(name: str) -> ModuleType:
 @functools.cache
 def openvino_core() -> Any:
     """One for the process. Each installs its own signal stack, and freeing several leaves Ctrl-C to crash on it."""
-    return import_runtime("openvino").Core()
+    core = import_runtime("openvino").Core()
+    core.set_property({"ENABLE_MMAP": False})  # Windows can neither move nor delete a file that is mapped
+    return core
 
 
 def _load_onnx(path: Path, hardware: Hardware) -> Loaded:
@@ -91,11 +95,11 @@ class ExportedRunner(Runner):
         except Exception as error:  # each runtime has its own exceptions
             raise UserError(f"{path} is damaged, or was not written by `detr-yaml export`") from error
         self.card = ModelCard(**{field.name: metadata[field.name] for field in fields(ModelCard)})
-        self.held_out_from = metadata["held_out_from"]
+        self.held_out = metadata["held_out_from"]
         self.hardware = Hardware(hardware.device, hardware.dtype if path.suffix == ".xml" else torch.float32)
 
     def run(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.no_grad():
+        with torch.no_grad(), self.hardware.active():
             corners, _, _, probabilities = self.call(images.contiguous())
         return torch.as_tensor(corners), torch.as_tensor(probabilities)
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from detr_yaml.data.frames import Frame
-from detr_yaml.data.images import cv2, write_image
 from detr_yaml.errors import UserError
 from detr_yaml.files import atomic_write, distinct
 from detr_yaml.inference.results import Result
+from detr_yaml.opencv import cv2, write_image
 from detr_yaml.options import PredictOptions
 
 _WRITTEN_AS_IS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
@@ -33,7 +33,7 @@ class Outputs:
         self.stems = distinct([str(path.with_suffix("")) for path in self.relative])
         self.class_folders = distinct(list(map(_folder_name, names)))
         self.video: tuple[int, Any] | None = None
-        self.json_parts = [tempfile.TemporaryFile("w+b", dir=folder) for _ in range(2 * options.save_json)]  # noqa: SIM115
+        self.json_parts = [tempfile.TemporaryFile("w+b", dir=folder) for _ in range(2 if options.save_json else 0)]  # noqa: SIM115
         self.images = self.boxes = 0
 
     def write(self, frame: Frame, result: Result) -> None:
@@ -68,7 +68,7 @@ class Outputs:
         boxes = result.boxes
         rows = zip(boxes.cls.int().tolist(), boxes.xywhn.tolist(), boxes.conf.tolist())
         lines = (
-            " ".join([str(label), *(f"{v:.6f}" for v in box + [conf] * self.options.save_conf)])
+            " ".join([str(label), *(f"{v:.6f}" for v in ([*box, conf] if self.options.save_conf else box))])
             for label, box, conf in rows
         )
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,13 +79,13 @@ class Outputs:
         height, width = result.orig_shape
         image = {"id": self.images, "file_name": self.relative[frame.item].as_posix(), "width": width, "height": height}
         image |= {} if frame.number is None else {"frame": frame.number}
-        self.json_parts[0].write((",\n" * (self.images > 1) + json.dumps(image)).encode())
+        self.json_parts[0].write(((",\n" if self.images > 1 else "") + json.dumps(image)).encode())
         for left, top, right, bottom, confidence, label in result.boxes.data.tolist():
             self.boxes += 1
             box = [round(value, 2) for value in (left, top, right - left, bottom - top)]
             entry = {"id": self.boxes, "image_id": self.images, "category_id": int(label), "bbox": box}
             entry |= {"area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(confidence, 5)}
-            self.json_parts[1].write((",\n" * (self.boxes > 1) + json.dumps(entry)).encode())
+            self.json_parts[1].write(((",\n" if self.boxes > 1 else "") + json.dumps(entry)).encode())
 
     def _close_video(self) -> None:
         if self.video:

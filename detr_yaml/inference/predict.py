@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -19,18 +19,22 @@ from detr_yaml.files import new_folder
 from detr_yaml.inference import tiling
 from detr_yaml.inference.outputs import Outputs
 from detr_yaml.inference.results import Boxes, Result
-from detr_yaml.inference.runner import Inputs, Runner
-from detr_yaml.log import log
+from detr_yaml.inference.runner import Runner, batched, resized
+from detr_yaml.inference.runtimes import is_long, open_runner
+from detr_yaml.log import log, progress_bar
 from detr_yaml.options import PredictOptions
 
 Item = TypeVar("Item")
 
 
+_HELD_BYTES = 256_000_000  # of full-size images, which results carry, in one batch
+
+
 class _Loaded(NamedTuple):
-    frames: list[Frame]
-    images: list[np.ndarray]
-    regions: list[list[tiling.Region]]  # for each image
-    batches: Iterable[Inputs]  # of all the regions, in order
+    frame: Frame
+    image: np.ndarray
+    regions: list[tiling.Region]
+    crops: Iterable[np.ndarray]  # each region, resized
     seconds: float
 
 
@@ -73,53 +77,57 @@ class Prediction:
         frames = self.frames
         # Decoding overlaps the network; but a thread would only delay a lone image or a camera.
         alone = frames.is_live or (len(frames.items) == 1 and frames.count() == 1)
-        workers = 0 if alone else max(min(self.runner.hardware.spare_cores(), 4), 1)
-        loads = prefetched(self._load, _groups(frames, 1 if self.options.tile else self.batch), workers)
+        workers = self.options.workers
+        if workers is None:
+            workers = 0 if alone else max(min(self.runner.hardware.spare_cores(), 4), 1)
+        loads = prefetched(self._load, frames, workers)
         outputs = self.folder and Outputs(self.folder, frames.paths(), self.runner.card.names, self.options)
         with closing(loads), closing(outputs) if outputs else nullcontext():
-            for loaded in loads:
-                for frame, result in zip(loaded.frames, self._detect(loaded)):
+            for batch in self._batches(filter(None, loads)):
+                for loaded, result in zip(batch, self._detect(batch)):
                     if outputs:
-                        outputs.write(frame, result)
+                        outputs.write(loaded.frame, result)
                     yield result
         if self.unreadable:
             several = f"{len(self.unreadable)} images could not be read:{listing(self.unreadable, 1000)}"
             saved = f"\nthe others' results are in {self.folder}" if self.folder else ""
             raise UserError(several + saved if len(frames.items) > 1 else self.unreadable[0])
 
-    def _load(self, frames: list[Frame]) -> _Loaded:
-        began, read, images = time.perf_counter(), [], []
-        for frame in frames:
-            try:
-                images.append(frame.load())
-                read.append(frame)
-            except UserError as error:
-                self.unreadable.append(str(error))
-        regions = [
-            tiling.regions(image.shape[1], image.shape[0], self.options.tile, self.options.overlap) for image in images
-        ]
-        crops = (
-            image[top:bottom, left:right] for image, own in zip(images, regions) for left, top, right, bottom in own
-        )
-        batches = (self.runner.prepare(group, bgr=True) for group in _groups(crops, self.batch))
+    def _load(self, frame: Frame) -> _Loaded | None:
+        began = time.perf_counter()
+        try:
+            image = frame.load()
+        except UserError as error:
+            self.unreadable.append(str(error))
+            return None
+        regions = tiling.regions(image.shape[1], image.shape[0], self.options.tile, self.options.overlap)
+        card = self.runner.card
+        crops = (resized(image[top:bottom, left:right], card, bgr=True) for left, top, right, bottom in regions)
         # A huge image's tiles are resized only as they are needed.
-        return _Loaded(
-            read, images, regions, batches if self.options.tile else list(batches), time.perf_counter() - began
-        )
+        return _Loaded(frame, image, regions, crops if self.options.tile else list(crops), time.perf_counter() - began)
 
-    def _detect(self, loaded: _Loaded) -> Iterator[Result]:
+    def _batches(self, loads: Iterable[_Loaded]) -> Iterator[list[_Loaded]]:
+        batch: list[_Loaded] = []
+        for loaded in loads:
+            batch.append(loaded)
+            if len(batch) == self.batch or self.options.tile or sum(each.image.nbytes for each in batch) > _HELD_BYTES:
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def _detect(self, batch: list[_Loaded]) -> Iterator[Result]:
         began, rows = time.perf_counter(), []
-        for inputs in loaded.batches:
-            corners, probabilities = self.runner(inputs)
-            scores, labels = probabilities.max(2, keepdim=True)  # one label a query: one object, one box
-            rows += list(torch.cat([corners.clamp(0, 1), scores, labels.float()], 2).cpu().numpy())
-        seconds = {"preprocess": loaded.seconds, "inference": time.perf_counter() - began}
-        speed = {key: 1000 * value / max(len(loaded.images), 1) for key, value in seconds.items()}
+        for crops in _groups((crop for loaded in batch for crop in loaded.crops), self.batch):
+            corners, scores, labels = self.runner.detect(batched(crops))
+            rows += list(torch.cat([corners, scores[..., None], labels[..., None].float()], 2).numpy())
+        milliseconds = 1000 * (time.perf_counter() - began) / len(batch)
         remaining = iter(rows)
-        for frame, image, regions in zip(loaded.frames, loaded.images, loaded.regions):
+        for frame, image, regions, _, seconds in batch:
             found = [self._keep(own, region) for region, own in zip(regions, remaining)]
             data = (found[0] if len(found) == 1 else tiling.merge(found, regions))[: self.options.max_det]
             boxes = Boxes(torch.from_numpy(data), (image.shape[0], image.shape[1]))
+            speed = {"preprocess": 1000 * seconds, "inference": milliseconds}
             yield Result(boxes, self.names, image, frame.path, frame.number, speed)
 
     def _keep(self, rows: np.ndarray, region: tiling.Region) -> np.ndarray:
@@ -130,15 +138,17 @@ class Prediction:
         return rows[np.argsort(-rows[:, 4], kind="stable")]
 
 
-def predict_and_report(open_runner: Callable[[], Runner], options: PredictOptions) -> None:
+def predict_and_report(model: str, options: PredictOptions) -> None:
     """As the command does it. The source is looked at first, so that a mistyped path fails before a model loads."""
     frames = Frames(options.source, options.vid_stride, options.project)
     total, began = frames.count(), time.perf_counter()
-    prediction = Prediction(open_runner(), frames, replace(options, save=options.save is not False))
+    prediction = Prediction(
+        open_runner(model, options, is_long(frames)), frames, replace(options, save=options.save is not False)
+    )
     counts: Counter[str] = Counter()
     images = 0
-    with suppress(*[KeyboardInterrupt] * frames.is_live):  # Ctrl-C is how a camera's run ends
-        for result in tqdm(prediction, "predicting", total, leave=False, unit="image", disable=None):
+    with suppress(KeyboardInterrupt) if frames.is_live else nullcontext():  # Ctrl-C is how a camera's run ends
+        for result in progress_bar(prediction, desc="predicting", total=total, unit="image"):
             found = Counter(result.names[label] for label in result.cls.int().tolist())
             counts, images = counts + found, images + 1
             if result.frame is None:

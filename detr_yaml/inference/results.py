@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detr_yaml.data.images import write_image
 from detr_yaml.losses.boxes import to_centres
+from detr_yaml.opencv import write_image
 from detr_yaml.report.pictures import draw_boxes
 
 

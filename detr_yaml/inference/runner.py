@@ -1,6 +1,7 @@
 """Images in, boxes and probabilities out: the one path that validation and prediction share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,9 +13,13 @@ from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.images import canvas_for, input_size, padding_mask, resize_into
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
+from detr_yaml.graph.model import HeldOut
 from detr_yaml.hardware.capture import Captured
 from detr_yaml.hardware.device import Hardware
+from detr_yaml.hardware.repeatability import capture_obstacle
 from detr_yaml.inference.deploy import Deployed
+from detr_yaml.inference.detections import Chosen, choose_detections
+from detr_yaml.log import log
 
 
 @dataclass(frozen=True)
@@ -36,23 +41,46 @@ class Inputs(NamedTuple):
     padding_mask: Tensor | None
 
 
-def prepare_images(images: list[np.ndarray], card: ModelCard, bgr: bool = False) -> Inputs:
-    """Safe to call from loader threads."""
-    sizes = [input_size(image.shape[1::-1], card.imgsz, card.keep_aspect) for image in images]
-    canvas, padded = canvas_for(sizes), len(set(sizes)) > 1
+def resized(image: np.ndarray, card: ModelCard, bgr: bool = False) -> np.ndarray:
+    """As the network sees it, in RGB. Safe to call from loader threads."""
+    width, height = input_size(image.shape[1::-1], card.imgsz, card.keep_aspect)
+    target = np.empty((height, width, 3), np.uint8)
+    resize_into(image, target, swap_channels=bgr)
+    return target
+
+
+def batched(images: list[np.ndarray]) -> Inputs:
+    """Resized images, padded to one shape where they differ."""
+    sizes = [(image.shape[1], image.shape[0]) for image in images]
+    if len(set(sizes)) == 1:
+        return Inputs(torch.from_numpy(np.stack(images)), None)
+    canvas = canvas_for(sizes)
     pixels = np.zeros((len(images), *canvas, 3), np.uint8)
     for image, (width, height), target in zip(images, sizes, pixels):
-        resize_into(image, target[:height, :width], swap_channels=bgr)
-    return Inputs(torch.from_numpy(pixels), torch.from_numpy(padding_mask(sizes, canvas)) if padded else None)
+        target[:height, :width] = image
+    return Inputs(torch.from_numpy(pixels), torch.from_numpy(padding_mask(sizes, canvas)))
 
 
 class Runner(ABC):
     card: ModelCard
     hardware: Hardware
-    held_out_from: str | None = None  # the digest of the images that training drew a hold-out from, if it did
+    held_out: HeldOut = None
 
-    def prepare(self, images: list[np.ndarray], bgr: bool = False) -> Inputs:
-        return prepare_images(images, self.card, bgr)
+    def prepare(self, images: Iterable[np.ndarray], bgr: bool = False) -> Inputs:
+        """Given a generator, it holds only one image at full size."""
+        return batched([resized(image, self.card, bgr) for image in images])
+
+    def detect(self, inputs: Inputs, classes: Tensor | None = None, one_class_per_query: bool = True) -> Chosen:
+        """On the host. With `classes`, only those count, and labels are places among them."""
+        corners, probabilities = self(inputs)
+        total = corners.sum() + probabilities.sum()
+        if classes is not None:
+            probabilities = probabilities.index_select(2, classes.to(probabilities.device))
+        chosen = Chosen._make(part.cpu() for part in choose_detections(corners, probabilities, one_class_per_query))
+        if not total.isfinite():
+            cause = "its weights are damaged" if self.hardware.dtype == torch.float32 else "try amp=false"
+            raise UserError(f"the model gives NaN or infinity in {self.hardware.precision}; {cause}")
+        return chosen
 
     def default_batch(self, on_cpu: int, on_gpu: int) -> int:
         """Padding changes a result a little, so images that keep their shape go one at a time."""
@@ -65,12 +93,21 @@ class Runner(ABC):
 
 class TorchRunner(Runner):
     def __init__(self, graph: Graph, hardware: Hardware, layers: int | None = None, queries: int | None = None) -> None:
-        self.card, self.hardware = ModelCard.of(graph), hardware
-        self.network = Deployed(graph, layers, queries)
-        self.network.place(hardware)
+        self.card, self.hardware, self.held_out = ModelCard.of(graph), hardware, graph.held_out
         if hardware.cuda_graph and self.card.keep_aspect:
             raise UserError("cuda_graph=true needs one input size, and this model keeps each image's shape")
-        self.captured = Captured(self._run, hardware.device) if hardware.cuda_graph else None
+        self.network = Deployed(graph, layers, queries)
+        self.network.place(hardware)
+        self.largest_batch: int | None = None  # that fits in memory, once a larger one has not
+        self.captured: Captured | None = None
+        if hardware.cuda_graph:
+            size = self.card.imgsz
+            blank = torch.zeros(1, size, size, 3, dtype=torch.uint8, device=hardware.device)
+            with torch.no_grad(), hardware.active():
+                if obstacle := capture_obstacle(self.network.graph, lambda: self._run(blank, None)):
+                    log.warning(f"running without a CUDA graph: {obstacle}")
+                else:
+                    self.captured = Captured(self._run, hardware.device)
 
     def _run(self, pixels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         device = self.hardware.device
@@ -78,5 +115,24 @@ class TorchRunner(Runner):
             return self.network(to_network_input(pixels.to(device)), None if mask is None else mask.to(device))
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        with torch.no_grad():
+        """A batch that does not fit on the device is run in parts."""
+        while True:
+            size = min(self.largest_batch or len(inputs.pixels), len(inputs.pixels))
+            try:
+                with torch.no_grad(), self.hardware.active():
+                    return self._run_in_parts(inputs, size)
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise UserError(
+                        f"out of memory for one image at imgsz={self.card.imgsz}: try a smaller imgsz"
+                    ) from None
+                self.largest_batch = size // 2
+                log.info(f"a batch of {size} does not fit in memory; going on with {size // 2}")
+
+    def _run_in_parts(self, inputs: Inputs, size: int) -> tuple[Tensor, Tensor]:
+        if size == len(inputs.pixels):
             return (self.captured or self._run)(*inputs)
+        parts = inputs.pixels.split(size)
+        masks = [None] * len(parts) if inputs.padding_mask is None else inputs.padding_mask.split(size)
+        corners, probabilities = zip(*map(self._run, parts, masks))
+        return torch.cat(corners), torch.cat(probabilities)

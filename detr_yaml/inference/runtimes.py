@@ -5,13 +5,17 @@ from pathlib import Path
 
 import torch
 
+from detr_yaml.data.frames import Frames
 from detr_yaml.errors import UserError
+from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.inference.exported import FORMATS, ExportedRunner, runs_on
 from detr_yaml.inference.runner import Runner, TorchRunner
+from detr_yaml.inference.trial import with_fast_path
 from detr_yaml.options import InferenceOptions, ModelOptions
 from detr_yaml.weights.source import ModelSource
 
+_IMAGES_TO_REPAY_A_TRIAL = 2_000
 _FIXED_AT_EXPORT = {field.name for field in ModelOptions.described()} - {"imgsz"} | {
     "layers",
     "queries",
@@ -24,16 +28,23 @@ def is_exported(model: str | Path) -> bool:
     return Path(model).suffix in FORMATS.values()
 
 
-def torch_runner(source: ModelSource, options: InferenceOptions) -> TorchRunner:
+def is_long(frames: Frames) -> bool:
+    """Whether a source would repay a trial of the fast path."""
+    count = frames.count() if torch.cuda.is_available() else 0
+    return count is None or count >= _IMAGES_TO_REPAY_A_TRIAL
+
+
+def torch_runner(graph: Graph, options: InferenceOptions, long_source: bool = False) -> TorchRunner:
     hardware = choose_hardware(options)
-    runner = TorchRunner(source.build_for_inference(), hardware, options.layers, options.queries)
-    runner.held_out_from = source.record.get("held_out_from")
-    return runner
+    if long_source:
+        hardware = with_fast_path(graph, hardware, options)
+    return TorchRunner(graph, hardware, options.layers, options.queries)
 
 
-def open_runner(model: str | Path, options: InferenceOptions) -> Runner:
+def open_runner(model: str | Path, options: InferenceOptions, long_source: bool = False) -> Runner:
     if not is_exported(model):
-        return torch_runner(ModelSource.open(model, options), options)
+        choose_hardware(options)  # refuses impossible options before any download
+        return torch_runner(ModelSource.open(model, options).build_for_inference(), options, long_source)
     if fixed := sorted(_FIXED_AT_EXPORT & options.given):
         raise UserError(f"{fixed[0]}= does not apply to an exported file: it was settled at export")
     path, hardware = Path(model).expanduser(), choose_hardware(options)

@@ -8,12 +8,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.nn.conv import FusedConv
-
-_POST_OPS = {nn.ReLU: "relu", nn.SiLU: "swish"}
+_OPERATORS = ("_reorder_convolution_weight", "_convolution_pointwise", "_reorder_linear_weight", "_linear_pointwise")
 
 
-def _convolution(conv: nn.Conv2d, post_op: str) -> Callable[[Tensor], Tensor]:
+def is_available() -> bool:
+    """The operators are private to torch. Without them, the layers run as they are."""
+    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in _OPERATORS)
+
+
+def packed_convolution(conv: nn.Conv2d, post_op: str) -> Callable[[Tensor], Tensor]:
     weight, bias, geometry = conv.weight, conv.bias, (conv.padding, conv.stride, conv.dilation, conv.groups)
     packed: list[Tensor] = []
 
@@ -26,7 +29,7 @@ def _convolution(conv: nn.Conv2d, post_op: str) -> Callable[[Tensor], Tensor]:
     return forward
 
 
-def _product(linear: nn.Linear) -> Callable[[Tensor], Tensor]:
+def packed_linear(linear: nn.Linear) -> Callable[[Tensor], Tensor]:
     weight, bias, packed = linear.weight, linear.bias, list[Tensor]()
 
     def forward(x: Tensor) -> Tensor:
@@ -35,17 +38,3 @@ def _product(linear: nn.Linear) -> Callable[[Tensor], Tensor]:
         return torch.ops.mkldnn._linear_pointwise(x.to(torch.bfloat16), packed[0], bias, "none", [], None)
 
     return forward
-
-
-def pack(network: nn.Module) -> None:
-    """For a network whose weights are in bf16 and will not change again.
-
-    The new `forward`s hold tensors and not their modules: a cycle would keep each validation's copy alive.
-    """
-    for module in network.modules():
-        if type(module) is nn.Linear:
-            vars(module)["forward"] = _product(module)
-        elif type(module) is FusedConv and type(module.conv) is nn.Conv2d and module.conv.padding_mode == "zeros":
-            post_op = _POST_OPS.get(type(module.act), "none")
-            vars(module.conv)["forward"] = _convolution(module.conv, post_op)
-            module.act = module.act if post_op == "none" else nn.Identity()

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from detr_yaml.torch_private import bag_dot_products
+
 
 def sample_by_gather(values: Tensor, locations: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
     """As `sample_by_grid`, with values as (B, cells, heads, D) and `levels` from `point_levels`."""
@@ -70,10 +72,7 @@ class _Sample(torch.autograd.Function):
             readers, gradient, firsts, mode="sum", per_sample_weights=amounts.to(gradient.dtype)
         )
 
-        bag = torch.arange(bags, dtype=torch.int32)[:, None].expand(-1, entries).flatten()
-        dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-            gradient.float(), table.float(), index, starts[:-1], bag, 0
-        )
+        dots = bag_dot_products(gradient.float(), table.float(), index.view(bags, entries))
         dots = dots.view(bags, 4, -1).transpose(0, 1).reshape(2, 2, *weights.shape)  # (y, x, B, Q, heads P)
         by_row = torch.addcmul(dots[:, 0] * x_shares[0], dots[:, 1], x_shares[1])
         by_column = torch.addcmul(dots[0] * y_shares[0], dots[1], y_shares[1])

@@ -3,7 +3,7 @@
 from torch.nn import MaxPool2d, Upsample
 
 from detr_yaml.nn.backbones import Normalize, TorchVision
-from detr_yaml.nn.conv import Conv, ConvNormLayer, DWConv, RepConv, SPDConv
+from detr_yaml.nn.conv import ADown, Conv, ConvNormLayer, DWConv, RepConv, SPDConv
 from detr_yaml.nn.csp import C3, SPPF, Bottleneck, C2f, C3k2, RepC3, RepNCSPELAN4
 from detr_yaml.nn.detr import DETRDecoder, DETREncoder, LearnedPosition, SinePosition
 from detr_yaml.nn.dla import IDA, DLABasic, DLABottleneck, DLABottleneckX, Root, Tree
@@ -22,6 +22,7 @@ __all__ = [
     "CBAM",
     "IDA",
     "SPPF",
+    "ADown",
     "Add",
     "BasicBlock",
     "Blocks",

@@ -4,6 +4,7 @@ Submodule names (`conv`, `bn`, `cv1`, `m` and so on) here and in the other layer
 dicts that users already have, so that these load without a table for each module.
 """
 
+import inspect
 import math
 from typing import Literal
 
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from detr_yaml.nn.activations import Activation, activation_after_norm
+from detr_yaml.nn.activations import Activation, activation_after_norm, make_activation
 
 Size = int | tuple[int, int] | list[int]
 
@@ -33,8 +34,17 @@ class FusedConv(nn.Module):
         return self.act(self.conv(x))
 
 
+class _ModelActivation:
+    """A class attribute that reads as a new instance of the activation of the model being built."""
+
+    def __get__(self, instance: object, owner: type) -> nn.Module:
+        return make_activation(True)
+
+
 class Conv(nn.Module):
     """Convolution, batch norm and activation (SiLU unless the model sets another)."""
+
+    default_act = _ModelActivation()
 
     def __init__(
         self,
@@ -51,6 +61,8 @@ class Conv(nn.Module):
         padding = _same_padding(k, d) if p is None else p
         self.conv = nn.Conv2d(c1, c2, k, s, padding, dilation=d, groups=g, bias=False)  # type: ignore[arg-type]
         self.bn = nn.BatchNorm2d(c2)
+        if act is True and not isinstance(inspect.getattr_static(self, "default_act"), _ModelActivation):
+            act = self.default_act  # a subclass's own
         self.act = activation_after_norm(act)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -129,3 +141,16 @@ class SPDConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv(torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], 1))
+
+
+class ADown(nn.Module):
+    """YOLOv9's downsampling: blur, then a strided 3x3 on half of the channels and a max pool and 1x1 on the rest."""
+
+    def __init__(self, c1: int, c2: int) -> None:
+        super().__init__()
+        self.cv1 = Conv(c1 // 2, c2 // 2, 3, 2)
+        self.cv2 = Conv(c1 // 2, c2 // 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        convolved, pooled = F.avg_pool2d(x, 2, stride=1).chunk(2, 1)
+        return torch.cat([self.cv1(convolved), self.cv2(F.max_pool2d(pooled, 3, stride=2, padding=1))], 1)

@@ -1,12 +1,12 @@
 """Cross-stage blocks. In those that take `block`, any module can be the inner block."""
 
 from collections.abc import Callable
-from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detr_yaml.nn.activations import Activation
 from detr_yaml.nn.conv import Conv, RepConv
 from detr_yaml.nn.protocol import Factory, inner_block
 
@@ -112,8 +112,6 @@ class C2f(nn.Module):
 class C3k2(C2f):
     """C2f with narrower bottlenecks or, if `c3k`, a small C3 as each inner block."""
 
-    arguments_at_scale: ClassVar = {scale: {"c3k": True} for scale in "mlx"}  # as the files that use it expect
-
     def __init__(
         self, c1: int, c2: int, n: int = 1, c3k: bool = False, e: float = 0.5, g: int = 1, shortcut: bool = True
     ) -> None:
@@ -147,16 +145,19 @@ class RepNCSPELAN4(nn.Module):
 
 
 class SPPF(nn.Module):
-    """Spatial pyramid pooling: three max pools in a chain, concatenated and mixed."""
+    """Spatial pyramid pooling: `n` max pools in a chain, concatenated and mixed. `act` follows the first 1x1."""
 
-    def __init__(self, c1: int, c2: int, k: int = 5) -> None:
+    def __init__(
+        self, c1: int, c2: int, k: int = 5, n: int = 3, shortcut: bool = False, *, act: Activation = True
+    ) -> None:
         super().__init__()
-        self.cv1 = Conv(c1, c1 // 2)
-        self.cv2 = Conv(c1 // 2 * 4, c2)
-        self.k = k
+        self.cv1 = Conv(c1, c1 // 2, act=act)
+        self.cv2 = Conv(c1 // 2 * (n + 1), c2)
+        self.k, self.n, self.add = k, n, shortcut and c1 == c2
 
     def forward(self, x: Tensor) -> Tensor:
         maps = [self.cv1(x)]
-        for _ in range(3):
+        for _ in range(self.n):
             maps.append(F.max_pool2d(maps[-1], self.k, 1, self.k // 2))
-        return self.cv2(torch.cat(maps, 1))
+        y = self.cv2(torch.cat(maps, 1))
+        return x + y if self.add else y

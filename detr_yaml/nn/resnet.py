@@ -1,20 +1,21 @@
 """Residual stages: RT-DETR's ResNet-vd, and the classic ResNet."""
 
+import functools
 from collections import OrderedDict
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detr_yaml.errors import did_you_mean
 from detr_yaml.nn.activations import Activation, activation_after_norm
 from detr_yaml.nn.conv import Conv, ConvNormLayer
-from detr_yaml.nn.protocol import Factory, inner_block, parameters_of
+from detr_yaml.nn.protocol import OUTPUT_NAMES, Factory, inner_block, input_parameter, parameters_of
 
 
 def _projection(ch_in: int, ch_out: int, stride: int, variant: str) -> nn.Module:
     if variant == "d" and stride == 2:
-        pool = nn.AvgPool2d(
-            2, 2, ceil_mode=True, count_include_pad=False
-        )  # there is no padding; runtimes prefer this form
+        pool = nn.AvgPool2d(2, 2, ceil_mode=True, count_include_pad=False)  # the form that runtimes prefer
         return nn.Sequential(OrderedDict(pool=pool, conv=ConvNormLayer(ch_in, ch_out, 1, 1)))
     return ConvNormLayer(ch_in, ch_out, 1, stride)
 
@@ -70,9 +71,10 @@ class BottleNeck(nn.Module):
 
 
 class Blocks(nn.Module):
-    """A ResNet-vd stage of `count` blocks. The first projects its shortcut, and strides unless `stage_num` is 2."""
+    """A ResNet-vd stage of `count` blocks. The first projects its shortcut, and strides unless `stage_num` is 2.
 
-    scaled_arguments = ()
+    Further arguments go to each block's own parameters, in order or by name.
+    """
 
     def __init__(
         self,
@@ -82,9 +84,13 @@ class Blocks(nn.Module):
         count: int,
         stage_num: int,
         act: Activation = "relu",
+        *block_args: Any,
         variant: str = "d",
+        **block_kwargs: Any,
     ) -> None:
         super().__init__()
+        if block_args or block_kwargs:
+            block = _with_arguments(block, block_args, block_kwargs)
         if count < 1:
             raise ValueError(f"count must be at least 1, not {count}")
         if variant not in ("a", "b", "c", "d"):
@@ -102,6 +108,25 @@ class Blocks(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.blocks(x)
+
+
+def _with_arguments(block: Factory, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Factory:
+    parameters = parameters_of(block)
+    given_by_stage = {input_parameter(block), *OUTPUT_NAMES, "stride", "shortcut", "act", "variant"}
+    if hasattr(block, "expansion") or "stride" in parameters:
+        given_by_stage.update(list(parameters)[:2])
+    named = [name for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    own = [name for name in named if name not in given_by_stage]
+    free = [name for name in own if name not in kwargs]
+    if len(args) > len(free):
+        raise ValueError(f"{block.__name__} has no parameter left for the argument {args[len(free)]!r}")
+    for name in kwargs:
+        if name not in own and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            raise ValueError(f"it has no argument {name!r}{did_you_mean(name, [*own, *parameters_of(Blocks)])}")
+    bound: Any = functools.partial(block, **dict(zip(free, args)), **kwargs)
+    if hasattr(block, "expansion"):
+        bound.expansion = block.expansion
+    return bound
 
 
 def _stage_block(
@@ -131,9 +156,6 @@ class _ClassicBottleneck(nn.Module):
 
 class ResNetLayer(nn.Module):
     """The classic ResNet's 7x7 stem if `is_first`, or else a stage of `n` bottlenecks, `e` times `c2` wide."""
-
-    scaled_arguments = ()
-    written_arguments = ("c1", "n")
 
     def __init__(self, c1: int, c2: int, s: int = 1, is_first: bool = False, n: int = 1, e: int = 4) -> None:
         super().__init__()

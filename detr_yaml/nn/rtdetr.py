@@ -42,8 +42,7 @@ def _take(tokens: Tensor, chosen: Tensor) -> Tensor:
 class RTDETRDecoder(nn.Module):
     """Pick the best cells of all levels as queries, and refine their boxes layer by layer.
 
-    `points` may be a list with a count for each level. `eval_idx` is the layer read at inference; a fraction in
-    its place is `dropout`, as Ultralytics' files write it.
+    `points` may be a list with a count for each level. `eval_idx` is the layer read at inference.
     """
 
     one_class_per_query = False
@@ -58,7 +57,7 @@ class RTDETRDecoder(nn.Module):
         heads: int = 8,
         layers: int = 6,
         ffn_width: int = 1024,
-        eval_idx: int | float = -1,
+        eval_idx: int = -1,
         *,
         dropout: float = 0.0,
         act: Activation = "relu",
@@ -67,8 +66,6 @@ class RTDETRDecoder(nn.Module):
         box_noise: float = 1.0,
     ) -> None:
         super().__init__()
-        if isinstance(eval_idx, float):
-            eval_idx, dropout = -1, eval_idx
         counts = (points,) * len(in_channels) if isinstance(points, int) else tuple(points)
         if len(counts) != len(in_channels):
             raise ValueError(f"points has {len(counts)} counts for {len(in_channels)} levels")

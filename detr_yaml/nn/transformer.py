@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from detr_yaml.nn.activations import Activation, make_activation
 from detr_yaml.nn.constants import shape_constant
 
+_FP16_MAX = 65504
+
 
 class PreciseLinear(nn.Linear):
     """Stays in fp32 under mixed precision. In bf16, a coordinate near 1 is rounded by 2.5 pixels of 640."""
@@ -168,4 +170,8 @@ class DecoderLayer(nn.Module):
         placed = content + position
         content = self.norm1(content + self.dropout(self.self_attn(placed, placed, content, visible)))
         content = self.norm2(content + self.dropout(self.cross_attn(content + position, *memory)))
-        return self.norm3(content + self.dropout(self.linear2(self.dropout(self.act(self.linear1(content))))))
+        change = self.dropout(self.linear2(self.dropout(self.act(self.linear1(content)))))
+        content = content + change
+        if change.dtype == torch.float16:  # an overflow would turn the whole norm into NaN
+            content = content.clamp(-_FP16_MAX, _FP16_MAX)
+        return self.norm3(content)

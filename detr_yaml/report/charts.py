@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from detr_yaml.data.images import cv2, write_image
+from detr_yaml.opencv import cv2, write_image
 from detr_yaml.report.lettering import BLACK, WHITE, put_text, text_width
 from detr_yaml.report.pictures import class_colour
 

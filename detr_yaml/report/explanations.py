@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detr_yaml.data.images import cv2, write_image
+from detr_yaml.opencv import cv2, write_image
 from detr_yaml.report.lettering import WHITE
 from detr_yaml.report.pictures import Cell, draw_boxes, save_sheet
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detr_yaml.data.images import cv2, write_image
+from detr_yaml.opencv import cv2, write_image
 from detr_yaml.report.lettering import BLACK, WHITE, Colour, put_text, text_width
 
 _CELL = 480  # pixels, on a sheet

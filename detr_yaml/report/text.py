@@ -35,14 +35,17 @@ def arguments_text(arguments: dict[str, Any]) -> str:
 def _row_lines(row: dict[str, Any], measured: Sequence[str] = ()) -> list[list[Any]]:
     """A line for each of a row's outputs."""
     sources = ",".join("image" if source < 0 else str(source) for source in row["from"])
-    module = f"{row['copies']} x " * (row["copies"] > 1) + row["module"] + f" ({row['name']})" * bool(row["name"])
-    flops = f"{row['gflops']:.2f}" + "*" * bool(row["uncounted"])
-    figures = [
-        f"{row['parameters']:,}",
-        flops,
-        *(f"{row[key]:.2f}" for key in measured),
-        arguments_text(row["arguments"]),
-    ]
+    module = row["module"]
+    if row["copies"] > 1:
+        module = f"{row['copies']} x {module}"
+    if row["name"]:
+        module += f" ({row['name']})"
+    flops = f"{row['gflops']:.2f}" + ("*" if row["uncounted"] else "")
+    arguments = arguments_text(row["arguments"])
+    if row["file"]:  # another parser may fill in what is left to its default here
+        defaults = f"; defaults: {arguments_text(row['defaults'])}" if row["defaults"] else ""
+        arguments = f"{arguments} (from {row['file']}{defaults})".lstrip()
+    figures = [f"{row['parameters']:,}", flops, *(f"{row[key]:.2f}" for key in measured), arguments]
     lines = [
         ["", "", "", shape_text(shape), stride or "", *[""] * len(figures)]
         for shape, stride in zip(row["shapes"], row["strides"])
@@ -148,7 +151,9 @@ def metrics_text(metrics: dict[str, Any]) -> str:
     lines.append(
         "precision and recall are at IoU 0.5 and conf={best_conf}, where F1 peaks at {f1:.4f}".format(**metrics)
     )
-    return "\n".join(lines + [f"saved to {metrics.get('folder')}"] * ("folder" in metrics))
+    if "folder" in metrics:
+        lines.append(f"saved to {metrics['folder']}")
+    return "\n".join(lines)
 
 
 def dataset_text(report: dict[str, Any]) -> str:
@@ -175,4 +180,21 @@ def dataset_text(report: dict[str, Any]) -> str:
     for shared in report["shared"]:
         pairs = listing((" = ".join(dict.fromkeys(pair)) for pair in shared["images"]), 5)
         lines.append(f"{len(shared['images'])} images are shared between {' and '.join(shared['splits'])}:{pairs}")
-    return "\n".join(lines + [f"labelled images: {report['contact_sheet']}"] * bool(report["contact_sheet"]))
+    if report["contact_sheet"]:
+        lines.append(f"labelled images: {report['contact_sheet']}")
+    return "\n".join(lines)
+
+
+def doctor_text(report: dict[str, Any]) -> str:
+    checks = [["check", "error", "allowed", ""]]
+    for check in report["checks"]:
+        verdict = "ok" if check["passed"] else "FAILED"
+        checks.append([check["name"], f"{check['error']:.1e}", f"{check['tolerance']:g}", verdict])
+    work = {"training": "a step of 4 images at 320", "prediction": "one image at 640"}
+    timings = [["RT-DETR-R18", "path", "ms", ""]]
+    for timing in report["timings"]:
+        task, used = f"{timing['task']}, {work[timing['task']]}", "used" if timing["chosen"] else ""
+        timings.append([task, timing["path"], f"{timing['milliseconds']:.1f}", used])
+    problems = f"problems:{listing(report['problems'])}" if report["problems"] else "no problems found"
+    parts = [table(list(report["system"].items()), "<<"), table(checks, "<>><"), table(timings, "<<><"), problems]
+    return "\n\n".join(parts)

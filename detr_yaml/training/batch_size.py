@@ -1,30 +1,30 @@
 """`batch=-1`: the largest batch that fits in memory."""
 
 import copy
-from dataclasses import replace
 
 import torch
 
-from detr_yaml.data.loader import InputShape, Loader, memory_bytes, multi_scale_sizes
-from detr_yaml.experiments.timing import SavedActivations
+from detr_yaml.data.loader import InputShape, Loader, multi_scale_sizes
+from detr_yaml.data.table import Samples
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
-from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.training.job import Job
+from detr_yaml.hardware.memory import SavedActivations, memory_bytes
+from detr_yaml.hardware.ranks import Ranks, launched_externally
+from detr_yaml.options import AugmentOptions, StepOptions, TrainOptions
 from detr_yaml.training.step import Step
 
 _PROBE = 2  # images
+_COPIES_OF_THE_WEIGHTS = 7  # with gradients, the optimiser's state, the EMA and the validated model
 _FEWEST_STEPS = 4  # in an epoch: a batch of most of the data would leave the model few steps to learn in
 
 
-def largest_batch(graph: Graph, job: Job, hardware: Hardware, ranks: Ranks) -> int:
+def largest_batch(graph: Graph, options: TrainOptions, samples: Samples, hardware: Hardware, ranks: Ranks) -> int:
     """For one device, from the memory that a step on the most crowded images, at the largest size, takes for each."""
-    options, samples = replace(job.options, multi_scale=False, accumulate=1), job.train.samples
-    imgsz = max(multi_scale_sizes(graph.spec.imgsz, graph.size_step)) if job.options.multi_scale else graph.spec.imgsz
+    imgsz = max(multi_scale_sizes(graph.spec.imgsz, graph.size_step)) if options.multi_scale else graph.spec.imgsz
     crowded = samples.keep_images(samples.counts() == samples.counts().max())
-    loader = Loader(crowded, options, InputShape(imgsz, graph.spec.keep_aspect, graph.size_step), _PROBE)
-    step, batch = Step(copy.deepcopy(graph), options, hardware), loader.make(0).to(hardware.device)
-    fixed = 3 * sum(tensor.nbytes for tensor in step.state())
+    loader = Loader(crowded, AugmentOptions(), InputShape(imgsz, graph.spec.keep_aspect, graph.size_step), _PROBE)
+    step, batch = Step(copy.deepcopy(graph), options.part(StepOptions), hardware), loader.make(0).to(hardware.device)
+    fixed = _COPIES_OF_THE_WEIGHTS * step.flat.weights.nbytes
 
     with SavedActivations() as saved:
         step.loss_terms(batch)
@@ -33,8 +33,12 @@ def largest_batch(graph: Graph, job: Job, hardware: Hardware, ranks: Ranks) -> i
     del step, batch
     if hardware.device.type == "cuda":
         torch.cuda.empty_cache()
-        room = 0.9 * torch.cuda.mem_get_info(hardware.device)[0] / (2 if hardware.cuda_graph else 1)
+        room = 0.9 * torch.cuda.mem_get_info(hardware.device)[0]
+        if options.cuda_graph is not False:  # a captured step keeps its memory while validation takes its own
+            room /= 1.5
     else:
         room = 0.5 * memory_bytes() / ranks.local_count
     fits = int(min((room - fixed) / each, len(samples) / ranks.count / _FEWEST_STEPS))
+    if launched_externally():  # each rank has looked at its own device
+        fits = min(ranks.all_gather(fits))
     return fits // 8 * 8 if fits >= 16 else max(fits, 1)

@@ -12,6 +12,7 @@ class TrainResult:
     folder: Path
     metrics: dict[str, Any]  # of the best epoch, as `val` gives them
     finished: bool  # false if a signal stopped the run
+    signal: int | None = None  # its number, if one came
 
     @property
     def best(self) -> Path:

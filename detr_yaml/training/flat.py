@@ -1,36 +1,44 @@
 """A model's tensors as views of a few long ones, so that clipping, averaging and reducing are one operation each."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 
 import torch
 from torch import Tensor, nn
 
 from detr_yaml.graph import Graph
+from detr_yaml.training.groups import Group
 from detr_yaml.weights.stored import batch_norms
 
 _ALIGNMENT = 64  # values; keeps every view on a boundary that vector kernels and cuDNN can use
 _SMALLEST_HIDDEN = 16  # narrower matrices read the image, are depthwise, or are too thin to orthogonalise
 
 
+class Role(IntEnum):
+    VECTOR = 0
+    EDGE = 1  # embeddings, and the network's first and last layers
+    HIDDEN = 2
+
+
 @dataclass(frozen=True, order=True)
 class Kind:
     """Parameters that the optimiser treats alike."""
 
-    section: str
-    role: str  # vector, edge (embeddings, and the network's first and last layers) or hidden
+    role: Role
+    group: Group
     shape: tuple[int, int] = (0, 0)  # of a hidden matrix
 
 
-def _kind(section: str, owner: nn.Module, parameter: Tensor) -> Kind:
+def _kind(group: Group, owner: nn.Module, parameter: Tensor) -> Kind:
     if sum(size > 1 for size in parameter.shape) < 2:
-        return Kind(section, "vector")
+        return Kind(Role.VECTOR, group)
     # A layer that must stay in fp32 reads or writes boxes or scores: it is an end of the network.
     ends = isinstance(owner, nn.Embedding) or getattr(owner, "keeps_precision", False)
     if ends or min(parameter.shape[:2]) < _SMALLEST_HIDDEN:
-        return Kind(section, "edge")
-    return Kind(section, "hidden", (len(parameter), parameter[0].numel()))
+        return Kind(Role.EDGE, group)
+    return Kind(Role.HIDDEN, group, (len(parameter), parameter[0].numel()))
 
 
 def _padded(count: int) -> int:
@@ -51,34 +59,61 @@ def _flatten(tensors: Iterable[Tensor], dtype: torch.dtype, device: torch.device
     return flat
 
 
+def _trained_parameters(graph: Graph) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    """Each once, with its name and its module. Those of a row that never runs are left out."""
+    seen: set[Tensor] = set()
+    for step in graph.steps:
+        for prefix, owner in graph.rows[step.position].named_modules(prefix=f"rows.{step.position}"):
+            for name, parameter in owner.named_parameters(prefix, recurse=False):
+                if parameter.requires_grad and parameter not in seen:
+                    seen.add(parameter)
+                    yield name, owner, parameter
+
+
 class FlatModel:
     """`weights` holds the trained parameters, ordered by kind; `statistics` and `counters` are the batch norms'."""
 
     def __init__(self, graph: Graph) -> None:
-        kinds: dict[Tensor, Kind] = {}
-        for step in graph.steps:
-            for owner in graph.rows[step.position].modules():
-                for parameter in owner.parameters(recurse=False):
-                    if parameter.requires_grad:
-                        kinds.setdefault(parameter, _kind(graph.spec.rows[step.position].section, owner, parameter))
-        self.parameters: list[Tensor] = sorted(kinds, key=kinds.__getitem__)
+        self.kinds: dict[str, Kind] = {}  # by the parameter's name, in the model's order
+        for name, owner, parameter in _trained_parameters(graph):
+            section = graph.spec.rows[int(name.split(".")[1])].section
+            self.kinds[name] = _kind(Group(section, graph.origin_of(name)), owner, parameter)
+        self.parameters = {name: graph.get_parameter(name) for name in sorted(self.kinds, key=self.kinds.__getitem__)}
         self.spans: dict[Kind, slice] = {}
         self.counts: dict[Kind, int] = {}
         end = 0
-        for kind, group in itertools.groupby(self.parameters, kinds.__getitem__):
-            sizes = [_padded(parameter.numel()) for parameter in group]
-            self.spans[kind], self.counts[kind] = slice(end, end := end + sum(sizes)), len(sizes)
+        for kind, names in itertools.groupby(self.parameters, self.kinds.__getitem__):
+            sizes = [_padded(self.parameters[name].numel()) for name in names]
+            self.spans[kind], self.counts[kind] = slice(end, end + sum(sizes)), len(sizes)
+            end += sum(sizes)
 
-        device = self.parameters[0].device
-        norms = [norm for norm in batch_norms(graph).values() if norm.track_running_stats]
-        self.weights = _flatten(self.parameters, torch.float32, device)
-        self.statistics = _flatten(
-            (norm.get_buffer(name) for norm in norms for name in ("running_mean", "running_var")), torch.float32, device
-        )
-        self.counters = _flatten((norm.get_buffer("num_batches_tracked") for norm in norms), torch.int64, device)
+        norms = {name: norm for name, norm in batch_norms(graph).items() if norm.track_running_stats}
+        self.norm_buffers = {
+            f"{name}.{key}": norm.get_buffer(key)
+            for name, norm in norms.items()
+            for key in ("running_mean", "running_var", "num_batches_tracked")
+        }
+        self.averaged_buffers = {
+            name: buffer for name, buffer in self.norm_buffers.items() if buffer.is_floating_point()
+        }
+        counters = [buffer for buffer in self.norm_buffers.values() if not buffer.is_floating_point()]
+        device = next(iter(self.parameters.values())).device
+        self.weights = _flatten(self.parameters.values(), torch.float32, device)
+        self.statistics = _flatten(self.averaged_buffers.values(), torch.float32, device)
+        self.counters = _flatten(counters, torch.int64, device)
 
-    def like_parameters(self, flat: Tensor) -> list[Tensor]:
-        return _views(flat, self.parameters)
+    def spans_by_role(self) -> dict[tuple[Role, Group], slice]:
+        """As `spans`, with a group's hidden matrices of every shape as one."""
+        merged: dict[tuple[Role, Group], slice] = {}
+        for kind, span in self.spans.items():
+            key = (kind.role, kind.group)
+            merged[key] = slice(merged.get(key, span).start, span.stop)
+        return merged
+
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Each parameter's part of a tensor shaped like `weights`, as a view. A shorter one covers the first few."""
+        covered = {name: p for name, p in self.parameters.items() if self.spans[self.kinds[name]].stop <= len(flat)}
+        return dict(zip(covered, _views(flat, list(covered.values()))))
 
     def matrices(self, flat: Tensor, kind: Kind) -> Tensor:
         """(count, rows, columns): one hidden kind's part of a tensor shaped like `weights`, as a view."""

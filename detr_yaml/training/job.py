@@ -1,91 +1,85 @@
-"""Everything that is settled before a training run starts: its options, its data and its starting weights."""
+"""Options, data, weights and hardware, settled into one frozen job. Nothing later fills in a default."""
 
-import time
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+import torch
 
-from detr_yaml.config import find_config
-from detr_yaml.config.document import plain, read_yaml
 from detr_yaml.data import demo
-from detr_yaml.data.check import approve
-from detr_yaml.data.dataset import hold_out, load_dataset
+from detr_yaml.data.check import approve, crowding
+from detr_yaml.data.dataset import load_dataset
 from detr_yaml.data.discovery import UNSPLIT, discover
+from detr_yaml.data.holdout import hold_out, record_of
+from detr_yaml.data.loader import InputShape, Loader, decoded_bytes, multi_scale_sizes
 from detr_yaml.data.table import Split
 from detr_yaml.errors import UserError
+from detr_yaml.graph import Graph
+from detr_yaml.hardware import fast_path
+from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton
+from detr_yaml.hardware.memory import memory_bytes
+from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.log import log
-from detr_yaml.options import TrainOptions
-from detr_yaml.weights.source import ModelSource
-
-Recipe = TypeVar("Recipe", bound=TrainOptions)
+from detr_yaml.options import AugmentOptions, StepOptions, TrainOptions
+from detr_yaml.training import trial
+from detr_yaml.training.batch_size import largest_batch
+from detr_yaml.training.identity import START, Identity
+from detr_yaml.training.recipe import cannot_resume
+from detr_yaml.weights.source import ModelSource, check_usable
 
 DEFAULT_EPOCHS = 72
-_DEMO_BATCH, _DEMO_EPOCHS = 8, 3
-_MAY_CHANGE_ON_RESUME = {"resume", "data", "imports", "device", "workers", "cache", "compile", "kernels", "cuda_graph"}
-_MAY_CHANGE_ON_RESUME |= {"plots", "patience", "save_period", "skip_bad", "tensorboard"}
+_STEPS_TO_REPAY_A_TRIAL, _HOURS_TO_REPAY_A_TRIAL = 1_000, 0.05
+_IMAGES_TO_REPAY_COMPILING, _HOURS_TO_REPAY_COMPILING = 1_000_000, 1.0
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    names: list[str]
+    train: Split
+    val: Split
+    held_out: list[int] | None  # the record of `val`, if it was drawn from the training images
 
 
 @dataclass(frozen=True)
 class Job:
     source: ModelSource
-    options: TrainOptions
-    names: list[str]
-    train: Split
-    val: Split
-    held_out_from: str | None  # the digest of the split that `val` was drawn from, if it was
-    started: float  # by `time.time`; a time budget counts from here
-    resumed: dict[str, Any] = field(default_factory=dict)  # the checkpoint's training state
-    is_demo: bool = False
+    options: TrainOptions  # with the length, the batch and the image size filled in
+    data: TrainingData
+    identity: Identity
+    # How this machine runs it. These are kept out of `options`, which must serve on any other machine too.
+    hardware: Hardware  # the leading rank's
+    compiled: bool
+    workers: int
+    cache: bool
+
+    @property
+    def batch(self) -> int:
+        assert self.options.batch is not None
+        return self.options.batch
+
+    @property
+    def resumed(self) -> dict[str, Any]:
+        """The checkpoint's training state, or nothing for a new run."""
+        return self.source.checkpoint["training"] if self.options.resume else {}
 
 
-def with_recipe(options: Recipe) -> Recipe:
-    """What was given outright, over what the `cfg=` file says."""
-    if not options.cfg:
-        return options
-    recipe = read_yaml(find_config(options.cfg))
-    values = {key: value for key, value in plain(recipe).items() if key not in ("model", "cfg")}  # as in args.yaml
-    for key, value in values.items():
-        try:
-            TrainOptions.parse({key: value})
-        except UserError as error:
-            raise recipe.locations[key].error(str(error)) from None
-    return type(options).parse(values | options.values(only_given=True))
+def with_demo(source: ModelSource, options: TrainOptions) -> tuple[ModelSource, TrainOptions]:
+    if source.checkpoint:
+        raise UserError(f"training on from {source.path} needs data=PATH; a checkpoint does not hold its data")
+    folder = demo.write_demo(Path(options.project).expanduser() / "demo-data")
+    log.info(f"No data= was given, so this trains on a generated demo set of shapes, in {folder}")
+    fallback = {"batch": demo.BATCH} if options.time else {"batch": demo.BATCH, "epochs": demo.EPOCHS}
+    options = TrainOptions.parse(fallback | options.values(only_given=True) | {"data": folder})
+    if not source.size_given:
+        source = source.with_size(demo.SIZE)
+    if "pretrained" not in options.given:
+        source = replace(source, may_fetch=False)
+    return source, options
 
 
-def resumed_options(source: ModelSource, options: TrainOptions) -> TrainOptions:
-    if "training" not in source.record:
-        raise UserError(
-            f"resume=true needs a run's weights/last.pt as the model, and {source.path} holds no training state"
-        )
-    stored, given = TrainOptions.parse(source.record["options"]).values(), options.values(only_given=True)
-    for name in sorted(given.keys() - _MAY_CHANGE_ON_RESUME):
-        if given[name] != stored[name]:
-            raise UserError(
-                f"{name}={given[name]} differs from the run's {name}={stored[name]}, and resuming continues the same "
-                "run. To start a new one from these weights, leave out resume=true"
-            )
-    return TrainOptions.parse(stored | given)
-
-
-def plan(source: ModelSource, options: TrainOptions, started: float | None = None) -> Job:
-    started, is_demo = started or time.time(), options.data is None
-    if is_demo:
-        folder = demo.write_demo(Path(options.project).expanduser() / "demo-data")
-        log.info(f"No data= was given, so this trains on a generated demo set of shapes, in {folder}")
-        fallback = {"batch": _DEMO_BATCH} | ({} if options.time else {"epochs": _DEMO_EPOCHS})
-        options = TrainOptions.parse(fallback | options.values(only_given=True) | {"data": folder})
-        source = source if source.size_given else replace(source, spec=replace(source.spec, imgsz=demo.SIZE))
-        if "pretrained" not in options.given:
-            source = replace(source, wants_default=False)
-    if options.epochs is None and options.time is None:
-        options = replace(options, epochs=DEFAULT_EPOCHS)
-    if options.queries:
-        source = replace(source, spec=replace(source.spec, head_arguments={"queries": options.queries}))
-    if options.batch == 0:
-        raise UserError("batch must be at least 1, or -1 for the most that fit")
-
+def load_data(options: TrainOptions) -> TrainingData:
     assert options.data is not None
     layout = discover(options.data)
     learnt = next((name for name in ("train", UNSPLIT, layout.pointed_at) if name in layout.sources), None)
@@ -93,22 +87,136 @@ def plan(source: ModelSource, options: TrainOptions, started: float | None = Non
         raise UserError(f"{options.data} has no training split, only {', '.join(layout.sources)}")
     dataset = load_dataset(options.data, layout, {learnt, "val"})
     approve(dataset, options.skip_bad)
-    train, val, held_out_from = dataset.splits[learnt], dataset.splits.get("val"), None
+    train, val, held_out = dataset.splits[learnt], dataset.splits.get("val"), None
     if val is None or val is train:
-        held_out_from, (train, val) = train.samples.digest(), hold_out(train)
+        train, val = hold_out(train)
+        held_out = record_of(val)
         log.info(
-            f"{options.data} has no val split: holding out {len(val.samples)} images, listed in the run's holdout.txt"
+            f"{options.data} has no val split: holding out {len(held_out)} images, listed in the run's holdout.txt"
         )
     if options.fraction < 1:
-        ranks = np.random.default_rng(0).permutation(len(train.samples))
-        train = train.keep_images("train", ranks < max(round(len(ranks) * options.fraction), 1))
+        order = np.random.default_rng(0).permutation(len(train.samples))
+        train = train.keep_images("train", order < max(round(len(order) * options.fraction), 1))
         log.info(f"fraction={options.fraction}: training on {len(train.samples)} images")
+    return TrainingData(dataset.names, train, val, held_out)
 
-    resumed = source.record["training"] if options.resume else {}
-    if resumed and resumed["data"] != train.samples.digest():
-        raise UserError(
-            f"the training split of {options.data} has changed since {source.path} was saved, so it cannot be resumed"
-        )
-    options = replace(options, data=str(Path(options.data).expanduser().absolute()), imgsz=source.spec.imgsz)
+
+def build_model(source: ModelSource, options: TrainOptions, data: TrainingData) -> Graph:
+    torch.manual_seed(options.seed)
+    graph, _ = source.build_for_training(data.names)
+    check_usable(graph)
+    graph.held_out = data.held_out
+    if options.resume:  # the groups are those that the run began with
+        graph.origins = dict(source.checkpoint["training"]["origins"])
+    return graph
+
+
+def settle(
+    source: ModelSource,
+    options: TrainOptions,
+    data: TrainingData,
+    device: torch.device,
+    ranks: Ranks,
+    neighbours: int = 1,
+) -> tuple[Job, Graph]:
+    """The job, and its model as it starts. `neighbours` such jobs share this machine."""
+    if options.queries:
+        source = replace(source, spec=replace(source.spec, head_arguments={"queries": options.queries}))
     source = source.with_default_weights()
-    return Job(source, options, dataset.names, train, val, held_out_from, started, resumed, is_demo)
+    graph = build_model(source, options, data)
+    if options.multi_scale:
+        _check_smallest_size(graph)
+    if warning := crowding(data.train, graph.head.queries):
+        log.warning(warning)
+
+    hardware = choose_hardware(options, device)
+    assert options.data is not None
+    options = replace(
+        options,
+        data=str(Path(options.data).expanduser().absolute()),
+        imgsz=graph.spec.imgsz,
+        epochs=options.epochs or (None if options.time else DEFAULT_EPOCHS),
+        batch=_batch(graph, options, data, hardware, ranks),
+    )
+    identity = Identity.of(graph, source, options, data.names, data.train, data.val)
+    if options.resume:
+        stored = Identity(**source.checkpoint["identity"])
+        identity = Identity(identity.parts | {START: stored.parts.get(START, "unknown")}, stored.start_name)
+        if differences := identity.differences(stored):
+            raise cannot_resume(differences)
+
+    processes = ranks.local_count * neighbours
+    fits = decoded_bytes(data.train.samples, graph.spec.imgsz) * processes < memory_bytes() / 4
+    job = Job(
+        source,
+        options,
+        data,
+        identity,
+        hardware=_with_fast_path(graph, options, data, hardware),
+        compiled=_wants_compile(graph, options, data, hardware) if options.compile is None else options.compile,
+        workers=hardware.spare_cores(processes) if options.workers is None else options.workers,
+        cache=fits if options.cache is None else bool(options.cache),
+    )
+    return job, graph
+
+
+def _batch(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware, ranks: Ranks) -> int:
+    if options.batch is None:
+        return math.ceil((4 if hardware.is_cpu else 16) / ranks.count) * ranks.count
+    if options.batch == 0:
+        raise UserError("batch must be at least 1, or -1 for the most that fit")
+    if options.batch == -1:
+        batch = largest_batch(graph, options, data.train.samples, hardware, ranks) * ranks.count
+        log.info(f"batch=-1: using batch={batch}")
+        return batch
+    if options.batch % ranks.count:
+        raise UserError(
+            f"batch={options.batch} is shared among {ranks.count} devices, so it must be a multiple of {ranks.count}"
+        )
+    return options.batch
+
+
+def _lasts(options: TrainOptions, data: TrainingData, images: float, hours: float) -> bool:
+    """Whether the run is at least that long, by whichever of `epochs` and `time` it has."""
+    return (options.epochs or math.inf) * len(data.train.samples) >= images and (options.time or math.inf) >= hours
+
+
+def _with_fast_path(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware) -> Hardware:
+    kernels, cuda_graph = options.kernels, options.cuda_graph
+    if cuda_graph:
+        if kernels is False or not has_triton():
+            raise UserError(
+                "cuda_graph=true needs the Triton kernels in training: matching on the host cannot be captured"
+            )
+        kernels = True
+    assert options.batch is not None
+    is_long = _lasts(options, data, _STEPS_TO_REPAY_A_TRIAL * options.batch, _HOURS_TO_REPAY_A_TRIAL)
+    if options.deterministic or not is_long:  # a trial's timings could choose differently for two such runs
+        kernels, cuda_graph = bool(kernels), bool(cuda_graph)
+    if graph.spec.keep_aspect:  # nearly every batch has a shape of its own
+        cuda_graph = bool(cuda_graph)
+    chosen = fast_path.choose(trial.TRIAL, hardware, kernels, cuda_graph)
+    if chosen.cuda_graph:
+        shape = InputShape(graph.spec.imgsz, graph.spec.keep_aspect, graph.size_step, static=True)
+        batch = Loader(data.train.samples, AugmentOptions(), shape, batch=2).make(0)
+        with chosen.active():
+            obstacle = trial.step_capture_obstacle(graph, options.part(StepOptions), chosen, batch)
+        if obstacle:
+            log.warning(f"training without a CUDA graph: {obstacle}")
+            return fast_path.choose(trial.TRIAL, hardware, kernels, cuda_graph=False)
+    return chosen
+
+
+def _wants_compile(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware) -> bool:
+    one_shape = not (options.multi_scale or graph.spec.keep_aspect)
+    is_long = _lasts(options, data, _IMAGES_TO_REPAY_COMPILING, _HOURS_TO_REPAY_COMPILING)
+    return hardware.is_cuda and has_triton() and one_shape and is_long and not options.deterministic
+
+
+def _check_smallest_size(graph: Graph) -> None:
+    size = min(multi_scale_sizes(graph.spec.imgsz, graph.size_step))
+    try:
+        with torch.no_grad():
+            graph(torch.zeros(1, graph.spec.ch, size, size))
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"multi_scale goes down to {size} pixels, too few for this model ({error})") from None

@@ -3,13 +3,20 @@
 import csv
 import io
 import json
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
+from detr_yaml.errors import UserError
 from detr_yaml.files import atomic_write
+from detr_yaml.log import warn_once
+from detr_yaml.training import migration
+from detr_yaml.training.identity import Identity
 from detr_yaml.weights.checkpoint import save_checkpoint
 
 LOSS_COLUMNS = ("train/giou_loss", "train/cls_loss", "train/l1_loss")
@@ -22,6 +29,20 @@ METRIC_COLUMNS = {
 COLUMNS = ("epoch", "time", *LOSS_COLUMNS, *METRIC_COLUMNS, "lr/pg0", "train/images_per_second", "train/skipped_steps")
 
 
+@contextmanager
+def locked(folder: Path, refusal: str) -> Iterator[None]:
+    """The lock ends with its process, however that ends."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(refusal) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -30,20 +51,38 @@ class RunFolder:
         self._writing: Future[None] | None = None
 
     @classmethod
-    def holding(cls, checkpoint: str) -> "RunFolder":
-        """The run that a checkpoint belongs to. One that was copied out of its run goes on where it lies."""
-        folder = Path(checkpoint).expanduser().absolute().parent
-        return cls(folder.parent if folder.name == "weights" else folder)
+    def owning(cls, path: str, checkpoint: dict[str, Any]) -> "RunFolder | None":
+        """The folder around a checkpoint, if that is its last.pt and both are of one run."""
+        file = Path(path).expanduser().absolute()
+        folder = cls(file.parent.parent)
+        identity = folder.identity() if file == folder.last else None
+        return folder if identity and not Identity(**checkpoint["identity"]).differences(identity) else None
+
+    def identity(self) -> Identity | None:
+        """None if no run has begun here."""
+        try:
+            if (self.path / "identity.json").is_file():
+                return Identity(**json.loads((self.path / "identity.json").read_bytes()))
+            return migration.folder_identity(self.path)
+        except (OSError, ValueError, KeyError, TypeError, UserError):
+            return None
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / "metrics.json").is_file()
 
     def write_text(self, name: str, text: str) -> None:
         with atomic_write(self.path / name) as file:
-            file.write(text.encode())
+            file.write(text.encode(errors="surrogateescape"))
+
+    def write_identity(self, identity: Identity) -> None:
+        self.write_text("identity.json", json.dumps(identity.to_dict(), indent=2))
 
     def write_arguments(self, arguments: dict[str, Any]) -> None:
         self.write_text("args.yaml", yaml.safe_dump(arguments, sort_keys=False, allow_unicode=True))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        """Written last of all, so it marks a run as finished."""
+        """Written after the plots, so it marks a run as finished."""
         self.write_text("metrics.json", json.dumps(summary, indent=2))
 
     def write_history(self, history: list[dict[str, float]]) -> None:
@@ -52,7 +91,13 @@ class RunFolder:
         writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
         writer.writeheader()
         writer.writerows({column: f"{value:.6g}" for column, value in row.items()} for row in history)
-        self.write_text("results.csv", text.getvalue())
+        spare = self.path / "results-newer.csv"
+        try:
+            self.write_text("results.csv", text.getvalue())
+            spare.unlink(missing_ok=True)
+        except PermissionError:  # on Windows, while a spreadsheet has it open
+            self.write_text(spare.name, text.getvalue())
+            warn_once(f"another program holds results.csv; until it lets go, the results are in {spare}")
 
     def save(self, checkpoints: dict[Path, dict[str, Any]]) -> None:
         """Write them in order while training goes on. A failure surfaces at the next `save` or `wait`."""

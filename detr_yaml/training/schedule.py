@@ -1,21 +1,21 @@
-"""The learning rate and the weight average, as functions of how far the run has come."""
+"""The learning rate and the EMA of the weights, as functions of how far the run has come."""
 
 import math
 
-from detr_yaml.options import TrainOptions
+from detr_yaml.options import ScheduleOptions
 
 _LONGEST_WARMUP = 2000  # steps
 _AVERAGED_SHARE = 0.1
 
 
-def rate(options: TrainOptions, step: int, progress: float) -> float:
-    """A share of lr0, for the `step`-th step (from 1), which falls at `progress` (from 0 to 1) of the run."""
+def lr_share(options: ScheduleOptions, step: int, progress: float) -> float:
+    """A share of the peak rate, for the `step`-th step (from 1), which falls at `progress` (from 0 to 1) of the run."""
     rising = max(progress / options.warmup, step / _LONGEST_WARMUP) if options.warmup else 1.0
     remaining = min((1 - progress) / options.decay, 1.0) if options.decay else 1.0
     return min(rising, options.lrf + (1 - options.lrf) * max(remaining, 0.0))
 
 
-def blend(options: TrainOptions, step: int) -> float:
+def ema_share(options: ScheduleOptions, step: int) -> float:
     """The share of the newest weights in the average."""
     if options.ema_ramp:
         return 1 - options.ema * (1 - math.exp(-step / options.ema_ramp))

@@ -1,25 +1,29 @@
-"""Ctrl-C and a cluster's SIGTERM, as a request to stop when the step under way is done."""
+"""Ctrl-C, a cluster's SIGTERM and a closed terminal, as a request to stop when the step under way is done."""
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any, Self
 
 
-@contextmanager
-def stop_requests() -> Iterator[threading.Event]:
+class StopRequest:
     """A second Ctrl-C interrupts at once."""
-    asked = threading.Event()
 
-    def ask(number: int, frame: object) -> None:
-        if asked.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        asked.set()
+    signal: int | None = None  # the first that came
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, ask) for number in numbers}
-    try:
-        yield asked
-    finally:
-        for number, handler in before.items():
+    def __enter__(self) -> Self:
+        numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
+        elif hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+            numbers.remove(signal.SIGHUP)
+        self._handlers = {number: signal.signal(number, self._note) for number in numbers}
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        for number, handler in self._handlers.items():
             signal.signal(number, handler)
+
+    def _note(self, number: int, frame: object) -> None:
+        if self.signal and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal = self.signal or number

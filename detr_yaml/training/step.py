@@ -1,6 +1,7 @@
 """One training step, from uint8 pixels to the averaged weights. Nothing here reads a value back from the device."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,31 +12,15 @@ from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.losses.structures import Targets
-from detr_yaml.options import TrainOptions
+from detr_yaml.options import OptimizerOptions, StepOptions
+from detr_yaml.torch_private import add_each
 from detr_yaml.training.flat import FlatModel
+from detr_yaml.training.groups import freeze
 from detr_yaml.training.optimizer import Optimizer
 from detr_yaml.weights.stored import batch_norms
 
-_SCALE_GROWTH = 2 ** (1 / 1000)  # an fp16 loss scale doubles over a thousand sound steps, and halves on an overflow
-
-
-def freeze(graph: Graph, options: TrainOptions) -> None:
-    """Put the model in training mode, but for the parts that the options freeze."""
-    graph.train()
-    rows = graph.spec.rows
-    backbone = [position for position, row in enumerate(rows) if row.section == "backbone"]
-    if isinstance(options.freeze, int):
-        frozen = [position for position, row in enumerate(rows) if row.index < options.freeze]
-    else:
-        named = [int(name) if name.isdecimal() else name for name in options.freeze if name != "backbone"]
-        frozen = [*map(graph.position_of, named), *(backbone if "backbone" in options.freeze else [])]
-    for position in frozen:
-        graph.rows[position].requires_grad_(False)
-    for position in (*frozen, *(backbone if options.freeze_norm else [])):
-        for norm in batch_norms(graph.rows[position]).values():
-            norm.eval().requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in graph.parameters()):
-        raise UserError(f"freeze={options.freeze} leaves nothing to train")
+_FIRST_LOSS_SCALE = 1024.0
+_SCALE_GROWTH = 2 ** (1 / 1000)  # an fp16 loss scale doubles over a thousand finite steps, and halves on an overflow
 
 
 def _ask_for_dense_gradient(norm: nn.Module, inputs: object, output: Tensor) -> None:
@@ -47,7 +32,7 @@ def _ask_for_dense_gradient(norm: nn.Module, inputs: object, output: Tensor) -> 
 class Step:
     """Call `accumulate` for each batch, then `update`. A step that is not finite changes nothing but the counts."""
 
-    def __init__(self, graph: Graph, options: TrainOptions, hardware: Hardware) -> None:
+    def __init__(self, graph: Graph, options: StepOptions, hardware: Hardware, compiled: bool = False) -> None:
         self.graph, self.options, self.hardware = graph, options, hardware
         try:
             self.criterion = graph.head.criterion(options.class_loss, hardware.kernels)
@@ -55,39 +40,45 @@ class Step:
             raise UserError(str(error)) from None
         hardware.prepare(graph)
         freeze(graph, options)
-        self._averaged = copy.deepcopy(graph).eval()
-        if hardware.is_cpu and not options.compile:
+        self._ema_graph = copy.deepcopy(graph).eval()
+        if hardware.is_cpu and not compiled:
             for norm in batch_norms(graph).values():
                 norm.register_forward_hook(_ask_for_dense_gradient)
-        self.flat, self.average = FlatModel(graph), FlatModel(self._averaged)
-        matrix_dtype = torch.bfloat16 if hardware.dtype == torch.bfloat16 else torch.float32
-        self.optimizer = Optimizer(self.flat, options, matrix_dtype)
+        self.flat, self.ema = FlatModel(graph), FlatModel(self._ema_graph)
+        self._ema_graph.origins = dict.fromkeys(graph.state_dict(), "detector")
 
-        new = self.flat.weights.new_zeros
         self.gradient = torch.zeros_like(self.flat.weights)
-        self._gradient_views = self.flat.like_parameters(self.gradient)
-        self._sound_norms = [self.flat.statistics.clone(), self.flat.counters.clone()]
+        self.gradients = self.flat.by_name(self.gradient)
+        self.optimizer = Optimizer(self.flat, self.gradient, options.part(OptimizerOptions))
+        self._finite_statistics, self._finite_counters = self.flat.statistics.clone(), self.flat.counters.clone()
         self.scales_loss = hardware.dtype == torch.float16
-        self.loss_scale = new(()) + (1024.0 if self.scales_loss else 1.0)
-        self.terms = new(3)  # of the step under way
-        self.totals = new(4)  # since last cleared: the three terms' sums, and the number of sound steps
-        self.failures = new(2)  # steps skipped: in all, and in a row
+        self.loss_scale = self.gradient.new_full((), _FIRST_LOSS_SCALE if self.scales_loss else 1.0)
+        self.terms = self.gradient.new_zeros(3)  # of the step under way
+        self.totals = self.gradient.new_zeros(4)  # since last cleared: the terms' sums, and the number of finite steps
+        self.skipped = self.gradient.new_zeros(2)  # steps: in all, and in a row
 
     def loss_terms(self, batch: Batch) -> Tensor:
         targets = Targets(batch.labels, batch.boxes, batch.mask, batch.normalizer)
         images = to_network_input(batch.pixels, self.graph.spec.ch)
+        if not self.hardware.channels_last:
+            images = images.contiguous()
         with self.hardware.autocast():
             output = self.graph(images, targets, batch.padding_mask)
         return self.criterion(output, targets).sum(1)
 
     def accumulate(self, batch: Batch) -> None:
-        terms = self.loss_terms(batch) / self.options.accumulate
-        (terms.sum() * self.loss_scale).backward()
-        self.terms += terms.detach()
-        pairs = [(view, p.grad) for view, p in zip(self._gradient_views, self.flat.parameters) if p.grad is not None]
-        torch._foreach_add_(*map(list, zip(*pairs)))
-        for parameter in self.flat.parameters:
-            parameter.grad = None
+        self.backward(self.loss_terms(batch))
+
+    def backward(self, terms: Tensor) -> None:
+        terms = terms / self.options.accumulate
+        try:
+            (terms.sum() * self.loss_scale).backward()
+            found = {name: p.grad for name, p in self.flat.parameters.items() if p.grad is not None}
+            add_each([self.gradients[name] for name in found], list(found.values()))
+            self.terms += terms.detach()
+        finally:
+            for parameter in self.flat.parameters.values():
+                parameter.grad = None
 
     def shared(self) -> list[Tensor]:
         """What ranks must average between `accumulate` and `update`."""
@@ -95,45 +86,61 @@ class Step:
 
     @torch.no_grad()
     def update(self, schedule: Tensor) -> None:
-        """`schedule` holds the rate as a share of lr0, and the share of the new weights in the average."""
-        rate, blend = schedule
-        flat, average = self.flat, self.average
+        """`schedule` holds the learning rate as a share of its peak, and the share of the new weights in the EMA."""
+        lr_share, ema_share = schedule
+        flat = self.flat
         norm = torch.linalg.vector_norm(self.gradient) / self.loss_scale
-        finite = (norm + flat.statistics.sum() + self.terms.sum()).isfinite()
-        sound = finite.float()
-        self.gradient.mul_((self.options.clip / (norm + 1e-6)).clamp(max=1) / self.loss_scale).nan_to_num_(
-            0.0, 0.0, 0.0
-        )
-        self.optimizer.step(self.gradient, rate, sound)
-        for current, last_sound in zip((flat.statistics, flat.counters), self._sound_norms):
-            current.copy_(torch.where(finite, current, last_sound, out=last_sound))
-        average.weights.lerp_(flat.weights, blend * sound)
-        average.statistics.lerp_(flat.statistics, blend * sound)
+        is_finite = (norm + flat.statistics.sum() + self.terms.sum()).isfinite()
+        finite = is_finite.float()  # an `if` would make the host wait for the device, so this scales each change
+        clipping = (self.options.clip / (norm + 1e-6)).clamp(max=1)
+        self.gradient.mul_(clipping / self.loss_scale).nan_to_num_(0.0, 0.0, 0.0)
+        self.optimizer.step(lr_share, finite)
+        for current, kept in ((flat.statistics, self._finite_statistics), (flat.counters, self._finite_counters)):
+            current.copy_(torch.where(is_finite, current, kept, out=kept))
+        self.ema.weights.lerp_(flat.weights, ema_share * finite)
+        self.ema.statistics.lerp_(flat.statistics, ema_share * finite)
 
-        self.totals += torch.cat([self.terms.nan_to_num(0.0, 0.0, 0.0) * sound, sound[None]])
-        self.failures += 1 - sound
-        self.failures[1] *= 1 - sound
+        self.totals += torch.cat([self.terms.nan_to_num(0.0, 0.0, 0.0) * finite, finite[None]])
+        self.skipped += 1 - finite
+        self.skipped[1] *= 1 - finite
         if self.scales_loss:
-            self.loss_scale *= torch.where(finite, _SCALE_GROWTH, 0.5)
+            self.loss_scale *= torch.where(is_finite, _SCALE_GROWTH, 0.5)
         self.gradient.zero_()
         self.terms.zero_()
 
-    def _other_tensors(self, graph: Graph, flat: FlatModel) -> list[Tensor]:
-        """Frozen parameters, and buffers that drop-in modules keep for themselves."""
-        owned = {tensor.untyped_storage().data_ptr() for tensor in (flat.weights, flat.statistics)}
-        tensors = [value for value in graph.state_dict().values() if isinstance(value, Tensor)]
-        return [tensor for tensor in tensors if tensor.untyped_storage().data_ptr() not in owned]
+    def ema_model(self) -> Graph:
+        """The model that is validated and saved. Buffers that drop-ins keep for themselves are copied, not averaged."""
+        buffers = dict(self.graph.named_buffers())
+        for name, buffer in self._ema_graph.named_buffers():
+            if name not in self.flat.averaged_buffers and name in buffers and buffer.shape == buffers[name].shape:
+                buffer.copy_(buffers[name])
+        return self._ema_graph
 
-    def averaged(self) -> Graph:
-        """The model that is validated and saved."""
-        for target, source in zip(
-            self._other_tensors(self._averaged, self.average), self._other_tensors(self.graph, self.flat)
-        ):
-            target.copy_(source)
-        return self._averaged
+    def tensors(self) -> list[Tensor]:
+        """What every rank must start with alike."""
+        flat, ema = self.flat, self.ema
+        return [flat.weights, flat.statistics, self._finite_statistics, ema.weights, ema.statistics]
 
-    def state(self) -> list[Tensor]:
-        """With the averaged model, all that resuming needs."""
-        flat = self.flat
-        own = [flat.weights, flat.statistics, flat.counters, *self._sound_norms]
-        return [*own, self.loss_scale, self.totals, self.failures, *self.optimizer.state()]
+    def state_dict(self) -> dict[str, Any]:
+        """With the EMA model, all that resuming needs. The tensors are the live ones."""
+        return {
+            "weights": {name: parameter.detach() for name, parameter in self.flat.parameters.items()},
+            "statistics": self.flat.norm_buffers,
+            "optimizer": self.optimizer.state_dict(),
+            "totals": self.totals,
+            "skipped": self.skipped,
+            "loss_scale": self.loss_scale if self.scales_loss else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        own = self.state_dict()
+        for part in ("weights", "statistics"):
+            for name, tensor in own[part].items():
+                tensor.copy_(state[part][name])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.totals.copy_(state["totals"])
+        self.skipped.copy_(state["skipped"])
+        if self.scales_loss and state["loss_scale"] is not None:  # a run that was in another precision has none
+            self.loss_scale.copy_(state["loss_scale"])
+        self._finite_statistics.copy_(self.flat.statistics)
+        self._finite_counters.copy_(self.flat.counters)

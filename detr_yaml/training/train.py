@@ -1,120 +1,115 @@
 """The `train` command: settle the job, start the ranks, and run the trainer on each."""
 
-import logging
 import os
-import shlex
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from detr_yaml.data.check import crowding
-from detr_yaml.data.images import cv2
-from detr_yaml.data.loader import multi_scale_sizes
-from detr_yaml.errors import UserError
+from detr_yaml.errors import UserError, shell_command
 from detr_yaml.graph import Graph
-from detr_yaml.hardware.device import choose_hardware, parse_devices
-from detr_yaml.hardware.ranks import Ranks, joined, launched, launched_externally, own_device
+from detr_yaml.hardware import ranks as processes
+from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
+from detr_yaml.hardware.memory import is_out_of_memory, memory_bytes, reusing_freed_memory
+from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.log import log
+from detr_yaml.opencv import cv2
 from detr_yaml.options import TrainOptions
-from detr_yaml.training.batch_size import largest_batch
 from detr_yaml.training.callbacks import Callback, TensorBoard, TrainResult
-from detr_yaml.training.job import Job, plan, resumed_options
-from detr_yaml.training.optimizer import default_rate
+from detr_yaml.training.job import Job, build_model, load_data, settle, with_demo
+from detr_yaml.training.migration import upgraded_checkpoint
+from detr_yaml.training.recipe import resumed_options
 from detr_yaml.training.run_folder import RunFolder
 from detr_yaml.training.trainer import Trainer
 from detr_yaml.weights.source import ModelSource
-from detr_yaml.weights.transfer import TransferReport
 
 
 def train(
-    source: ModelSource, options: TrainOptions, callbacks: Sequence[Callback] = (), started: float | None = None
+    source: ModelSource,
+    options: TrainOptions,
+    callbacks: Sequence[Callback] = (),
+    started: float | None = None,
+    neighbours: int = 1,
 ) -> TrainResult:
+    """A time budget counts from `started`. `neighbours` such runs share this machine."""
+    started = started or time.time()
     if options.resume:
-        options = resumed_options(source, options)
-        if source.record["training"].get("finished"):
-            log.info(f"{source.path} is from a run that has finished; there is nothing to resume")
-            folder, summary = RunFolder.holding(source.path), source.record["training"]["summary"]
-            folder.write_summary(summary)  # in case the run died just short of it
-            return TrainResult(folder.path, summary, finished=True)
-    callbacks = [*callbacks, TensorBoard()] if options.tensorboard else callbacks
-    devices = parse_devices(options.device)
-    if launched_externally():
-        devices = [own_device(devices, named=any(map(str.isdecimal, options.device or "")))]
-    choose_hardware(options, devices[0])  # refuse impossible options before the data is read
-
-    if launched_externally():
-        rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        log.setLevel(logging.ERROR if rank else log.level)
-        with joined(devices[0], rank, count, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) as ranks:
-            return train_as_rank(plan(source, options, started), devices[0], ranks, callbacks)
-    job = plan(source, options, started)
-    if len(devices) == 1:
-        return train_as_rank(job, devices[0], Ranks(), callbacks)
-    with launched(devices, job) as ranks:
-        return train_as_rank(job, devices[0], ranks, callbacks)
-
-
-def train_as_rank(job: Job, device: torch.device, ranks: Ranks, callbacks: Sequence[Callback] = ()) -> TrainResult:
-    options, hardware = job.options, choose_hardware(job.options, device)
-    torch.manual_seed(options.seed)
-    graph, report = job.source.build_for_training(job.names)
-    options = _suited_to_weights(options, report)
-    if options.multi_scale:
-        _check_smallest_size(graph)
-    if warning := crowding(job.train, graph.head.queries):
-        log.warning(warning)
-
-    batch = options.batch or -(-(4 if hardware.is_cpu else 16) // ranks.count) * ranks.count
-    with _backend_settings(options, varied_shapes=options.multi_scale or graph.spec.keep_aspect):
-        if batch == -1:
-            batch = min(ranks.gather(largest_batch(graph, job, hardware, ranks))) * ranks.count
-            log.info(f"batch=-1: using batch={batch}")
-        if batch % ranks.count:
+        if "training" not in source.checkpoint:
             raise UserError(
-                f"batch={batch} is shared among {ranks.count} devices, so it must be a multiple of {ranks.count}"
+                f"resume=true needs a run's weights/last.pt as the model, and {source.path} holds no training state"
             )
-        try:
-            settled = replace(job, options=replace(options, batch=batch))
-            result = Trainer(settled, graph, hardware, ranks, callbacks).run()
-        except (MemoryError, RuntimeError) as error:
-            raise _explained(error, batch, options, ranks) or error from None
-    if job.is_demo and result.finished:
+        source = replace(source, checkpoint=upgraded_checkpoint(source.checkpoint))
+        if source.checkpoint["training"].get("finished"):
+            return _already_finished(source)
+        source = replace(source, frozen=frozenset(source.checkpoint["training"]["frozen"]))
+        given = options.given
+        options = replace(resumed_options(source.checkpoint, options), given=given)
+    if options.tensorboard:
+        callbacks = [*callbacks, TensorBoard()]
+    devices = parse_devices(options.device)
+    if processes.launched_externally():
+        devices = [processes.own_device(devices, named=any(map(str.isdecimal, options.device or "")))]
+    if processes.launched_externally() or len(devices) > 1:
+        processes.check_backend(devices[0])
+    hardware = choose_hardware(options, devices[0])  # refuses impossible options before the data is read
+    is_demo = options.data is None
+    if is_demo:
+        source, options = with_demo(source, options)
+
+    with ExitStack() as stack:
+        stack.enter_context(_process_settings(options, hardware, source))
+        if processes.launched_externally():
+            ranks = processes.external_ranks()
+            stack.enter_context(processes.joined(devices[0], ranks))
+            job, graph = settle(source, options, load_data(options), devices[0], ranks, neighbours)
+        else:
+            ranks = Ranks(0, len(devices), len(devices))
+            job, graph = settle(source, options, load_data(options), devices[0], ranks, neighbours)
+            if ranks.count > 1:
+                stack.enter_context(processes.launched(devices, _train_beside_leader, job, started))
+        result = _run(job, graph, ranks, started, callbacks)
+    if is_demo and result.finished:
         if options.plots:
             log.info(f"See the detections in {result.folder / 'val_predictions.jpg'}")
-        log.info(f"To train on your own data:\n  detr-yaml train {shlex.quote(job.source.path)} data=PATH/TO/DATASET")
+        log.info(
+            f"To train on your own data:\n  {shell_command('detr-yaml', 'train', source.path, 'data=PATH/TO/DATASET')}"
+        )
     return result
 
 
-def _suited_to_weights(options: TrainOptions, report: TransferReport | None) -> TrainOptions:
-    """Fill in the defaults that differ between training a new detector and fine-tuning one."""
-    rows = report.rows if report else []
-    fine_tuning = report is not None and rows[-1].status != "new" and report.share > 0.75
-    # Detectors are often trained on frozen statistics, and then a batch's own would wreck their features.
-    whole_backbone = all(entry.loaded == entry.values for entry in rows if entry.row.section == "backbone")
-    return replace(
-        options,
-        lr0=default_rate(options.optimizer, fine_tuning) if options.lr0 is None else options.lr0,
-        freeze_norm=fine_tuning and whole_backbone if options.freeze_norm is None else options.freeze_norm,
-    )
+def _already_finished(source: ModelSource) -> TrainResult:
+    log.info(f"{source.path} is from a run that has finished; there is nothing to resume")
+    summary, folder = source.checkpoint["training"]["summary"], RunFolder.owning(source.path, source.checkpoint)
+    if folder and not folder.is_finished:
+        folder.write_summary(summary)
+    return TrainResult(folder.path if folder else Path(source.path).parent, summary, finished=True)
 
 
-def _check_smallest_size(graph: Graph) -> None:
-    size = min(multi_scale_sizes(graph.spec.imgsz, graph.size_step))
+def _train_beside_leader(job: Job, started: float, device: torch.device, ranks: Ranks) -> None:
+    job = replace(job, hardware=replace(job.hardware, device=device))
+    with _process_settings(job.options, job.hardware, job.source):
+        _run(job, build_model(job.source, job.options, job.data), ranks, started)
+
+
+def _run(job: Job, graph: Graph, ranks: Ranks, started: float, callbacks: Sequence[Callback] = ()) -> TrainResult:
     try:
-        with torch.no_grad():
-            graph(torch.zeros(1, graph.spec.ch, size, size))
-    except (ValueError, RuntimeError) as error:
-        raise UserError(f"multi_scale goes down to {size} pixels, too few for this model ({error})") from None
+        return Trainer(job, graph, ranks, started, callbacks).run()
+    except (MemoryError, RuntimeError) as error:
+        if explained := _explained(error, job, ranks):
+            raise explained from None
+        raise
 
 
-def _explained(error: Exception, batch: int, options: TrainOptions, ranks: Ranks) -> UserError | None:
-    text = str(error)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "allocate memory" in text:
-        smaller = f"imgsz={max((options.imgsz or 0) * 3 // 128 * 32, 32)}"
-        halved = f"batch={max(batch // 2 // ranks.count, 1) * ranks.count} accumulate={2 * options.accumulate}"
-        advice = f"{halved}, or {smaller}" if batch > ranks.count else smaller
+def _explained(error: Exception, job: Job, ranks: Ranks) -> UserError | None:
+    text, batch, options = str(error), job.batch, job.options
+    if is_out_of_memory(error):
+        advice = f"imgsz={max((options.imgsz or 0) * 3 // 128 * 32, 32)}"
+        if batch > ranks.count:
+            halved = max(batch // 2 // ranks.count, 1) * ranks.count
+            advice = f"batch={halved} accumulate={2 * options.accumulate}, or {advice}"
         return UserError(f"out of memory at batch={batch} and imgsz={options.imgsz}: try {advice}")
     if "deterministic implementation" in text:
         return UserError(f"deterministic=true cannot be met with this model: {text.partition(',')[0]}")
@@ -124,18 +119,21 @@ def _explained(error: Exception, batch: int, options: TrainOptions, ranks: Ranks
 
 
 @contextmanager
-def _backend_settings(options: TrainOptions, varied_shapes: bool) -> Iterator[None]:
-    """Process-wide switches, put back afterwards for the sake of programs that use the Python API."""
-    before = torch.backends.cudnn.benchmark, torch.are_deterministic_algorithms_enabled(), cv2.getNumThreads()
-    torch.backends.cudnn.benchmark = not (options.deterministic or varied_shapes)
-    if options.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    cv2.setNumThreads(1)  # the loader's own threads are the parallelism
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before[0]
+def _process_settings(options: TrainOptions, hardware: Hardware, source: ModelSource) -> Iterator[None]:
+    """Each is put back afterwards, for the sake of programs that use the Python API."""
+    with ExitStack() as stack:
+        stack.enter_context(hardware.active())
+        stack.enter_context(torch.random.fork_rng([hardware.device] if hardware.is_cuda else []))
+        if hardware.is_cpu:
+            stack.enter_context(reusing_freed_memory(memory_bytes() // 2))
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = not (options.deterministic or options.multi_scale or source.spec.keep_aspect)
         if options.deterministic:
-            torch.use_deterministic_algorithms(before[1])
-        cv2.setNumThreads(before[2])
+            if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+                os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+                stack.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG")
+            stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+        stack.callback(cv2.setNumThreads, cv2.getNumThreads())
+        cv2.setNumThreads(1)  # the loader's own threads are the parallelism
+        yield

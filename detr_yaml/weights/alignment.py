@@ -18,16 +18,19 @@ def align(own: list[StoredRow], stored: list[StoredRow]) -> dict[int, int]:
     scores = np.zeros((len(own), len(stored)))
     for i, j in zip(*np.nonzero(fits.reshape(scores.shape) >= _LEAST_FIT)):
         row, other = own[i], stored[j]
-        likeness = (
-            (2.0 if row.name == other.name else -0.5) * bool(row.name and other.name)
-            + 0.4 * (row.stride == other.stride)
-            + 0.2 * _overlap(own_facts.before[i], stored_facts.before[j])
-            + 0.1 * _overlap(own_facts.after[i], stored_facts.after[j])
-            + 0.1 * (row.recipe == other.recipe)
-            + 0.01 * (row.index == other.index or len(own) - i == len(stored) - j)
-        )
-        # A row that an edit inserted is known to be new, so it yields to any other claimant.
-        scores[i, j] = fits[i, j] * (1 + likeness) * (0.1 if row.inserted else 1)
+        likeness = 0.2 * _overlap(own_facts.before[i], stored_facts.before[j])
+        likeness += 0.1 * _overlap(own_facts.after[i], stored_facts.after[j])
+        if row.name and other.name:
+            likeness += 2.0 if row.name == other.name else -0.5
+        if row.stride == other.stride:
+            likeness += 0.4
+        if row.recipe == other.recipe:
+            likeness += 0.1
+        if row.index == other.index or len(own) - i == len(stored) - j:
+            likeness += 0.01
+        scores[i, j] = fits[i, j] * (1 + likeness)
+        if row.inserted:  # it is known to be new, so it yields to any other claimant
+            scores[i, j] *= 0.1
 
     pairs = _best_in_order(scores)
     for i, j in sorted(zip(*np.nonzero(scores)), key=lambda pair: -scores[pair]):

@@ -14,7 +14,7 @@ from detr_yaml.files import atomic_write
 from detr_yaml.graph import Graph
 from detr_yaml.weights.stored import StoredRow, Weights, rows_of
 
-FORMAT, FORMAT_VERSION = "detr-yaml", 1
+FORMAT, FORMAT_VERSION = "detr-yaml", 2
 _ROW_FIELDS = [field.name for field in fields(StoredRow) if field.name != "inserted"]
 
 
@@ -31,6 +31,7 @@ def checkpoint_of(graph: Graph) -> dict[str, Any]:
         "config": {key: value for key, value in graph.spec.to_dict().items() if key not in ("imports", "pretrained")},
         "drop_ins": graph.drop_ins,
         "names": graph.class_names,
+        "held_out": graph.held_out,
         "rows": rows,
     }
 
@@ -66,10 +67,10 @@ def load_file(path: Path) -> Any:
 def is_checkpoint(content: Any, path: Path) -> bool:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         return False
-    if content.get("format_version") != FORMAT_VERSION:
+    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{path} has checkpoint format {content.get('format_version')}, and this release reads format "
-            f"{FORMAT_VERSION}: upgrade detr-yaml"
+            f"{path} has checkpoint format {content.get('format_version')}, and this release reads formats "
+            f"up to {FORMAT_VERSION}: upgrade detr-yaml"
         )
     return True
 
@@ -89,4 +90,5 @@ def checkpoint_weights(checkpoint: dict[str, Any], path: Path) -> Weights:
         checkpoint["config"]["nc"],
         checkpoint["names"],
         checkpoint["config"].get("imgsz", ModelSpec.imgsz),
+        held_out=checkpoint.get("held_out_from" if checkpoint["format_version"] == 1 else "held_out"),
     )

@@ -23,6 +23,8 @@ def read_layout(origin: str, tensors: Tensors, config: dict[str, Any]) -> list[W
         return [_official(origin, tensors, names)]
     if "conv1.conv1_1.conv.weight" in tensors:
         return [_official(origin, renamed(tensors, [("^", "backbone.")]), None)]
+    if any(re.match(r"rows\.\d+\.", key) for key in tensors):
+        return [_own_state_dict(origin, tensors)]
     if any(re.match(r"(model\.){1,2}\d+\.", key) for key in tensors):
         return _numbered_rows(origin, tensors)
     return _classifier(origin, tensors, config.get("pretrained_cfg", {}))
@@ -143,6 +145,15 @@ def _hub_detr(origin: str, tensors: Tensors, names: list[str] | None) -> Weights
     for index, prefix in enumerate(["input_projection.", "position.", "encoder.", "decoder."], start=6):
         rows += [StoredRow(index, own)] if (own := under(tensors, prefix)) else []
     return Weights(origin, rows, len(tensors["decoder.class_head.weight"]) - 1, names)
+
+
+def _own_state_dict(origin: str, tensors: Tensors) -> Weights:
+    """What `DETR.model.state_dict()` gives."""
+    positions = sorted({int(match[1]) for key in tensors if (match := re.match(r"rows\.(\d+)\.", key))})
+    rows = [StoredRow(position, under(tensors, f"rows.{position}.")) for position in positions]
+    softmax = rows[-1].tensors.get("class_head.weight")
+    nc = _class_count(rows[-1].tensors) if softmax is None else len(softmax) - 1
+    return Weights(origin, rows, nc, is_own_state_dict=True)
 
 
 def _numbered_rows(origin: str, tensors: Tensors) -> list[Weights]:

@@ -1,6 +1,8 @@
 """Weights from anywhere, as rows of tensors under our own key names."""
 
+import hashlib
 import re
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +11,8 @@ from torch import Tensor, nn
 
 from detr_yaml.config import IMAGE
 from detr_yaml.graph import Graph
+from detr_yaml.graph.model import HeldOut, Origin
+from detr_yaml.torch_private import BATCH_NORM
 
 Tensors = dict[str, Tensor]
 
@@ -25,6 +29,7 @@ class StoredRow:
     input_strides: list[int | None] | None = None
     recipe: str | None = None  # its module and arguments
     norm_eps: dict[str, float] = field(default_factory=dict)  # by submodule
+    origins: dict[str, Origin] = field(default_factory=dict)  # of any tensors that are not a trained detector's
     inserted: bool = False
 
 
@@ -36,6 +41,16 @@ class Weights:
     names: list[str] | None = None
     imgsz: int | None = None  # that they were trained at
     raw_input: bool = False  # trained with no normalisation of the image, whatever the backbone
+    held_out: HeldOut = None
+    is_own_state_dict: bool = False
+
+    def digest(self) -> str:
+        """Of the values alone, whatever their names and order."""
+        tensors = (tensor for row in self.rows for tensor in row.tensors.values() if tensor.is_floating_point())
+        sums = sorted(
+            zlib.crc32(tensor.detach().cpu().float().contiguous().numpy().data) for tensor in tensors if tensor.numel()
+        )
+        return hashlib.sha256(ascii(sums).encode()).hexdigest()[:16]
 
 
 def renamed(tensors: Tensors, rules: Iterable[tuple[str, Any]]) -> Tensors:
@@ -49,8 +64,8 @@ def under(tensors: Tensors, prefix: str) -> Tensors:
     return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
 
 
-def batch_norms(module: nn.Module) -> dict[str, nn.modules.batchnorm._BatchNorm]:
-    return {name: child for name, child in module.named_modules() if isinstance(child, nn.modules.batchnorm._BatchNorm)}
+def batch_norms(module: nn.Module) -> dict[str, nn.BatchNorm2d]:
+    return {name: child for name, child in module.named_modules() if isinstance(child, BATCH_NORM)}
 
 
 def rows_of(graph: Graph) -> list[StoredRow]:
@@ -58,7 +73,7 @@ def rows_of(graph: Graph) -> list[StoredRow]:
     rows = []
     feeders: dict[int, list[int]] = {IMAGE: []}
     strides: dict[int, int | None] = {IMAGE: 1}
-    for trace, module in zip(graph.traces, graph.rows):
+    for position, (trace, module) in enumerate(zip(graph.traces, graph.rows)):
         row = trace.row
         tensors = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
         parents = sorted({parent for source in row.sources for parent in feeders[source]})
@@ -67,11 +82,16 @@ def rows_of(graph: Graph) -> list[StoredRow]:
         if tensors:
             eps = {name: norm.eps for name, norm in batch_norms(module).items()}
             inputs, recipe = [strides[source] for source in row.sources], f"{row.module} {row.args} {row.kwargs}"
+            origins = {key: graph.origin_of(f"rows.{position}.{key}") for key in tensors}
+            origins = {key: origin for key, origin in origins.items() if origin != "detector"}
             rows.append(
-                StoredRow(row.index, tensors, row.name, trace.stride, parents, inputs, recipe, eps, row.inserted)
+                StoredRow(
+                    row.index, tensors, row.name, trace.stride, parents, inputs, recipe, eps, origins, row.inserted
+                )
             )
     return rows
 
 
 def weights_of(graph: Graph) -> Weights:
-    return Weights(graph.spec.name, rows_of(graph), graph.head.nc if graph.has_head else None, graph.class_names)
+    nc = graph.head.nc if graph.has_head else None
+    return Weights(graph.spec.name, rows_of(graph), nc, graph.class_names, held_out=graph.held_out)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from detr_yaml.classes import match_classes
 from detr_yaml.config import Row
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.nn.head import Heritage
+from detr_yaml.nn.protocol import optional_method
 from detr_yaml.weights.alignment import align
 from detr_yaml.weights.stored import StoredRow, Weights, batch_norms, rows_of
 
@@ -63,10 +63,23 @@ def transfer(readings: list[Weights], graph: Graph, *, backbone_only: bool = Fal
         )
 
     weights, pairs = max(((w, align(own, w.rows)) for w in readings), key=lambda pair: fitting_values(*pair))
+    return _load(weights, graph, own, pairs, backbone_only)
+
+
+def restore(weights: Weights, graph: Graph, *, backbone_only: bool = False) -> TransferReport:
+    """Load weights that were saved from this very model, so that each row's number says where it goes."""
+    own, places = rows_of(graph), {row.index: place for place, row in enumerate(weights.rows)}
+    pairs = {i: places[row.index] for i, row in enumerate(own) if row.index in places}
+    return _load(weights, graph, own, pairs, backbone_only)
+
+
+def _load(
+    weights: Weights, graph: Graph, own: list[StoredRow], pairs: dict[int, int], backbone_only: bool
+) -> TransferReport:
+    """`pairs` maps places in `own` to places in `weights.rows`."""
     if backbone_only:
-        pairs = {
-            i: j for i, j in pairs.items() if graph.spec.rows[graph.position_of(own[i].index)].section == "backbone"
-        }
+        backbone = {row.index for row in graph.spec.rows if row.section == "backbone"}
+        pairs = {i: j for i, j in pairs.items() if own[i].index in backbone}
     if not pairs:
         part = "the backbone" if backbone_only else "any row"
         raise UserError(
@@ -79,10 +92,7 @@ def transfer(readings: list[Weights], graph: Graph, *, backbone_only: bool = Fal
         position = graph.position_of(target.index)
         row = graph.spec.rows[position]
         if i in pairs:
-            stored = weights.rows[pairs[i]]
-            reports.append(
-                _load_row(row, graph.rows[position], target, stored, _heritage(graph, target, weights, stored))
-            )
+            reports.append(_load_row(graph, position, target, weights, weights.rows[pairs[i]]))
         else:
             reports.append(RowReport(row, "new", None, 0, sum(t.numel() for t in target.tensors.values())))
     unused = [row.index for j, row in enumerate(weights.rows) if j not in pairs.values() and not backbone_only]
@@ -102,22 +112,32 @@ def _heritage(graph: Graph, target: StoredRow, weights: Weights, stored: StoredR
 
 
 @torch.no_grad()
-def _load_row(row: Row, module: nn.Module, target: StoredRow, stored: StoredRow, heritage: Heritage) -> RowReport:
-    inherit = getattr(module, "inherit", None)
-    tensors = inherit(stored.tensors, heritage) if inherit else stored.tensors
+def _load_row(graph: Graph, position: int, target: StoredRow, weights: Weights, stored: StoredRow) -> RowReport:
+    row, module, heritage = graph.spec.rows[position], graph.rows[position], _heritage(graph, target, weights, stored)
+    inherit = optional_method(module, "inherit", stored.tensors, heritage)
+    tensors = inherit() if inherit else stored.tensors
     fitting = {key for key, own in target.tensors.items() if key in tensors and tensors[key].shape == own.shape}
+    has_new_classes = hasattr(module, "nc") and None in heritage.classes
     for key in fitting:
         target.tensors[key].copy_(tensors[key])
+        origin = stored.origins.get(key, "backbone" if weights.nc is None else "detector")
+        is_by_class = tensors[key] is not stored.tensors.get(key) and tensors[key].shape[:1] in _class_sizes(heritage)
+        graph.origins[f"rows.{position}.{key}"] = "new" if has_new_classes and is_by_class else origin
     for name, norm in batch_norms(module).items():
         if name in stored.norm_eps and f"{name}.running_var".lstrip(".") in fitting:
             norm.eps = stored.norm_eps[name]
 
     sizes = {key: own.numel() for key, own in target.tensors.items() if not key.endswith("num_batches_tracked")}
     notes = [f"{len(missing)} of {len(sizes)} tensors are new"] if (missing := sizes.keys() - fitting) else []
-    if hasattr(module, "nc") and None in heritage.classes:
+    if has_new_classes:
         notes.append(f"{heritage.classes.count(None)} of {len(heritage.classes)} classes are new")
     if inherit and None in heritage.inputs:
         notes.append(f"{heritage.inputs.count(None)} of {len(heritage.inputs)} levels are new")
     status = "partial" if notes else "loaded" if stored.index == row.index else "moved"
     loaded = sum(size for key, size in sizes.items() if key in fitting)
     return RowReport(row, status, stored.index, loaded, sum(sizes.values()), "; ".join(notes))
+
+
+def _class_sizes(heritage: Heritage) -> list[tuple[int]]:
+    """The lengths of a tensor with an entry for each class, and perhaps one for none."""
+    return [(len(heritage.classes),), (len(heritage.classes) + 1,)]

@@ -74,11 +74,8 @@ class Fixed:
     def __init__(self, amounts):
         self.amounts = np.array(amounts, float)
 
-    def uniform(self, *_):
-        return self.amounts
-
     def random(self, count):
-        return np.zeros(count)
+        return np.concatenate([(self.amounts + 1) / 2, np.zeros(4)])
 
 
 @pytest.mark.parametrize(

@@ -293,3 +293,11 @@ def test_real_sets(shared, cli, name, images, most):
     report = json.loads(cli("check", f"data={shared / 'data' / name}", "--json").out)
     assert report["images"] == images
     assert most in (None, max(split["most_boxes"] for split in report["splits"].values()))
+
+
+def test_the_cache_notices_an_edit_that_keeps_size_and_time(monkeypatch):
+    monkeypatch.setattr(cache, "_WORTH_KEEPING", 1)
+    assert boxes_of(yolo(YOLO), "train") == BOXES
+    before = os.stat("set/labels/a.txt")  # noqa: PTH116
+    os.utime(write("set/labels/a.txt", YOLO.replace("1 0.7", "0 0.7")), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert [name for name, _ in boxes_of(load(), "train")] == ["cat", "cat"]

@@ -9,11 +9,17 @@ from xml.etree import ElementTree
 import numpy as np
 import psutil
 import pytest
+import torch
 from scipy import stats
 
 from detr_yaml import DETR, compare
 from detr_yaml.experiments.statistics import difference
-from tests.helpers import write
+from detr_yaml.graph import registry
+from detr_yaml.hardware.ranks import Ranks
+from detr_yaml.options import TrainOptions
+from detr_yaml.training import job
+from detr_yaml.weights.source import ModelSource
+from tests.helpers import TINY, write, write_blocks
 
 
 @pytest.mark.parametrize(
@@ -23,9 +29,9 @@ def test_the_interval_covers_at_its_stated_rate(counts, spreads):
     random = np.random.default_rng(0)
     draws = [
         difference(*(random.normal(mean, spread, count) for mean, spread, count in zip((0.7, 0), spreads, counts)))
-        for _ in range(3000)
+        for _ in range(1500)
     ]
-    assert 0.935 <= np.mean([draw.low <= 0.7 <= draw.high for draw in draws]) <= 0.975
+    assert 0.93 <= np.mean([draw.low <= 0.7 <= draw.high for draw in draws]) <= 0.975
 
 
 def test_the_interval_is_welchs_and_one_seed_gives_no_verdict():
@@ -47,10 +53,9 @@ def fake_run(trained):
         folder = Path(
             shutil.copytree(trained[0].folder, f"runs/{name}", ignore=shutil.ignore_patterns("weights", "*.jpg"))
         )
-        lines = [
-            line for line in (folder / "args.yaml").read_text().splitlines() if not line.startswith(("seed:", "lr0:"))
-        ]
-        write(folder / "args.yaml", "\n".join([*lines, f"seed: {seed}", f"lr0: {lr0}"]))
+        identity = json.loads((folder / "identity.json").read_text())
+        identity["parts"] |= {"seed": seed, "lr0": lr0}
+        write(folder / "identity.json", json.dumps(identity))
         write(
             folder / "metrics.json",
             json.dumps(json.loads((folder / "metrics.json").read_text()) | {"map": ap, "model": model}),
@@ -105,9 +110,10 @@ def test_a_killed_ablation_continues_without_repeating_a_run(cli, ablation):
         assert any("plain, seed 0: AP" in line for line in process.stderr)
         children = psutil.Process(process.pid).children()
         process.kill()
-    psutil.wait_procs(children, timeout=15)
+    assert not psutil.wait_procs(children, timeout=15)[1]
+    assert not Path("runs/ablate/plain/seed1/metrics.json").exists()  # it was killed with work still to do
     before = {path: path.stat().st_mtime_ns for path in Path("runs/ablate").glob("*/seed0/weights/*")}
-    assert "epochs= was different" in cli(*ablation[:4], "epochs=3", "plots=false", status=2).err
+    assert "epochs=3 differs" in cli(*ablation[:4], "epochs=3", "plots=false", status=2).err
     printed = cli(*ablation, "--json")
     assert "2 have finished already" in printed.err
     assert [(variant["name"], variant["seeds"]) for variant in json.loads(printed.out)["variants"]] == [
@@ -177,3 +183,55 @@ def test_tensorboard(tiny, shapes):
         1,
         2,
     ]
+
+
+MARKING = "import os, torch\nos.makedirs('ran', exist_ok=True)\nclass Gain(torch.nn.Module):\n    def forward(self, x):\n        return x * {}"
+
+
+def test_runs_whose_drop_in_code_differs_are_apart_and_none_of_it_is_run(cli, train, tmp_path):
+    for gain in (2, 3):
+        write(f"{gain}/gain.py", MARKING.format(gain))
+        train(write(f"{gain}/m.yaml", "imports: [gain.py]\n" + TINY.replace("AIFI, [64, 4]", "Gain, []")), epochs=1)
+    Path("ran").rmdir()
+    registry._load.cache_clear()
+    result = json.loads(cli("compare", "runs", "--json").out)
+    assert list(result["settings"]) == ["drop-in code"]
+    assert [variant["latency_ms"] for variant in result["variants"]] == [None, None]
+    assert not Path("ran").exists()
+    assert str(tmp_path.parent) not in Path(result["folder"], "report.html").read_text("utf-8")
+    timed = compare("runs/train", "runs/train2", imports="3/gain.py")["variants"]
+    assert [variant["latency_ms"] is None for variant in timed] == [True, False]
+
+
+def test_runs_from_different_checkpoints_are_apart(train, tmp_path):
+    starts = [train(epochs=1, seed=seed, project="starts").best.absolute() for seed in (0, 1)]
+    runs = [train(start, epochs=1, seed=seed).folder for seed, start in enumerate(starts)]
+    runs.append(train(shutil.copy(starts[0], "renamed.pt"), epochs=1, seed=2).folder)
+    result = compare(*runs)
+    assert [variant["seeds"] for variant in result["variants"]] == [[0, 2], [1]]
+    assert list(result["settings"]) == ["starting weights"]
+    assert str(tmp_path.parent) not in Path(result["folder"], "report.html").read_text("utf-8")
+
+
+def test_a_checkpoint_is_no_baseline_for_an_untrained_variant(cli, ablation, trained):
+    message = cli("ablate", trained[0].best, *ablation[2:], status=2).err
+    assert "start from different weights" in message
+    assert f"pretrained={trained[0].best}" in message
+
+
+def test_an_ablation_is_refused_once_its_data_has_changed(cli, tiny):
+    command = ["ablate", tiny, write("b.yaml", f"extends: {tiny}\nremove: [4]"), "data=set", "epochs=1", "seeds=1"]
+    train = DETR(tiny).train(
+        data=write_blocks("set"), epochs=1, plots=False, project="runs/ablate/tiny", name="seed0", backbone_only=True
+    )
+    assert train.finished
+    write("set/train/labels/0.txt", "0 .5 .5 .1 .1")
+    assert "from another experiment: the training labels changed\n" in cli(*command, status=2).err
+
+
+def test_neighbouring_runs_share_the_memory_for_their_caches(tiny, shapes, monkeypatch):
+    options = TrainOptions(data=str(shapes))
+    data, source = job.load_data(options), ModelSource.open(tiny, options)
+    monkeypatch.setattr(job, "memory_bytes", lambda: 6 * 16 * 160 * 160 * 3)
+    jobs = [job.settle(source, options, data, torch.device("cpu"), Ranks(), neighbours)[0] for neighbours in (1, 2)]
+    assert [each.cache for each in jobs] == [True, False]

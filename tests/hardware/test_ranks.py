@@ -1,9 +1,12 @@
 import subprocess
 import sys
+from unittest import mock
 
+import pytest
 import torch
 
-from detr_yaml import DETR
+from detr_yaml import DETR, UserError
+from detr_yaml.hardware import ranks
 from tests.helpers import ROOT, TINY, write
 
 RANK = """
@@ -62,3 +65,42 @@ def test_several_devices_launch_themselves_and_count_each_image_once(trained):
     result = detector.train(data=data, device="cpu,cpu", epochs=1, fraction=0.1, lr0=1e-5, plots=False, amp=False)
     assert abs(result.metrics["map"] - detector.val(data=data, amp=False, plots=False)["map"]) < 1e-4
     assert result.metrics["map50"] > 0.3
+
+
+@pytest.mark.parametrize(
+    ("failure", "said"),
+    [
+        ("os.kill(os.getpid(), 9) if dist.get_rank() else None", "rank 1 was killed by signal 9"),
+        ("1 / (1 - dist.get_rank())", "ZeroDivisionError"),
+        ("1 / dist.get_rank()", "ZeroDivisionError"),
+    ],
+    ids=["a rank is killed", "a rank raises", "the leader raises"],
+)
+def test_when_one_rank_fails_its_error_is_printed_and_all_end(shapes, failure, said):
+    write(
+        "mine.py",
+        f"import os, torch, torch.distributed as dist\nclass Bad(torch.nn.Module):\n    def forward(self, x):\n        if self.training:\n            {failure}\n        return x",
+    )
+    write("m.yaml", "imports: [mine.py]\n" + TINY.replace("AIFI, [64, 4]", "Bad, []"))
+    command = [sys.executable, "-m", "detr_yaml", "train", "m.yaml", f"data={shapes}", "device=cpu,cpu", "plots=false"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)  # it waits for all who hold the pipes
+    assert done.returncode
+    assert said in done.stderr
+    assert "gloo" not in done.stderr
+
+
+def test_a_failing_rank_aborts_its_collectives_before_it_leaves(monkeypatch):
+    """NCCL's `destroy_process_group` would otherwise wait for the peers."""
+    calls = []
+    monkeypatch.setattr(ranks, "dist", mock.Mock())
+    ranks.dist.group.WORLD.abort = lambda: calls.append("abort")
+    ranks.dist.destroy_process_group = lambda: calls.append("destroy")
+    with pytest.raises(ZeroDivisionError), ranks.joined(torch.device("cuda", 0), ranks.Ranks(0, 2, 2)):
+        raise ZeroDivisionError
+    assert calls == ["abort", "destroy"]
+
+
+def test_several_gpus_without_nccl_are_refused(monkeypatch):
+    monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: False)
+    with pytest.raises(UserError, match="needs NCCL"):
+        ranks.check_backend(torch.device("cuda", 0))

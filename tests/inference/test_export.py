@@ -1,15 +1,21 @@
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 
 from detr_yaml import DETR, UserError
 from detr_yaml.graph.flops import FlopCounter
+from detr_yaml.inference import exported as runtimes
+from detr_yaml.inference.agreement import query_gap
 from detr_yaml.inference.deploy import Deployed
 from tests.helpers import CONFIGS, ROOT, TINY, built, distance, randomised, write
 
@@ -31,7 +37,7 @@ def test_deploying_is_exact_and_saves_work(path):
     graph(torch.rand(2, 3, 128, 160))
     networks, outputs, flops = [Deployed(graph, fuse=False), Deployed(graph)], [], []
     for network in networks:
-        with FlopCounter() as counter:
+        with (counter := FlopCounter()).counting():
             outputs.append([part[0] for part in network(images)])
         flops.append(counter.flops)
     assert distance(*outputs) < 2e-3
@@ -91,7 +97,10 @@ def test_detr_exports_for_any_size():
 
 
 def test_an_export_that_differs_fails_and_leaves_nothing(trained):
-    write("mine.py", "import torch\nclass Sly(torch.nn.Identity):\n    def fuse(self):\n        return torch.nn.Tanh()")
+    write(
+        "mine.py",
+        "import torch\nclass Sly(torch.nn.Module):\n    def forward(self, x):\n        return x.tanh() if torch.compiler.is_exporting() else x",
+    )
     model = write(
         "m.yaml",
         f"extends: {trained[0].folder / 'model.yaml'}\nimports: [mine.py]\ninsert_after: {{3: [-1, 1, Sly, []]}}",
@@ -118,3 +127,33 @@ def test_added_levels_train_validate_and_export(tiny, shapes):
     assert DETR(detector.export(format="torch")).val(data=shapes, plots=False)["map"] == pytest.approx(
         run.metrics["map"], abs=1e-3
     )
+
+
+def test_one_right_query_repeated_is_no_match():
+    expected = torch.rand(2, 50, 7)
+    assert query_gap(expected.flip(1), expected) == 0
+    assert query_gap(expected[:, :1].expand(-1, 50, -1), expected) > 0.1
+    assert distance([expected[0, :1].expand(50, -1)], [expected[0]]) > 0.1
+
+
+def test_a_program_names_no_folder(trained):
+    with zipfile.ZipFile(DETR(trained[0].best).export(format="torch")) as program:
+        content = b"".join(map(program.read, program.namelist()))
+    assert not any(str(folder).encode() in content for folder in (ROOT, sys.prefix, trained[0].folder))
+
+
+def test_onnx_runtime_is_told_not_to_report_before_it_is_imported(monkeypatch):
+    seen = []
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    monkeypatch.setattr(
+        runtimes, "import_extra", lambda *_: seen.append(os.environ.get("ORT_DISABLE_TELEMETRY")) or mock.Mock()
+    )
+    runtimes.import_runtime("onnx")
+    assert seen == ["1"]
+
+
+def test_openvino_leaves_its_files_free_to_be_deleted(trained):
+    path = DETR(trained[0].best).export(format="openvino")
+    detector = DETR(path)
+    assert len(detector.names) == 3
+    assert not any(Path(mapped.path).name == "best.bin" for mapped in psutil.Process().memory_maps())

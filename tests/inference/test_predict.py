@@ -1,4 +1,6 @@
 import json
+import threading
+import weakref
 from pathlib import Path
 
 import cv2
@@ -12,7 +14,7 @@ from detr_yaml import DETR, UserError
 from detr_yaml.inference import tiling
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.losses.boxes import iou_and_giou
-from detr_yaml.report import lettering
+from detr_yaml.report import explanations, lettering
 from tests.helpers import write, write_image
 
 
@@ -203,3 +205,60 @@ def test_an_edited_model_keeps_its_weights_size_and_warns_of_untrained_rows(cli,
     assert "untrained (rows: 7)" in said
     assert "no row uses 'epochs'" in said
     assert DETR("m.yaml").load(trained[0].best).model.spec.imgsz == 96
+
+
+def test_a_heat_map_is_hottest_on_what_was_detected(detector, image, monkeypatch):
+    drawn, save = [], explanations.save_heat_map
+    monkeypatch.setattr(explanations, "save_heat_map", lambda *arguments: drawn.append(arguments) or save(*arguments))
+    path, _ = detector.explain(image, rows=[2], conf=0.3)
+    [(_, picture, heat, found)] = drawn
+    on_objects = np.zeros(heat.shape, bool)
+    for left, top, right, bottom in found[0] * len(heat):
+        on_objects[int(top) : int(bottom) + 1, int(left) : int(right) + 1] = True
+    assert heat[on_objects].mean() > 2 * heat[~on_objects].mean() > 0
+    blank = save(Path("blank.jpg"), picture, np.zeros_like(heat), found)
+    assert np.abs(cv2.imread(str(path)).astype(int) - cv2.imread(str(blank))).max() > 50
+
+
+def test_large_photographs_are_not_held_by_the_batch(detector, monkeypatch):
+    """In validation none stays at full size. Results carry theirs, so prediction bounds its batches by their bytes."""
+    for index in range(12):
+        write_image(f"set/val/images/{index}.png", (400, 300))
+        write(f"set/val/labels/{index}.txt", "0 .5 .5 .2 .2")
+    write("set/classes.txt", "circle")
+    alive, most, threads, decode = weakref.WeakValueDictionary(), [], set(), cv2.imdecode
+
+    def watched(*arguments):
+        picture = decode(*arguments)
+        alive[id(picture)] = picture
+        most.append(len(alive))
+        threads.add(threading.current_thread().name.startswith("loader"))
+        return picture
+
+    monkeypatch.setattr("detr_yaml.data.inspection.read_image", lambda path: np.zeros((300, 400)))
+    monkeypatch.setattr(cv2, "imdecode", watched)
+    detector.val(data="set", batch=12, workers=1, plots=False)
+    assert (max(most), threads) == (2, {True})
+    monkeypatch.setattr("detr_yaml.inference.predict._HELD_BYTES", 500_000)
+    most.clear(), threads.clear()
+    assert sum(1 for _ in detector.predict("set/val/images", batch=12, workers=0, stream=True)) == 12
+    assert (max(most), threads) <= (5, {False})
+
+
+def test_a_batch_that_does_not_fit_is_run_in_parts(detector, trained, monkeypatch):
+    expected, run = detector.val(data=trained[1], batch=3, plots=False)["map"], TorchRunner._run
+
+    def small_device(runner, pixels, mask):
+        if len(pixels) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run(runner, pixels, mask)
+
+    monkeypatch.setattr(TorchRunner, "_run", small_device)
+    assert detector.val(data=trained[1], batch=24, plots=False)["map"] == expected
+
+
+def test_output_that_is_not_finite_is_an_error(detector, trained, image):
+    detector.model.head.dec_score_head[-1].bias.data[0] = torch.nan
+    for call in (lambda: detector.val(data=trained[1]), lambda: detector.predict(image)):
+        with pytest.raises(UserError, match="NaN or infinity"):
+            call()

@@ -7,7 +7,9 @@ import transformers
 from safetensors.torch import save_file
 
 from detr_yaml import DETR
-from tests.helpers import built, distance, randomised, write
+from detr_yaml.losses.criteria import QualityCriterion
+from detr_yaml.losses.structures import Output, TrainingOutput
+from tests.helpers import built, distance, random_targets, randomised, write
 
 
 @pytest.mark.parametrize(
@@ -118,3 +120,23 @@ def test_the_sine_encoding_keeps_its_meaning_on_a_wide_map():
 
     cell = sine_grid(torch.zeros(1), 2, 5, 4).view(2, 5, 4)[1, 3]
     torch.testing.assert_close(cell, torch.tensor([1.0, 1, 3, 3]).add(torch.tensor([0, 0.5, 0, 0.5]) * torch.pi).sin())
+
+
+def test_rtdetrs_losses_match_transformers():
+    from transformers.loss.loss_rt_detr import RTDetrLoss
+
+    targets, counts = random_targets([5, 0, 3], nc=4), [5, 0, 3]
+    layers = Output(torch.randn(2, 3, 30, 4) - 2, torch.rand(2, 3, 30, 4) * 0.5 + 0.1)
+    labels = [{"class_labels": targets.labels[i, :n], "boxes": targets.boxes[i, :n]} for i, n in enumerate(counts)]
+    config = transformers.RTDetrConfig(num_labels=4)
+    for part in layers:
+        part.requires_grad_()
+    ours = QualityCriterion(matchability=False)(TrainingOutput(None, None, layers), targets)
+    terms = [RTDetrLoss(config)({"logits": logits, "pred_boxes": boxes}, labels) for logits, boxes in zip(*layers)]
+    theirs = torch.stack(
+        [torch.stack([layer[name] for layer in terms]) for name in ("loss_giou", "loss_vfl", "loss_bbox")]
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss.sum(), layers) for loss in (ours, theirs)), rtol=1e-3, atol=1e-6
+    )

@@ -9,12 +9,13 @@ from detr_yaml import DETR
 from detr_yaml.data.loader import Batch
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.options import TrainOptions
+from detr_yaml.tensors import tensors_in
+from detr_yaml.torch_private import watch_operations
 from detr_yaml.training import schedule
-from detr_yaml.training.diagnosis import first_waiting_row
-from detr_yaml.training.optimizer import orthogonalise
+from detr_yaml.training.acceleration import Accelerated
 from detr_yaml.training.step import Step
 from detr_yaml.weights.checkpoint import checkpoint_of, save_checkpoint
-from tests.helpers import CONFIGS, TINY, built, built_from, identical, random_targets, write
+from tests.helpers import CONFIGS, TINY, built, built_from, identical, random_targets
 
 CPU, FULL_RATE = Hardware(torch.device("cpu")), torch.tensor([1.0, 0.5])
 
@@ -33,9 +34,9 @@ def test_every_model_takes_a_step_and_survives_a_checkpoint(path, tmp_path):
     graph = built(path, imgsz=128, nc=3)
     before, step = snapshot(graph.rows[-1]), Step(graph, TrainOptions(optimizer="adamw"), CPU)
     step.accumulate(batch_of([2, 1], 128))
-    assert step.gradient[: 64 * 64].any()  # it reaches the backbone
+    assert step.gradients[next(iter(step.flat.kinds))].any()  # it reaches the backbone
     step.update(FULL_RATE)
-    assert step.failures.tolist() == [0, 0]
+    assert step.skipped.tolist() == [0, 0]
     assert not identical(before, graph.rows[-1].state_dict())
     save_checkpoint(checkpoint_of(graph), tmp_path / "saved.pt")
     assert identical(DETR("saved.pt", imports=graph.spec.imports).model.state_dict(), graph.state_dict())
@@ -50,28 +51,102 @@ def test_adamw_equals_torchs_with_clipping_and_groups(tiny):
         for row, module in enumerate(theirs.rows)
         for p in module.parameters()
     ]
-    optimizer, places = (
-        torch.optim.AdamW(groups),
-        dict(zip(step.flat.parameters, step.flat.like_parameters(step.gradient))),
-    )
+    optimizer = torch.optim.AdamW(groups)
     for _ in range(3):
-        for own, other in zip(ours.parameters(), theirs.parameters()):
-            other.grad = places[own].copy_(torch.randn(own.shape)).clone().contiguous()
+        for name, other in theirs.named_parameters():
+            other.grad = step.gradients[name].copy_(torch.randn(other.shape)).clone().contiguous()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), options.clip)
         optimizer.step()
         step.update(FULL_RATE)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(64, 576), (64, 64), (256, 32)])
-@pytest.mark.parametrize("falloff", [0.99, 0.5])
-def test_orthogonalising(shape, dtype, falloff):
-    u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    matrix = u * falloff ** torch.arange(min(shape)) @ v
-    result = orthogonalise((matrix / matrix.norm()).to(dtype)[None])[0].float()
-    assert torch.linalg.matrix_norm(result, 2) < 1.5
-    assert (u.T @ result @ v.T).diagonal()[:6].min() > 0.55
+@pytest.mark.parametrize("block", [0, 64])
+def test_muon_equals_torchs_on_each_block(tiny, block):
+    graph, options = built(tiny), TrainOptions(lr0=0.01, weight_decay=0.5, clip=1e9, muon_block=block)
+    step = Step(graph, options, CPU)
+
+    def blocks(tensor):
+        return tensor.detach().flatten(1).split(block if block and len(tensor) % block == 0 else len(tensor))
+
+    hidden = {name: graph.get_parameter(name) for name, kind in step.flat.kinds.items() if kind.shape != (0, 0)}
+    starts = {name: [part.clone() for part in blocks(weight)] for name, weight in hidden.items()}
+    theirs = {name: [part.clone().requires_grad_() for part in parts] for name, parts in starts.items()}
+    optimizer = torch.optim.Muon(tensors_in(theirs), 0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        for name, parts in theirs.items():
+            for part, gradient in zip(parts, blocks(step.gradients[name].normal_())):
+                part.grad = gradient.clone()
+        optimizer.step()
+        step.update(FULL_RATE)
+    assert {(128, 64), (64, 128), (64, 576), (32, 288)} <= {tuple(w.flatten(1).shape) for w in hidden.values()}
+    for name, weight in hidden.items():
+        for ours, other, start in zip(blocks(weight), theirs[name], starts[name]):
+            assert (ours - other).norm() < 0.04 * (other - start).norm(), name  # torch iterates in bf16
+
+
+def test_muon_is_stable_on_gradients_of_low_rank_whatever_precision_the_program_allows(tiny):
+    step = Step(built(tiny), TrainOptions(lr0=1.0, weight_decay=0), CPU)
+    name = "rows.4.fc1.weight"
+    before = step.flat.parameters[name].clone()
+    step.gradients[name].copy_(torch.randn(64, 1) @ torch.randn(1, 64))
+    torch.set_float32_matmul_precision("medium")
+    try:
+        step.update(FULL_RATE)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert 0.6 < torch.linalg.matrix_norm(step.flat.parameters[name] - before, 2) / (0.2 * 8) < 1.3
+
+
+@pytest.mark.parametrize("model", ["rtdetr-r18", "detr-r50"])
+def test_the_update_dispatches_few_operations(model):
+    graph, operations = built(model, imgsz=128), []
+    graph.origins = {name: "detector" for name in graph.state_dict() if "score" not in name and "class" not in name}
+    step = Step(graph, TrainOptions(), CPU)
+    with watch_operations(lambda operator, *_: operations.append(operator)):
+        step.update(FULL_RATE)
+    assert 100 < len(operations) <= 300
+
+
+def test_a_backward_pass_that_does_not_compile_falls_back_with_its_reason(tiny, monkeypatch, capsys):
+    from torch._dynamo.backends.common import aot_autograd
+
+    def refuse(graph, inputs):
+        raise RuntimeError("no C++ compiler was found")
+
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graph, bw_compiler=refuse)
+    steps, batch = (
+        [Step(built_from(TINY.replace("denoising: 20", "denoising: 0")), TrainOptions(), CPU)],
+        batch_of([2, 1]),
+    )
+    steps.append(Step(copy.deepcopy(steps[0].ema_model()), TrainOptions(freeze_norm=False), CPU))
+    steps[1].graph.rows[0].forward = torch.compile(steps[1].graph.rows[0].forward, backend=backend)
+    eager = type(steps[1].graph.rows[0]).forward.__get__(steps[1].graph.rows[0])
+
+    def compiled_loss(batch):
+        terms = steps[1].loss_terms(batch)
+        steps[1].graph.rows[0].forward = eager
+        return terms
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled_loss)
+    for step, compiled in zip(steps, (False, True)):
+        Accelerated(step, compiled).accumulate(batch)
+    assert "without torch.compile, which failed: no C++ compiler was found" in capsys.readouterr().err
+    torch.testing.assert_close(steps[1].gradients, steps[0].gradients)
+
+
+def test_a_run_resumed_in_fp16_gets_a_fresh_loss_scale(tiny):
+    before, after = (Step(built(tiny), TrainOptions(), replace(CPU, dtype=d)) for d in (torch.bfloat16, torch.float16))
+    after.load_state_dict(before.state_dict())
+    before.load_state_dict(after.state_dict())
+    assert (before.loss_scale.item(), after.loss_scale.item()) == (1, 1024)
+
+
+def test_the_decoder_survives_an_overflow_in_fp16(tiny):
+    graph = built(tiny)
+    graph.head.layers[0].linear2.bias.data[0] = 1e5
+    with torch.autocast("cpu", torch.float16):
+        assert graph(torch.rand(1, 3, 96, 96)).logits.isfinite().all()
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
@@ -79,17 +154,17 @@ def test_a_step_that_is_not_finite_changes_nothing(tiny, optimizer):
     step = Step(built(tiny), TrainOptions(optimizer=optimizer), CPU)
     step.accumulate(batch_of([2, 1]))
     step.update(FULL_RATE)
-    before = snapshot(step.graph), snapshot(step.averaged()), copy.deepcopy(step.optimizer.state())
+    before = snapshot(step.graph), snapshot(step.ema_model()), copy.deepcopy(tensors_in(step.optimizer.state_dict()))
     batch = batch_of([2, 1])
     step.accumulate(batch._replace(pixels=batch.pixels * torch.nan))
     step.update(FULL_RATE)
-    assert step.failures.tolist() == [1, 1]
+    assert step.skipped.tolist() == [1, 1]
     assert identical(before[0], step.graph.state_dict())
-    assert identical(before[1], step.averaged().state_dict())
-    assert all(map(torch.equal, before[2], step.optimizer.state()))
+    assert identical(before[1], step.ema_model().state_dict())
+    assert all(map(torch.equal, before[2], tensors_in(step.optimizer.state_dict())))
     step.accumulate(batch_of([2, 1]))
     step.update(FULL_RATE)
-    assert step.failures.tolist() == [1, 0]
+    assert step.skipped.tolist() == [1, 0]
 
 
 def test_fp16_scales_the_loss_and_backs_off(tiny):
@@ -97,7 +172,7 @@ def test_fp16_scales_the_loss_and_backs_off(tiny):
     step.loss_scale.fill_(2.0**30)
     step.accumulate(batch_of([1], 64))
     step.update(FULL_RATE)
-    assert (step.loss_scale.item(), step.failures[0].item()) == (2.0**29, 1)
+    assert (step.loss_scale.item(), step.skipped[0].item()) == (2.0**29, 1)
 
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
@@ -123,20 +198,9 @@ def test_the_loss_compiles_as_one_graph(tiny):
         names = {str(node.target) for node in graph.graph.nodes}
         raise RuntimeError(f"traced {sorted(name for name in names if 'detr_yaml' in name)}")
 
-    step = Step(built(tiny), TrainOptions(compile=True), replace(CPU, dtype=torch.bfloat16, kernels=True))
+    step = Step(built(tiny), TrainOptions(), replace(CPU, dtype=torch.bfloat16, kernels=True), compiled=True)
     with pytest.raises(RuntimeError, match=r"traced .*detr_yaml.assign.*detr_yaml.sample"):
         torch.compile(step.loss_terms, backend=aot_autograd(fw_compiler=stop), fullgraph=True)(batch_of([2, 0]))
-
-
-def test_a_row_that_cannot_be_captured_is_named(tiny):
-    write(
-        "mine.py",
-        "import torch\nclass Peek(torch.nn.Module):\n    def forward(self, x):\n        return x * x.mean().item()",
-    )
-    images, plain = torch.rand(1, 3, 96, 96), built(tiny)
-    peeking = built_from("imports: [mine.py]\n" + TINY.replace("AIFI, [64, 4]", "Peek, []"))
-    assert first_waiting_row(peeking, lambda: peeking(images)).startswith("row 4 (Peek)")
-    assert first_waiting_row(plain, lambda: plain(images)) is None
 
 
 @pytest.mark.parametrize(("freeze", "frozen"), [(2, [0, 1]), ("[1,4]", [1, 4]), ([3], [3]), ("backbone", [0, 1, 2, 3])])
@@ -146,14 +210,14 @@ def test_frozen_rows_stay_as_they_are(tiny, freeze, frozen):
     step.accumulate(batch_of([2, 1]))
     step.update(FULL_RATE)
     assert [
-        n for n, row in enumerate(step.averaged().rows) if before[n] and identical(before[n], row.state_dict())
+        n for n, row in enumerate(step.ema_model().rows) if before[n] and identical(before[n], row.state_dict())
     ] == frozen
 
 
 def test_the_schedule_scales_with_the_run():
     options = TrainOptions(warmup=0.05, decay=0.5)
-    rates = [schedule.rate(options, step, step / 200) for step in (5, 10, 100, 150, 200)]
+    rates = [schedule.lr_share(options, step, step / 200) for step in (5, 10, 100, 150, 200)]
     assert rates == pytest.approx([0.5, 1, 1, 0.5, 0])
-    assert schedule.rate(options, 2000, 0.001) == 1
-    assert [schedule.blend(options, step) for step in (1, 201, 10**7)] == pytest.approx([1, 1 / 21, 1e-4])
-    assert schedule.blend(TrainOptions(ema_ramp=2000), 2000) == pytest.approx(1 - 0.9999 * (1 - 1 / torch.e))
+    assert schedule.lr_share(options, 2000, 0.001) == 1
+    assert [schedule.ema_share(options, step) for step in (1, 201, 10**7)] == pytest.approx([1, 1 / 21, 1e-4])
+    assert schedule.ema_share(TrainOptions(ema_ramp=2000), 2000) == pytest.approx(1 - 0.9999 * (1 - 1 / torch.e))

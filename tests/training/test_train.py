@@ -1,14 +1,13 @@
 import csv
-import errno
 import gc
 import json
 import os
+import re
+import shlex
 import shutil
-import signal
-import subprocess
-import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -19,20 +18,13 @@ from detr_yaml import DETR, Callback, UserError
 from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options import TrainOptions
+from detr_yaml.training.groups import DEFAULT_BACKBONE_LR, DEFAULT_LR
 from detr_yaml.training.step import Step
-from tests.helpers import ROOT, TINY, identical, tensors_of, write
+from tests.helpers import ROOT, TINY, identical, tensors_of, write, write_blocks
 
 
 def history(run):
     return list(csv.DictReader((run.folder / "results.csv").read_text().splitlines()))
-
-
-@pytest.fixture
-def train(tiny, shapes):
-    def run(model=tiny, **options):
-        return DETR(model).train(**{"data": shapes, "epochs": 2, "batch": 4, "plots": False} | options)
-
-    return run
 
 
 def test_a_short_run_learns_and_leaves_its_files(trained, cli):
@@ -44,7 +36,7 @@ def test_a_short_run_learns_and_leaves_its_files(trained, cli):
     assert max(float(row["metrics/mAP50-95(B)"]) for row in history(run)) == pytest.approx(run.metrics["map"], abs=1e-5)
     assert json.loads(cli("val", run.best, f"data={data}", "--json").out)["map"] == run.metrics["map"]
     checkpoint = torch.load(run.best, weights_only=True)
-    assert (checkpoint["format_version"], checkpoint["names"]) == (1, ["circle", "square", "triangle"])
+    assert (checkpoint["format_version"], checkpoint["names"]) == (2, ["circle", "square", "triangle"])
 
 
 def test_the_demo_needs_no_data_and_no_download(cli, monkeypatch):
@@ -60,56 +52,6 @@ def test_the_same_seed_gives_the_same_weights_in_a_new_folder(train):
     assert [run.folder.name for run in (first, second, other)] == ["train", "train2", "train3"]
     assert identical(tensors_of(first.last), tensors_of(second.last))
     assert not identical(tensors_of(first.last), tensors_of(other.last))
-
-
-class Signal(Callback):
-    def __init__(self, number, step):
-        self.number, self.step = number, step
-
-    def on_step_end(self, step):
-        if step == self.step:
-            os.kill(os.getpid(), self.number)
-
-
-def test_resuming_after_signals_gives_the_same_weights(train, cli):
-    settings = {"epochs": 3, "pretrained": False, "freeze": [1], "accumulate": 2, "batch": 2}
-    whole = train(**settings)
-    run = train(**settings, callbacks=[Signal(signal.SIGTERM, 2)])
-    assert not run.finished
-    assert not DETR(run.last).train(resume=True, callbacks=[Signal(signal.SIGINT, 7)]).finished
-    assert "lr0=0.5 differs" in cli("train", run.last, "resume=true", "lr0=0.5", status=2).err
-    cli("train", run.last, "resume=true", "pretrained=false")
-    assert identical(tensors_of(run.last), tensors_of(whole.last))
-    assert identical(tensors_of(run.best), tensors_of(whole.best))
-    assert [row["train/cls_loss"] for row in history(run)] == [row["train/cls_loss"] for row in history(whole)]
-    assert "nothing to resume" in cli("train", run.last, "resume=true").err
-
-
-def test_resuming_after_kill_9_gives_the_same_weights(train, tiny, shapes, cli):
-    command = [sys.executable, "-m", "detr_yaml", "train", tiny, f"data={shapes}", "epochs=6", "batch=4", "name=killed"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert any(line.startswith("epoch 3") for line in process.stderr)
-        process.kill()
-    cli("train", "runs/killed/weights/last.pt", "resume=true")
-    assert identical(tensors_of("runs/killed/weights/last.pt"), tensors_of(train(epochs=6).last))
-
-
-def test_a_full_disk_leaves_the_earlier_checkpoint_whole(train, monkeypatch):
-    real = torch.save
-
-    def save(checkpoint, file):
-        if checkpoint["step"] > 4:
-            file.write(b"PK half a file")
-            raise OSError(errno.ENOSPC, "No space left on device")
-        real(checkpoint, file)
-
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
-        patch.setattr(torch, "save", save)
-        train(epochs=3)
-    assert sorted(os.listdir("runs/train/weights")) == ["best.pt", "last.pt"]
-    assert identical(
-        tensors_of(DETR("runs/train/weights/last.pt").train(resume=True).last), tensors_of(train(epochs=3).last)
-    )
 
 
 @pytest.mark.parametrize(
@@ -223,7 +165,134 @@ def test_memory_holds_over_twenty_epochs(train):
     assert sizes[-1] < 1.05 * sizes[1]
 
 
-def test_the_defaults_spare_a_trained_detector(train, trained):
-    runs = train(epochs=1), train(trained[0].best, epochs=1), train(trained[0].best, epochs=1, backbone_only=True)
-    chosen = [yaml.safe_load((run.folder / "args.yaml").read_text()) for run in runs]
-    assert [(each["lr0"], each["freeze_norm"]) for each in chosen] == [(2e-3, False), (2e-4, True), (2e-3, False)]
+def rates(printed):
+    """The table of groups, as {rows: (origin, rate, whether norms are frozen)}."""
+    lines = re.findall(r"^  ([\d,-]+) +(?:backbone|head) +(.+?) +[\d,]+ +([\d.e-]+)(.*)$", printed, re.MULTILINE)
+    return {(rows, origin.split()[-1]): (float(lr), "frozen" in norms) for rows, origin, lr, norms in lines}
+
+
+def test_a_rows_rate_and_norms_follow_from_where_its_values_came_from(cli, tiny, shapes, trained):
+    quick, start = [f"data={shapes}", "epochs=1", "plots=false"], f"pretrained={trained[0].best}"
+    new, head = (DEFAULT_LR["muon"]["new"], False), (DEFAULT_LR["muon"]["detector"], False)
+    backbone = (pytest.approx(head[0] * DEFAULT_BACKBONE_LR["detector"]), True)
+    assert rates(cli("train", tiny, *quick).err) == {("0-3", "new"): new, ("4-8", "new"): new}
+    assert rates(cli("train", tiny, start, *quick).err) == {("0-3", "detector"): backbone, ("4-8", "detector"): head}
+    # The inserted row has most of the model's values, and the loaded ones are treated just the same.
+    write("big.yaml", f"extends: {tiny}\ninsert_after: {{1: [[-1, 1, Conv, [1024, 3]], [-1, 1, Conv, [32, 3]]]}}")
+    assert rates(cli("train", "big.yaml", start, *quick).err) == {
+        ("0-1,4-5", "detector"): backbone,
+        ("2-3", "new"): new,
+        ("6-10", "detector"): head,
+    }
+    before, after = tensors_of(trained[0].best), tensors_of("runs/train3/weights/last.pt")
+    assert torch.equal(before["0.bn.running_mean"], after["0.bn.running_mean"])
+    assert after["2.bn.running_mean"].any()
+    given = rates(cli("train", "big.yaml", start, *quick, "lr0=0.001", "backbone_lr=0.5", "freeze_norm=false").err)
+    assert set(given.values()) == {(0.0005, False), (0.001, False)}
+
+
+def test_new_classes_learn_at_the_rate_of_new_rows(cli, trained):
+    printed = cli("train", trained[0].best, f"data={write_blocks('blocks')}", "epochs=1", "plots=false").err
+    assert rates(printed)["8", "new"] == (DEFAULT_LR["muon"]["new"], False)
+    assert re.search(r"8 +head +new +582 ", printed)  # three score heads and the denoising embedding
+
+
+def test_accumulating_two_batches_equals_one_of_twice_the_size(train):
+    """Batch statistics and noise depend on how images are grouped, so they are switched off."""
+    write(
+        "still.py",
+        "import detr_yaml.nn\nclass Still(detr_yaml.nn.RTDETRDecoder):\n    def train(self, mode=True):\n        super().train(mode)\n        self.input_proj.eval()\n        return self",
+    )
+    rows = (
+        TINY.replace("head:\n", "")
+        .replace("  - [[7, 4]", "head:\n  - [[7, 4]")
+        .replace("denoising: 20", "denoising: 0")
+    )
+    model = write("m.yaml", "imports: [still.py]\n" + rows.replace("RTDETRDecoder", "Still"))
+    plain = {"freeze_norm": True, "amp": False, "fliplr": 0, "zoom": 0, "translate": 0, "photometric": 0, "epochs": 1}
+    gradients, update = [], Step.update
+    with mock.patch.object(
+        Step, "update", lambda step, *rest: gradients.append(step.gradient.clone()) or update(step, *rest)
+    ):
+        train(model, batch=8, fraction=0.5, **plain), train(model, batch=4, accumulate=2, fraction=0.5, **plain)
+    assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[0].norm()
+
+
+def test_validation_takes_no_larger_batch_than_training(train, monkeypatch):
+    sizes, call = set(), TorchRunner.__call__
+    monkeypatch.setattr(
+        TorchRunner, "__call__", lambda runner, inputs: sizes.add(len(inputs.pixels)) or call(runner, inputs)
+    )
+    train(batch=2, epochs=1)
+    assert max(sizes) == 2
+
+
+def test_a_failure_in_validation_loses_no_epoch(train):
+    with (
+        mock.patch("detr_yaml.training.trainer.detect_all", side_effect=RuntimeError("lost")),
+        pytest.raises(RuntimeError),
+    ):
+        train()
+    assert torch.load("runs/train/weights/last.pt")["step"] == 4
+    resumed, whole = DETR("runs/train/weights/last.pt").train(resume=True), train()
+    assert identical(tensors_of(resumed.best), tensors_of(whole.best))
+    assert [row["metrics/mAP50(B)"] for row in history(resumed)] == [row["metrics/mAP50(B)"] for row in history(whole)]
+
+
+def test_what_validation_would_trip_on_shows_before_the_first_step(train):
+    write(
+        "mine.py",
+        "import torch\nclass Half(torch.nn.Conv2d):\n    def __init__(self, c1):\n        super().__init__(c1, c1, 1)\n    def forward(self, x):\n        assert self.weight.requires_grad\n        return x",
+    )
+    with pytest.raises(AssertionError):
+        train(write("m.yaml", "imports: [mine.py]\n" + TINY.replace("AIFI, [64, 4]", "Half, []")))
+    assert not Path("runs").exists()
+
+
+def test_the_advice_after_nan_can_be_followed(cli, tiny, shapes, monkeypatch):
+    real = Step.loss_terms
+    with monkeypatch.context() as patch:
+        patch.setattr(Step, "loss_terms", lambda step, batch: real(step, batch) * torch.nan)
+        advice = cli("train", tiny, f"data={shapes}", "epochs=1", "plots=false", status=2).err.splitlines()[-1]
+    assert "done in" in cli(*shlex.split(advice)[1:]).err
+
+
+def test_a_checkpoint_is_the_start_whatever_its_arguments_file_says(cli, train):
+    first = train(pretrained=False)
+    printed = cli("train", first.best, f"cfg={first.folder / 'args.yaml'}", "lr0=0", "freeze_norm=true").err
+    assert "pretrained=False in" in printed
+    assert torch.equal(*(tensors_of(path)["0.conv.weight"] for path in (first.best, "runs/train2/weights/last.pt")))
+
+
+def test_a_checkpoint_is_not_trained_on_the_demo(cli, trained):
+    assert "needs data=PATH" in cli("train", trained[0].best, status=2).err
+
+
+def test_finished_checkpoints_name_no_folder(train, tmp_path, trained):
+    shutil.copy(trained[0].best, "start.pt")
+    run = train(pretrained=tmp_path / "start.pt", project=tmp_path / "runs", cfg=write(tmp_path / "r.yaml", "clip: 1"))
+    assert not any(str(tmp_path.parent).encode() in path.read_bytes() for path in (run.best, run.last))
+
+
+def test_results_go_on_while_a_spreadsheet_holds_them(train, monkeypatch, capsys):
+    replace = Path.replace
+
+    def refusing(path, target):
+        if target.name == "results.csv" and target.exists():
+            raise PermissionError(13, "Access is denied")
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", refusing)
+    run = train(epochs=3)
+    assert len((run.folder / "results-newer.csv").read_text().splitlines()) == 4
+    assert capsys.readouterr().err.count("holds results.csv") == 1
+
+
+def test_an_edited_label_leaves_the_hold_out_as_it_was(cli, tiny, shapes):
+    shutil.copytree(shapes / "train", "set")
+    cli("train", tiny, "data=set", "epochs=1", "plots=false")
+    held = sorted(Path(line).stem for line in Path("runs/train/holdout.txt").read_text().splitlines())
+    write(f"set/labels/{next(name for name in ('0000', '0001', '0002', '0003') if name not in held)}.txt", "")
+    cli("val", "runs/train/weights/best.pt", "data=set", "plots=false")
+    scored = {entry["image_id"] for entry in json.loads(Path("runs/val/predictions.json").read_text())}
+    assert sorted(f"{int(image):04}" for image in scored) == held

@@ -206,6 +206,13 @@ def test_a_row_asks_for_its_librarys_weights_only_when_training_needs_them(shape
     assert not fetched
     DETR(model).train(**settings)
     assert fetched == ["resnet10t"]
+    DETR(model).train(pretrained="saved.pt", **settings)  # a path that lacks the backbone
+    assert fetched == ["resnet10t"] * 2
+
+
+def test_our_own_checkpoints_do_not_go_through_the_aligner(trained, monkeypatch):
+    monkeypatch.setattr("detr_yaml.weights.transfer.align", None)
+    assert DETR(trained[0].best).report.complete
 
 
 @torch.no_grad()

@@ -2,12 +2,13 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from detr_yaml.errors import UserError, listing
+from detr_yaml.errors import UserError, first_line, listing
 from detr_yaml.weights.checkpoint import checkpoint_weights, is_checkpoint, load_file
 from detr_yaml.weights.layouts import read_layout
 from detr_yaml.weights.stored import Tensors, Weights, renamed
@@ -16,7 +17,7 @@ _FOLDER_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def unavailable(what: str, error: Exception) -> UserError:
-    reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+    reason = first_line(error)
     return UserError(
         f"could not download the weights {what} ({reason})\n"
         "hint: give weights that you have with pretrained=PATH, or start from random ones with pretrained=false"
@@ -49,6 +50,11 @@ def read_weights(source: str | Path) -> list[Weights]:
     return read_layout(str(source), _state_dict(content, path), settings)
 
 
+def read_state_dict(content: Mapping[str, Any]) -> list[Weights]:
+    """As `read_weights`, for tensors that are already in memory."""
+    return read_layout("the given state dict", _state_dict(dict(content), "the given mapping"), {})
+
+
 def _download(repository: str) -> Path:
     from huggingface_hub import hf_hub_download
 
@@ -69,12 +75,16 @@ def _load_safetensors(path: Path) -> Tensors:
         raise UserError(f"{path} is not a weights file, or is cut short ({error})") from None
 
 
-def _state_dict(content: Any, path: Path) -> Tensors:
+def _state_dict(content: Any, path: Path | str) -> Tensors:
     """The tensors, out of whatever a trainer wrapped them in; averaged weights first."""
     for key in ("ema", "module", "model", "state_dict"):
         if isinstance(content, dict) and isinstance(content.get(key), dict):
             content = content[key]
-    tensors = {str(k): v for k, v in content.items() if isinstance(v, Tensor)} if isinstance(content, dict) else {}
+    tensors = (
+        {str(k): v.detach().cpu() for k, v in content.items() if isinstance(v, Tensor)}
+        if isinstance(content, dict)
+        else {}
+    )
     if not tensors:
         raise UserError(f"{path} holds no state dict")
     return renamed(tensors, [(r"^(module\.|_orig_mod\.)+", "")])

@@ -1,0 +1,33 @@
+"""The model and the images on which the hardware is tried."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from detr_yaml.config import load_spec
+from detr_yaml.graph.build import build
+from detr_yaml.graph.model import Graph
+
+
+def reference_model(name: str, imgsz: int) -> Graph:
+    """A bundled model with seeded weights, and denoising without its noise, which differs from device to device."""
+    spec = replace(load_spec(name), imgsz=imgsz, head_arguments={"label_noise": 0.0, "box_noise": 0.0})
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        graph = build(spec)
+        for parameter in graph.parameters():
+            if parameter.dim() > 1:  # matrices that start at zero would hide whatever lies behind them
+                parameter.add_(torch.randn_like(parameter), alpha=0.1 * parameter[0].numel() ** -0.5)
+        # With statistics that fit, cells differ enough for query selection to have few ties.
+        for norm in graph.modules():
+            if isinstance(norm, torch.nn.BatchNorm2d):
+                norm.momentum = 1.0
+        graph.train()(smooth_images(4, imgsz, imgsz))
+    return graph.eval()
+
+
+def smooth_images(count: int, height: int, width: int) -> Tensor:
+    """(count, 3, height, width), the same every time, and with more variety from cell to cell than noise has."""
+    coarse = torch.rand(count, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+    return torch.nn.functional.interpolate(coarse, (height, width), mode="bicubic").clamp(0, 1)

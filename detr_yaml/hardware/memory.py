@@ -1,0 +1,90 @@
+"""How much memory there is, how much a step needs, and keeping freed memory at hand."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+_GLIBC = platform.libc_ver()[0] == "glibc"
+_HEAP_BLOCK = 31 << 20  # just under the largest block that glibc will take from its heap
+
+
+def memory_bytes() -> int:
+    """What this machine, or the container on it, may use."""
+    total, limit = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+        return min(total, int(text))
+    return total
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error)
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "allocate memory" in text
+    )
+
+
+@contextmanager
+def reusing_freed_memory(size: int) -> Iterator[None]:
+    """Within this, up to `size` bytes of freed tensors stay with the process, which spares each step its page faults.
+
+    glibc hands large blocks back to the system at once, and its settings for that cannot be changed and then
+    restored. But it never hands back a gap below a block that is in use, and it fills gaps first. So this opens a
+    gap, which takes no memory until it is used, and holds one block above it.
+    """
+    if not _GLIBC:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.malloc.argtypes, libc.free.argtypes = (
+        ctypes.c_void_p,
+        [ctypes.c_size_t],
+        [ctypes.c_void_p],
+    )
+    libc.free(libc.malloc(_HEAP_BLOCK))  # from now on, glibc takes blocks of this size from the heap
+    *gap, fence = sorted(libc.malloc(_HEAP_BLOCK) or 0 for _ in range(size // _HEAP_BLOCK + 1))
+    for block in gap:
+        libc.free(block)
+    try:
+        yield
+    finally:
+        libc.free(fence)
+        return_freed_memory()
+
+
+def return_freed_memory() -> None:
+    """Validating and saving leave holes in the heap that would otherwise add up, epoch after epoch."""
+    if _GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class SavedActivations(torch.autograd.graph.saved_tensors_hooks):
+    """Within this, counts what autograd keeps for the backward pass, weights aside."""
+
+    def __init__(self) -> None:
+        self.storages: dict[int, int] = {}
+        super().__init__(self._note, lambda tensor: tensor)
+
+    def __enter__(self) -> "SavedActivations":  # type: ignore[override]
+        super().__enter__()
+        return self
+
+    def _note(self, tensor: Tensor) -> Tensor:
+        step: Any = tensor.grad_fn
+        while (
+            step is not None and len(step.next_functions) == 1 and step.name().startswith(("ToCopy", "TBack", "Split"))
+        ):
+            step = step.next_functions[0][0]  # a weight that was cast, transposed or split
+        if not isinstance(tensor, torch.nn.Parameter) and not hasattr(step, "variable"):
+            self.storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.storages.values())

@@ -1,0 +1,47 @@
+"""Trying the fast path for prediction."""
+
+import torch
+
+from detr_yaml.graph import Graph
+from detr_yaml.graph.reference import reference_model, smooth_images
+from detr_yaml.hardware import fast_path
+from detr_yaml.hardware.device import Hardware
+from detr_yaml.hardware.fast_path import Measurement, Trial, milliseconds_of
+from detr_yaml.hardware.kernel_check import kernels_are_right
+from detr_yaml.inference.agreement import query_gap
+from detr_yaml.inference.runner import Inputs, TorchRunner
+from detr_yaml.options import HardwareOptions
+
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.05}
+
+
+def outputs_of(runner: TorchRunner, pixels: torch.Tensor) -> torch.Tensor:
+    """With logits, since an untrained model's probabilities are all too small to differ."""
+    corners, probabilities = runner(Inputs(pixels, None))
+    return torch.cat([corners, probabilities.logit()], 2).cpu()
+
+
+def trial_pixels(count: int, imgsz: int) -> torch.Tensor:
+    return (255 * smooth_images(count, imgsz, imgsz)).byte().permute(0, 2, 3, 1).contiguous()
+
+
+def measure(paths: list[Hardware], model: str = "rtdetr-r18", imgsz: int = 640) -> list[Measurement]:
+    graph, images = reference_model(model, imgsz), trial_pixels(5, imgsz).split(1)
+    measurements, outputs = [], []
+    for hardware in paths:
+        runner = TorchRunner(graph, hardware)
+        outputs.append(torch.cat([outputs_of(runner, pixels) for pixels in images]))  # the last ones are replays
+        milliseconds = milliseconds_of(lambda runner=runner: outputs_of(runner, images[0]), hardware)  # type: ignore[misc]
+        error = query_gap(outputs[-1], outputs[0])
+        if hardware.kernels and not kernels_are_right(hardware.device, hardware.dtype, graph.head.queries):
+            error = 1.0
+        measurements.append(Measurement(error, TOLERANCE[hardware.dtype], milliseconds))
+    return measurements
+
+
+TRIAL = Trial("prediction", measure, captures_without_kernels=True)
+
+
+def with_fast_path(graph: Graph, hardware: Hardware, options: HardwareOptions) -> Hardware:
+    cuda_graph = bool(options.cuda_graph) if graph.spec.keep_aspect else options.cuda_graph
+    return fast_path.choose(TRIAL, hardware, options.kernels, cuda_graph)

@@ -1,0 +1,104 @@
+"""How fast each parameter learns, and which stay frozen. Both follow from where its values came from."""
+
+import itertools
+import textwrap
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from detr_yaml.errors import UserError
+from detr_yaml.graph import Graph
+from detr_yaml.graph.model import Origin
+from detr_yaml.options import OptimizerOptions, StepOptions
+from detr_yaml.report.text import table
+from detr_yaml.weights.stored import batch_norms
+
+# A rate that suits new values would undo what a trained detector knows. docs/benchmarks.md has the measurements.
+DEFAULT_LR: dict[str, dict[Origin, float]] = {
+    "muon": {"new": 2e-3, "backbone": 2e-3, "detector": 2e-4},
+    "adamw": {"new": 4e-4, "backbone": 4e-4, "detector": 1e-4},
+}
+DEFAULT_BACKBONE_LR: dict[Origin, float] = {"new": 1.0, "backbone": 0.25, "detector": 0.1}
+_ORIGIN_WORDS = {"new": "new", "backbone": "a pretrained backbone", "detector": "a trained detector"}
+
+
+@dataclass(frozen=True, order=True)
+class Group:
+    """Parameters that share a learning rate."""
+
+    section: str  # backbone or head
+    origin: Origin
+
+
+def peak_lr(group: Group, options: OptimizerOptions) -> float:
+    lr = DEFAULT_LR[options.optimizer][group.origin] if options.lr0 is None else options.lr0
+    if group.section == "backbone":
+        lr *= DEFAULT_BACKBONE_LR[group.origin] if options.backbone_lr is None else options.backbone_lr
+    return lr
+
+
+def freeze(graph: Graph, options: StepOptions) -> None:
+    """Put the model in training mode, but for the rows and batch norms that stay as they are."""
+    graph.train()
+    frozen = _frozen_rows(graph, options)
+    for position, (row, module) in enumerate(zip(graph.spec.rows, graph.rows)):
+        if position in frozen:
+            module.requires_grad_(False)
+        is_frozen = not any(parameter.requires_grad for parameter in module.parameters())
+        freeze_norm = options.freeze_norm
+        if freeze_norm is None:
+            # Detectors are often trained on frozen statistics, and then a batch's own would wreck their features.
+            names = [name for name, _ in module.named_parameters(f"rows.{position}")]
+            freeze_norm = all(graph.origin_of(name) == "detector" for name in names)
+        if is_frozen or (row.section == "backbone" and freeze_norm):
+            for norm in batch_norms(module).values():
+                norm.eval().requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in graph.parameters()):
+        raise UserError(f"freeze={options.freeze} leaves nothing to train")
+
+
+def _frozen_rows(graph: Graph, options: StepOptions) -> set[int]:
+    """The positions of the rows that `freeze=` names."""
+    rows = graph.spec.rows
+    if isinstance(options.freeze, int):
+        return {position for position, row in enumerate(rows) if row.index < options.freeze}
+    positions: set[int] = set()
+    for name in options.freeze:
+        if name == "backbone":
+            positions.update(position for position, row in enumerate(rows) if row.section == "backbone")
+        else:
+            positions.add(graph.position_of(int(name) if name.isdecimal() else name))
+    return positions
+
+
+def groups_text(graph: Graph, options: OptimizerOptions) -> str:
+    """A line for each group of a model that `freeze` has been applied to."""
+    sizes: Counter[Group | None] = Counter()  # None is what is frozen
+    rows: dict[Group | None, set[int]] = defaultdict(set)
+    frozen_norms = set()
+    for step in graph.steps:
+        row, module = graph.spec.rows[step.position], graph.rows[step.position]
+        trains = any(parameter.requires_grad for parameter in module.parameters())
+        for name, parameter in module.named_parameters(f"rows.{step.position}"):
+            if parameter.requires_grad or not trains:
+                group = Group(row.section, graph.origin_of(name)) if trains else None
+                sizes[group] += parameter.numel()
+                rows[group].add(row.index)
+                if any(not norm.training for norm in batch_norms(module).values()):
+                    frozen_norms.add(group)
+    with_parameters = sorted(set().union(*rows.values()))
+    lines = [["rows", "section", "values from", "parameters", "lr", ""]]
+    for group, size in sizes.items():
+        numbers = _ranges(rows[group], with_parameters)
+        if group is None:
+            lines.append([numbers, "", "", f"{size:,}", "frozen", ""])
+        else:
+            norms = "batch norms frozen" if group in frozen_norms else ""
+            lr = f"{peak_lr(group, options):.2g}"
+            lines.append([numbers, group.section, _ORIGIN_WORDS[group.origin], f"{size:,}", lr, norms])
+    return textwrap.indent(table(lines, "<<<>><"), "  ")
+
+
+def _ranges(members: set[int], everything: list[int]) -> str:
+    """Such as 0-7,9. A range runs on over the rows that have no parameters."""
+    runs = [list(run) for is_member, run in itertools.groupby(everything, members.__contains__) if is_member]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

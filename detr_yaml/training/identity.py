@@ -1,0 +1,68 @@
+"""What makes a run the run that it is. Resuming, `ablate`, `compare` and a folder's ownership all go by this."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from detr_yaml.config.code import code_digest
+from detr_yaml.data.table import Split
+from detr_yaml.graph import Graph
+from detr_yaml.options import TrainOptions
+from detr_yaml.weights.source import ModelSource
+
+MODEL, CODE, START = "model", "drop-in code", "starting weights"
+VAL_PARTS = ("val labels", "val images")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """`parts` holds digests of the model, its code, its start and its data, and each option that affects the result."""
+
+    parts: dict[str, Any]
+    start_name: str = field(default="", compare=False)  # for people; a renamed file is the same start
+
+    @classmethod
+    def of(
+        cls, graph: Graph, source: ModelSource, options: TrainOptions, names: list[str], train: Split, val: Split
+    ) -> "Identity":
+        parts = {
+            MODEL: model_digest(graph.spec.to_dict()),
+            CODE: sorted(map(code_digest, graph.spec.imports)) if graph.drop_ins else [],
+            START: source.weights[0].digest() if source.weights else "its library's" if graph.origins else "random",
+            "frozen parameters": digest(sorted(source.frozen)) if source.frozen else None,
+            "classes": digest(names),
+            "training labels": train.samples.digest(),
+            "training images": train.images_digest(),
+            "val labels": val.samples.digest(),
+            "val images": val.images_digest(),
+        }
+        start_name = PurePath(source.weights[0].origin).name if source.weights else ""
+        return cls(parts | options.affecting_result(), start_name)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def digest(self, ignoring: tuple[str, ...] = ()) -> str:
+        return digest({name: value for name, value in self.parts.items() if name not in ignoring})
+
+    def differences(self, earlier: "Identity") -> list[str]:
+        """A phrase for each part that differs. An older release's runs record fewer parts, and are judged by those."""
+        options, phrases = {described.name for described in TrainOptions.described()}, []
+        for name, value in self.parts.items():
+            if name not in earlier.parts or value == earlier.parts[name]:
+                continue
+            if name in options:
+                phrases.append(f"{name}={value} differs from the run's {name}={earlier.parts[name]}")
+            else:
+                phrases.append(f"the {name} changed")
+        return phrases
+
+
+def model_digest(flat_file: dict[str, Any]) -> str:
+    return digest({key: value for key, value in flat_file.items() if key not in ("imports", "pretrained")})
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

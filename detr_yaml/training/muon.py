@@ -1,0 +1,83 @@
+"""Muon (Jordan et al., 2024), with the Newton-Schulz iteration run on Gram matrices.
+
+An iteration is x <- p(x x^T) x, so all five amount to x <- P x for a P that depends on the Gram matrix x x^T alone.
+Gram matrices of one size are iterated as one batch, whatever shapes they came from.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+MOMENTUM = 0.95
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # the steepest quintic that stays near 1
+_ITERATIONS = 5
+
+
+def preconditioners(gram: Tensor) -> Tensor:
+    """(N, R, R) Gram matrices x x^T -> (N, R, R) matrices P, such that the singular values of P x are near 1.
+
+    It needs true fp32: the iteration multiplies the smallest eigenvalues, and their rounding errors, by 200,000.
+    """
+    a, b, c = _COEFFICIENTS
+    squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1).view(-1, 1, 1) + 1e-30
+    gram = gram / squared_norm
+
+    def polynomial(gram: Tensor) -> Tensor:
+        result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        result.diagonal(dim1=1, dim2=2).add_(a)
+        return result
+
+    product = factor = polynomial(gram)
+    for _ in range(_ITERATIONS - 1):
+        gram = factor.bmm(gram).bmm(factor)
+        factor = polynomial(gram)
+        product = factor.bmm(product)
+    return product.mul_(squared_norm.rsqrt())
+
+
+def as_blocks(matrices: Tensor, block: int) -> Tensor:
+    """(N, R, C) -> a view as matrices that are no taller than wide, cut every `block` rows where that divides R."""
+    _, rows, columns = matrices.shape
+    if block and rows % block == 0:
+        matrices = matrices.view(-1, block, columns)
+    return matrices.mT if matrices.shape[1] > columns else matrices
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """Weights of one shape and one learning rate, as (N, R, C) with R <= C."""
+
+    weights: Tensor
+    directions: Tensor  # where each step's momentum will be found
+    lr: float
+
+
+class GramBatch:
+    """Matrices that have as many rows. Every view is made here, once, so that a step dispatches only arithmetic."""
+
+    def __init__(self, members: list[Matrices]) -> None:
+        self.members = members
+        counts, like = [len(member.weights) for member in members], members[0].weights
+        self.gram = like.new_zeros(sum(counts), like.shape[1], like.shape[1])
+        self.parts = self.gram.split(counts)
+        self.transposed = [member.directions.mT for member in members]
+        # Scaled to the size of a typical AdamW update (Liu et al., 2025), so that one rate serves both.
+        scales = [-member.lr * 0.2 * math.sqrt(member.weights.shape[2]) for member in members]
+        self.scales = torch.cat([like.new_full((count, 1, 1), scale) for count, scale in zip(counts, scales)])
+
+    def step(self, lr_share: Tensor) -> None:
+        for member, transposed, gram in zip(self.members, self.transposed, self.parts):
+            torch.bmm(member.directions, transposed, out=gram)
+        torch.mul(preconditioners(self.gram), self.scales * lr_share, out=self.gram)
+        for member, preconditioner in zip(self.members, self.parts):
+            member.weights.baddbmm_(preconditioner, member.directions)
+
+
+def gram_batches(matrices: list[Matrices]) -> list[GramBatch]:
+    by_rows = defaultdict(list)
+    for member in matrices:
+        by_rows[member.weights.shape[1]].append(member)
+    return [GramBatch(members) for members in by_rows.values()]

@@ -1,0 +1,126 @@
+"""What a run leaves behind: its folder, its checkpoints, its plots and its summary. Only the leading rank has one."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from detr_yaml.errors import UserError
+from detr_yaml.evaluation.metrics import Detections, Scores
+from detr_yaml.evaluation.plots import draw_results
+from detr_yaml.files import new_folder
+from detr_yaml.graph.summary import summarise
+from detr_yaml.log import log
+from detr_yaml.report import charts
+from detr_yaml.tensors import map_tensors
+from detr_yaml.training.identity import Identity
+from detr_yaml.training.job import Job
+from detr_yaml.training.migration import upgraded_checkpoint
+from detr_yaml.training.progress import Progress
+from detr_yaml.training.run_folder import RunFolder, locked
+from detr_yaml.training.step import Step
+from detr_yaml.weights.checkpoint import checkpoint_of, read_checkpoint
+
+
+class Recorder:
+    def __init__(self, job: Job, step: Step, progress: Progress) -> None:
+        self.job, self.step, self.progress = job, step, progress
+        own = _folder_to_resume(job)
+        self.is_new = own is None
+        self.folder = own or RunFolder(new_folder(job.options.project, job.options.name or "train"))
+
+    @contextmanager
+    def recording(self, steps_per_epoch: int) -> Iterator[None]:
+        job, folder = self.job, self.folder
+        with locked(folder.path, f"another process is already training in {folder.path}"):
+            try:
+                folder.write_identity(job.identity)
+                if job.resumed:
+                    self._recover_best(self.progress.best_epoch * steps_per_epoch)
+                if self.is_new:
+                    self._describe_run()
+                    self.save_last()
+                yield
+            finally:
+                folder.wait()
+
+    def _describe_run(self) -> None:
+        job, folder = self.job, self.folder
+        if job.resumed:
+            log.info(
+                f"{job.source.path} is not in its own run's folder, or another was named: going on in {folder.path}"
+            )
+        folder.write_arguments({"model": job.source.path} | job.options.values() | {"resume": False})
+        folder.write_text("model.yaml", self.step.graph.spec.to_yaml())
+        if job.data.held_out:
+            folder.write_text("holdout.txt", "".join(f"{path}\n" for path in job.data.val.samples.paths))
+
+    def _recover_best(self, best_step: int) -> None:
+        """The best weights so far are in the best.pt beside the checkpoint, if that is this run's."""
+        progress, beside = self.progress, Path(self.job.source.path).expanduser().with_name("best.pt")
+        if not progress.best_epoch:
+            return
+        with suppress(UserError, KeyError):
+            best = upgraded_checkpoint(read_checkpoint(beside))
+            is_this_runs = not self.job.identity.differences(Identity(**best["identity"]))
+            # In its own folder it may be newer than the checkpoint, whose steps will then be taken again.
+            if is_this_runs and (best_step <= best["step"] <= progress.step or not self.is_new):
+                if self.is_new:
+                    self.folder.best.parent.mkdir()
+                    shutil.copyfile(beside, self.folder.best)
+                return
+        log.warning(
+            f"epoch {progress.best_epoch}'s best.pt is not beside the checkpoint; keeping the best from here on"
+        )
+        progress.best, progress.best_epoch = {}, 0
+
+    def _model(self) -> dict[str, Any]:
+        run = {"options": self.job.options.shareable(), "identity": self.job.identity.to_dict()}
+        return checkpoint_of(self.step.ema_model()) | run | {"step": self.progress.step}
+
+    def save_last(self) -> None:
+        state = self.step.state_dict() if self.progress.step else None
+        training = {
+            "progress": asdict(self.progress),
+            "data": self.job.options.data,
+            "origins": self.step.graph.origins,
+            "frozen": sorted(self.job.source.frozen),
+            "step": map_tensors(lambda tensor: tensor.to("cpu", copy=True), state),
+        }
+        self.folder.save({self.folder.last: self._model() | {"training": training}})
+
+    def end_epoch(self, epoch: int) -> None:
+        folder, period, paths = self.folder, self.job.options.save_period, []
+        folder.write_history(self.progress.history)
+        if self.progress.best_epoch == epoch:
+            paths.append(folder.best)
+        if period > 0 and epoch % period == 0:
+            paths.append(folder.last.with_name(f"epoch{epoch}.pt"))
+        if paths:
+            folder.save(dict.fromkeys(paths, self._model()))
+
+    def finish(self, best_found: tuple[Detections, Scores] | None) -> None:
+        """last.pt says that the run has finished only after all else is written, so resuming makes up for a kill."""
+        folder, progress, data = self.folder, self.progress, self.job.data
+        if best_found:
+            charts.save_history(folder.path / "results.png", progress.history)
+            draw_results(folder.path, data.val, *best_found, data.names)
+        model = summarise(self.step.graph)
+        summary = progress.best | {key: model[key] for key in ("model", "parameters", "gflops")}
+        summary["epoch"] = progress.best_epoch
+        folder.wait()
+        folder.write_summary(summary)
+        folder.save({folder.last: self._model() | {"training": {"finished": True, "summary": summary}}})
+        folder.wait()
+
+
+def _folder_to_resume(job: Job) -> RunFolder | None:
+    """A folder is written to only if it is this run's, and the user has not named another."""
+    folder = RunFolder.owning(job.source.path, job.source.checkpoint) if job.resumed else None
+    options, stored = job.options.shareable(), job.source.checkpoint.get("options", {})
+    for name in job.options.given & {"project", "name"}:
+        if stored.get(name) not in (options[name], getattr(job.options, name)):
+            return None
+    return folder

@@ -1,0 +1,154 @@
+"""Machines that the tests do not run on, as far as they can be imitated; and the process that hosts the library."""
+
+import io
+import subprocess
+import sys
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+from detr_yaml import DETR, UserError, torch_private
+from detr_yaml.errors import shell_command
+from detr_yaml.hardware import problems
+from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
+from detr_yaml.hardware.memory import memory_bytes
+from detr_yaml.inference.runner import TorchRunner
+from detr_yaml.log import progress_bar
+from detr_yaml.options import HardwareOptions, StepOptions
+from detr_yaml.training.step import Step
+from detr_yaml.training.trial import random_batch
+from detr_yaml.weights.stored import batch_norms
+from tests.helpers import built
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def imitate(name, driver="590.1", cuda="13.0", capability=None):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(problems, "nvidia_cards", lambda: [problems.Card(name, driver)])
+        monkeypatch.setattr(torch.version, "cuda", cuda)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: capability is not None)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: int(capability is not None))
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90a", "compute_120"])
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+
+    return imitate
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause", "cure"),
+    [
+        ({"cuda": None}, "built without CUDA", "--index-url"),
+        ({"driver": "535.104.05"}, "535.104.05, is too old", "update the driver to 580"),
+        ({"capability": (6, 1)}, "is sm_61", "cu126"),
+    ],
+)
+def test_a_card_that_cannot_be_used_is_explained_at_the_start(machine, capsys, settings, cause, cure):
+    machine("NVIDIA GeForce GTX 1080", **settings)
+    assert parse_devices("cpu") == [torch.device("cpu")]
+    assert not capsys.readouterr().err
+    assert parse_devices(None) == [torch.device("cpu")]
+    assert all(part in said for said in [capsys.readouterr().err] for part in (cause, cure))
+    with pytest.raises(UserError, match=cause):
+        parse_devices("0")
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "precision"),
+    [
+        ("NVIDIA GeForce GTX 1660 Ti", (7, 5), "fp32"),
+        ("NVIDIA T1000 8GB", (7, 5), "fp32"),
+        ("Tesla T4", (7, 5), "fp16"),
+        ("NVIDIA GeForce RTX 3060", (8, 6), "bf16"),
+    ],
+)
+def test_each_card_gets_a_precision_that_works_on_it(machine, name, capability, precision):
+    machine(name, capability=capability)
+    assert choose_hardware(HardwareOptions()).precision == precision
+
+
+def test_batch_norms_get_contiguous_maps_on_older_mps(monkeypatch):
+    for version, channels_last in (("2.14.1", True), ("2.11.0", False)):
+        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+        assert Hardware(torch.device("mps")).channels_last == channels_last
+    monkeypatch.setattr(Hardware, "channels_last", False)
+    graph, contiguous = built("rtdetr-nano", imgsz=96, nc=3), []
+    step = Step(graph, StepOptions(), Hardware(torch.device("cpu")))
+    for norm in batch_norms(graph).values():
+        norm.register_forward_hook(lambda module, inputs, output: contiguous.append(inputs[0].is_contiguous()))
+    step.accumulate(random_batch(2, 96, 100, seed=0))
+    assert len(contiguous) > 30
+    assert all(contiguous)
+
+
+def test_windows_gets_its_own_quoting_and_its_real_memory(monkeypatch):
+    monkeypatch.delattr("os.sysconf")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: mock.Mock(total=1234))
+    assert memory_bytes() == 1234
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert shell_command("train", r"C:\My runs\last.pt", r"data=D:\set") == r'train "C:\My runs\last.pt" data=D:\set'
+
+
+def test_a_notebook_gets_progress_bars_and_a_log_file_none(monkeypatch):
+    streams = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})(), io.StringIO()
+    for stream in streams:
+        monkeypatch.setattr(sys, "stderr", stream)
+        list(progress_bar(range(3), desc="epoch 1"))
+    assert ["epoch 1" in stream.getvalue() for stream in streams] == [True, False]
+
+
+def test_fp32_is_true_fp32_within_each_call(tiny):
+    graph, seen = built(tiny), []
+    graph.rows[0].register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
+    runner = TorchRunner(graph, Hardware(torch.device("cpu")))
+    runner(runner.prepare([torch.zeros(9, 9, 3, dtype=torch.uint8).numpy()]))
+    assert (seen, torch.backends.cudnn.allow_tf32) == ([False], True)
+
+
+def test_library_calls_leave_the_process_as_they_found_it(tiny, shapes):
+    code = f"""
+import logging, os, psutil, signal, torch, cv2
+from PIL import Image
+
+def state():
+    cudnn = torch.backends.cudnn
+    return [Image.MAX_IMAGE_PIXELS, logging.root.manager.disable, cudnn.allow_tf32, cudnn.benchmark, cv2.getNumThreads(),
+            cudnn.conv.fp32_precision, torch.get_float32_matmul_precision(), signal.getsignal(signal.SIGTERM),
+            torch.are_deterministic_algorithms_enabled(), torch.initial_seed(), os.environ.get("CUBLAS_WORKSPACE_CONFIG")]
+
+torch.set_float32_matmul_precision("high")
+logging.disable(logging.DEBUG)
+before = state()
+from detr_yaml import DETR
+detector = DETR({str(tiny)!r})
+detector.train(data={str(shapes)!r}, epochs=1, plots=False, amp=False, deterministic=True)
+detector.predict(torch.rand(3, 50, 50))
+detector.export(format="torch")
+assert state() == before, (state(), before)
+resident = psutil.Process().memory_info().rss
+torch.ones(100_000_000)
+assert psutil.Process().memory_info().rss < resident + 50e6, "freed memory is no longer returned"
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_everything_works_without_torchs_private_parts(tiny, train, monkeypatch):
+    expected = train(amp=False, epochs=1, optimizer="adamw"), DETR(tiny).info()["gflops"]
+    without = mock.Mock(
+        spec=["cpu", "ops"], cpu=mock.Mock(spec=[], get_capabilities=dict), ops=mock.Mock(aten=object())
+    )
+    monkeypatch.setattr(torch_private, "torch", without)
+    monkeypatch.setattr(torch_private, "_dispatch_mode", lambda: None)
+    monkeypatch.setattr("detr_yaml.kernels.onednn._OPERATORS", ("_gone",))
+    run = train(epochs=1, optimizer="adamw")
+    losses = [
+        float((each.folder / "results.csv").read_text().splitlines()[1].split(",")[2]) for each in (run, expected[0])
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
+    assert DETR(tiny).info()["gflops"] == pytest.approx(expected[1], rel=0.1)
+    runner = TorchRunner(built(tiny), Hardware(torch.device("cpu"), torch.bfloat16))
+    assert runner.detect(runner.prepare([torch.zeros(9, 9, 3, dtype=torch.uint8).numpy()])).scores.shape == (1, 20)
