@@ -29,8 +29,6 @@ from detr_yaml.weights.reading import read_state_dict, read_weights
 from detr_yaml.weights.source import ModelSource
 from detr_yaml.weights.transfer import TransferReport
 
-_AT_CONSTRUCTION = ("imports", "scale", "swap")
-
 
 def check(data: str | Path, **options: Any) -> dict[str, Any]:
     """What `detr-yaml check --json` prints."""
@@ -105,19 +103,12 @@ class DETR:
     ) -> TrainResult:
         """Afterwards the model holds the best epoch's weights, or the last step's if a signal stopped the run."""
         owned = self._own()
-        chosen = kinds.TrainOptions.parse(options | ({"data": data} if data else {}))
-        _refuse_late_options(chosen)
-        chosen = with_recipe(chosen, owned.source.path if owned.source.checkpoint else None)
+        chosen = with_recipe(kinds.TrainOptions.parse(options | ({"data": data} if data else {})), owned.start)
+        _refuse_late_options(chosen, owned.source)
         if not all(isinstance(callback, Callback) for callback in callbacks):
             raise UserError("callbacks must be instances of detr_yaml.Callback's subclasses")
-        if chosen.resume and owned.has_changed_since_loading():
-            raise UserError("resuming continues from the checkpoint, and `model` has been edited: leave out resume=")
-        source = (
-            owned.source
-            if chosen.resume
-            else owned.for_training(may_fetch=chosen.pretrained is True and bool(chosen.data))
-        )
-        result = train(source.revised(chosen), chosen, callbacks)
+        source = owned.for_training(chosen)
+        result = train(source, chosen, callbacks)
         if not (chosen.resume and source.checkpoint["training"].get("finished")):
             imports = kinds.ModelOptions(imports=tuple(map(str, source.spec.imports)))
             self._replace(ModelSource.open(result.best if result.finished else result.last, imports))
@@ -165,7 +156,7 @@ class DETR:
 
     def _other_weights(self, options: kinds.ModelOptions) -> ModelSource | None:
         """`pretrained=` on a method asks for other weights in that one call."""
-        _refuse_late_options(options)
+        _refuse_late_options(options, self._own().source)
         if options.pretrained is True and not options.backbone_only:
             return None
         return self._own().source.revised(options)
@@ -187,6 +178,15 @@ class DETR:
         return runner
 
 
-def _refuse_late_options(options: kinds.ModelOptions) -> None:
-    if late := [name for name in _AT_CONSTRUCTION if getattr(options, name)]:
+def _refuse_late_options(options: kinds.ModelOptions, source: ModelSource) -> None:
+    late = [
+        name
+        for name in ("scale", "swap")
+        if getattr(options, name) and getattr(options, name) != source.given.get(name)
+    ]
+    if {Path(file).expanduser().resolve() for file in options.imports} - {
+        file.resolve() for file in source.spec.imports
+    }:
+        late.append("imports")
+    if late:
         raise UserError(f"{late[0]} decides what the model is, so give it to DETR(...)")

@@ -90,9 +90,9 @@ def train(chosen: options.TrainOptions, model: str) -> None:
     started = time.time()
     from detr_yaml.training.recipe import with_recipe
     from detr_yaml.training.train import train
-    from detr_yaml.weights.source import ModelSource
+    from detr_yaml.weights.source import ModelSource, names_a_checkpoint
 
-    chosen = with_recipe(chosen, model)
+    chosen = with_recipe(chosen, model if names_a_checkpoint(model) else None)
     result = train(ModelSource.open(model, chosen), chosen, started=started)
     if result.signal or not result.finished:  # so that `train && deploy` does not go on
         raise _Signalled(result.signal or signal.SIGTERM)

@@ -67,6 +67,10 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(getattr(tensor, "_backward_hooks", None))
+
+
 def bag_dot_products(gradient: Tensor, table: Tensor, index: Tensor) -> Tensor:
     """(bags, D), (rows, D), (bags, entries) -> (bags, entries): each bag's gradient times each row that it read."""
     bags, entries = index.shape

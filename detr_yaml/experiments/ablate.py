@@ -103,8 +103,7 @@ def _check_earlier_runs(folder: Path, identities: dict[str, Identity]) -> None:
         # A run that did not get through one epoch starts again, so its model may have been mended.
         for results in sorted((folder / name).glob("*/results.csv")):
             earlier = RunFolder(results.parent).identity() or Identity({})
-            any_seed = Identity({part: value for part, value in earlier.parts.items() if part != "seed"})
-            if differences := identity.differences(any_seed):
+            if differences := identity.differences(earlier.without("seed")):
                 raise UserError(
                     f"{results.parent} is from another experiment: {'; '.join(differences)}\n"
                     "hint: give this ablation its own name="

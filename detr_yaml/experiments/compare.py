@@ -63,13 +63,15 @@ class Run:
             log.warning(f"no latency for {self.name}: to run its drop-in code, name it with imports=")
             return None
         try:
-            files = tuple(file for digest, file in offered.items() if digest in needed)
+            files = tuple(offered[digest] for digest in needed)
             return build(replace(spec_from_dict(document, path, imports=files), name=self.name))
         except UserError as error:
             log.warning(f"no latency for {self.name}, which cannot be built here: {error}")
             return None
 
     def curve(self) -> list[tuple[float, float]]:
+        if not (self.folder / "results.csv").is_file():
+            return []
         rows = csv.DictReader((self.folder / "results.csv").read_text().splitlines())
         return [(float(row["epoch"]), float(value)) for row in rows if (value := row["metrics/mAP50-95(B)"])]
 
@@ -96,7 +98,7 @@ def _group(runs: list[Run]) -> list[list[Run]]:
     """Runs that differ only by seed. A seed's second run would be no new evidence."""
     groups: dict[str, dict[int, Run]] = {}
     for run in runs:
-        first = groups.setdefault(run.identity.digest(ignoring=("seed",)), {}).setdefault(run.seed, run)
+        first = groups.setdefault(run.identity.without("seed").digest(), {}).setdefault(run.seed, run)
         if first is not run:
             log.warning(f"leaving out {run.folder}, which repeats {first.folder} with the same seed")
     return [list(group.values()) for group in groups.values()]
@@ -131,6 +133,8 @@ def _differing_settings(runs: list[Run]) -> dict[str, list[Any]]:
 def compare(paths: Sequence[str | Path], options: CompareOptions, folder: Path | None = None) -> dict[str, Any]:
     groups, hardware = _group(_find_runs(paths)), choose_hardware(options)
     imports = [str(Path(file).expanduser()) for file in options.imports]
+    if missing := [file for file in imports if not Path(file).is_file()]:
+        raise UserError(f"imports: no such file: {missing[0]}")
     graphs = [group[0].model(imports) for group in groups]
     times = iter(latencies([graph for graph in graphs if graph], hardware) if any(graphs) else [])
     variants = []

@@ -1,5 +1,6 @@
 """Build each row on the real output of the rows before it, so that shapes are measured and never declared."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -217,7 +218,7 @@ class _Builder:
 
         module = copies[0] if count == 1 else Repeated(*copies, call=call)
 
-        def run(value: Any) -> Any:
+        def run(module: nn.Module, value: Any) -> Any:
             return Call.of(module, row.takes_list)(module, value, {})
 
         drop_in = is_drop_in(factory) or any(map(is_drop_in, bound[0].values()))
@@ -227,7 +228,7 @@ class _Builder:
             defaults={name: p.default for name, p in open_parameters(factory).items() if name not in bound[0]},
             copies=count,
             inputs=inputs,
-            outputs=probing.output_shapes(run, first, inputs, x, self.shapes[IMAGE][0]),
+            outputs=probing.output_shapes(functools.partial(run, module), first, inputs, x, self.shapes[IMAGE][0]),
             flops=counter.flops,
             uncounted=sorted(counter.unknown),
             file=self.registry.used.get(row.module),

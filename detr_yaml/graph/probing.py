@@ -1,5 +1,6 @@
 """What only running a row can tell: its outputs' strides, and whether it can take channels-last maps."""
 
+import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -52,18 +53,24 @@ def _measured_strides(run: Callable[[Any], Any], x: Any, shape: Shape, heights: 
     return [height and _scaled(shape.stride, shape.size[1] / height) for height in heights]
 
 
-def runs_channels_last(module: nn.Module, run: Callable[[Any], Any], x: Any) -> bool:
-    """Code that calls `.view` on a map may work only in the default layout. A batch of one could hide that."""
+def runs_channels_last(
+    module: nn.Module, call: Callable[[nn.Module, Any], Any], x: Any, modes: tuple[bool, ...] = (False, True)
+) -> bool:
+    """Code that calls `.view` on a map may work only in the default layout. A batch of one could hide that.
+
+    `modes` are the values of `training` to try.
+    """
 
     def two_images(tensor: Tensor) -> Tensor:
         doubled = torch.cat([tensor, tensor])
         return doubled.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else doubled
 
-    set_memory_format(module, torch.channels_last)
     try:
-        run(map_tensors(two_images, x))
+        probe = copy.deepcopy(module)  # in training mode it may update statistics
+        set_memory_format(probe, torch.channels_last)
+        with torch.random.fork_rng([]):
+            for training in modes:
+                call(probe.train(training), map_tensors(two_images, x))
     except Exception:
         return False
-    finally:
-        set_memory_format(module, torch.contiguous_format)
     return True

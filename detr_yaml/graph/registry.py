@@ -8,7 +8,7 @@ import inspect
 import sys
 import traceback
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +36,17 @@ class Registry:
     def __init__(self, imports: Iterable[Path] = ()) -> None:
         self.files = list(imports)
         self.imported: dict[str, Factory] = {}
+        self.file_of: dict[str, str] = {}
         for path in self.files:
             if not path.is_file():
                 raise UserError(f"imports: no such file: {path}")
-            self.imported |= _load(path.resolve(), code_digest(path))
+            for name, (factory, file) in _load(path.resolve(), code_digest(path)).items():
+                self.imported[name], self.file_of[name] = factory, file
         self.used: dict[str, str] = {}  # the drop-ins asked for so far, and their files' names
 
     def find(self, name: str) -> Factory | None:
         if name in self.imported:
-            self.used[name] = Path(inspect.getfile(self.imported[name])).name
+            self.used[name] = self.file_of[name]
             return self.imported[name]
         if name in BUILT_IN:
             return BUILT_IN[name]
@@ -74,7 +76,7 @@ class Registry:
     def origin(self, row: Row) -> list[str]:
         """For a message about a row: which file each of its drop-ins came from."""
         names = [name for name in (row.module, *row.args, *row.kwargs.values()) if isinstance(name, str)]
-        files = {name: Path(inspect.getfile(self.imported[name])).name for name in names if name in self.imported}
+        files = {name: self.file_of[name] for name in names if name in self.imported}
         return [f"{name} is the one in {file}" for name, file in files.items()]
 
     def blame(self, error: BaseException) -> list[str]:
@@ -96,26 +98,53 @@ def _library_class(path: str) -> Factory | None:
 
 
 @functools.cache
-def _load(path: Path, digest: str) -> dict[str, Factory]:
-    """The modules that a Python file offers. `digest` makes an edited file load again."""
+def _load(path: Path, digest: str) -> dict[str, tuple[Factory, str]]:
+    """The modules that a Python file offers, and their files' names. `digest` makes an edited file load again."""
     spec = importlib.util.spec_from_file_location(f"detr_yaml_drop_in_{zlib.crc32(bytes(path)):x}", path)
     if spec is None:
         raise UserError(f"imports: {path} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for the file's own neighbours
     try:
-        # Not through the loader, whose bytecode cache misses an edit that keeps the size within a second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        with _importing_neighbours_of(path):
+            # Not through the loader, whose bytecode cache misses an edit that keeps the size within a second.
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = (lines[-1] if lines else getattr(error, "lineno", 1)) or 1
         raise Location(str(path), line).error(f"importing this file failed: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(str(path.parent))
     return {
-        name: value
+        name: (value, Path(inspect.getfile(value)).name)
         for name, value in vars(module).items()
         if not name.startswith("_")
         and (_is_module_class(value) or (inspect.isfunction(value) and value.__module__ == spec.name))
         and not value.__module__.startswith(("detr_yaml.", "torch."))
     }
+
+
+_neighbours: dict[str, tuple[Path, Path, bytes]] = {}  # by module name: its drop-in's folder, its file and its code
+
+
+@contextlib.contextmanager
+def _importing_neighbours_of(path: Path) -> Iterator[None]:
+    """Python keeps one module for each name, which may be another folder's, or may since have been edited."""
+    folder = path.parent
+    if any(
+        root != folder or not file.is_file() or file.read_bytes() != code for root, file, code in _neighbours.values()
+    ):
+        for name in _neighbours:
+            sys.modules.pop(name, None)
+        _neighbours.clear()
+    known, no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    sys.path.append(str(folder))
+    sys.dont_write_bytecode = True
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.dont_write_bytecode = no_bytecode
+        for name in sys.modules.keys() - known:
+            stem = folder.joinpath(*name.split("."))
+            for file in (Path(f"{stem}.py"), stem / "__init__.py"):
+                if getattr(sys.modules[name], "__file__", None) == str(file):
+                    _neighbours[name] = folder, file, file.read_bytes()

@@ -30,6 +30,8 @@ class Captured:
         key = map_tensors(Tensor.size, inputs)
         if key not in self.graphs:
             self.calls[key] += 1
+            if self.graphs and self.calls[key] <= _REAL_CALLS_FIRST:
+                self._release_graphs()
             placed = map_tensors(lambda tensor: tensor.to(self.device, copy=True), inputs)
             if self.gave_up or self.calls[key] < _REAL_CALLS_FIRST:
                 return self._call_aside(placed)
@@ -42,6 +44,13 @@ class Captured:
             target.copy_(source, non_blocking=True)
         graph.replay()
         return output
+
+    def _release_graphs(self) -> None:
+        """A real call cannot use the graphs' memory, and may not fit beside it. They are captured again when needed."""
+        torch.cuda.synchronize(self.device)
+        self.graphs.clear()
+        self.pool = torch.cuda.graph_pool_handle()
+        torch.cuda.empty_cache()
 
     def _call_aside(self, inputs: Any) -> Any:
         """On the capture's own stream, so that whatever libraries set up for a stream exists before the capture."""

@@ -6,6 +6,7 @@ multiprocessing and torch's launcher would import the user's script again in eac
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,8 @@ from typing import Any
 import psutil
 
 from detr_yaml.errors import UserError
+
+_ERROR_LINE = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b|error:).*", re.MULTILINE)
 
 
 class ChildFailed(Exception):
@@ -57,8 +60,8 @@ def call(function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
 
 
 def failure_reason(transcript: Path, status: int) -> str:
-    lines = transcript.read_text(errors="replace").splitlines()
-    return next((line[:300] for line in reversed(lines) if "rror" in line), f"it ended with status {status}")
+    errors = _ERROR_LINE.findall(transcript.read_text(errors="replace"))
+    return errors[-1][:300] if errors else f"it ended with status {status}"
 
 
 def _store_result(path: Path, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:

@@ -6,6 +6,7 @@ The trial runs in a child process, since a bad kernel or capture can crash or ha
 import hashlib
 import importlib
 import json
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,10 +19,10 @@ from detr_yaml import __version__
 from detr_yaml.files import atomic_write, cache_folder
 from detr_yaml.hardware import children, problems
 from detr_yaml.hardware.device import Hardware, has_triton
-from detr_yaml.hardware.memory import is_out_of_memory
 from detr_yaml.log import log, warn_once
 
 TIME_LIMIT = 180.0  # seconds; compiling the kernels takes most of a trial
+_GPU_IS_BUSY = re.compile("out of memory|ALLOC_FAILED|busy or unavailable")
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def run_trial(trial: Trial, hardware: Hardware) -> Verdict:
         verdict = Verdict({path.path: measurement for path, measurement in zip(paths, measurements)})
     except children.ChildFailed as error:
         verdict = Verdict(failure=str(error))
-        if is_out_of_memory(error):  # somebody else's program may be gone next time
+        if _GPU_IS_BUSY.search(str(error)):  # somebody else's program may be gone next time
             return verdict
     if hardware.is_cuda:
         with suppress(OSError):  # a read-only home costs only another trial

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from detr_yaml.data.colour import as_channels
 from detr_yaml.errors import first_line
 from detr_yaml.graph import Graph
+from detr_yaml.graph.probing import runs_channels_last
 from detr_yaml.graph.reference import smooth_images
 from detr_yaml.inference.agreement import query_gap
 from detr_yaml.log import warn_once
@@ -53,6 +55,10 @@ def fuse_rows(graph: Graph, hand_edited: bool) -> None:
         try:
             candidate = fused(copy.deepcopy(row)).eval()
             gap = _gap(candidate(*args, **kwargs), expected, is_head=position == len(graph.rows) - 1)
+            if not (
+                graph.traces[position].contiguous or runs_channels_last(candidate, _call_with(kwargs), args, (False,))
+            ):
+                raise ValueError("it then fails on channels-last maps")
             fault = None if gap <= _TOLERANCE else f"its output changes by {gap:.2g}"
         except Exception as error:
             fault = first_line(error)
@@ -60,6 +66,10 @@ def fuse_rows(graph: Graph, hand_edited: bool) -> None:
             warn_once(f"{graph.spec.rows[position].label} runs unfused, since fusing it goes wrong: {fault}")
         else:
             graph.rows[position] = candidate
+
+
+def _call_with(kwargs: dict[str, Any]) -> Callable[[nn.Module, Any], Any]:
+    return lambda module, args: module(*args, **kwargs)
 
 
 def _recorded_calls(graph: Graph, positions: list[int]) -> dict[int, list[Any]]:

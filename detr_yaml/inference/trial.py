@@ -33,8 +33,9 @@ def measure(paths: list[Hardware], model: str = "rtdetr-r18", imgsz: int = 640) 
         outputs.append(torch.cat([outputs_of(runner, pixels) for pixels in images]))  # the last ones are replays
         milliseconds = milliseconds_of(lambda runner=runner: outputs_of(runner, images[0]), hardware)  # type: ignore[misc]
         error = query_gap(outputs[-1], outputs[0])
-        if hardware.kernels and not kernels_are_right(hardware.device, hardware.dtype, graph.head.queries):
-            error = 1.0
+        with hardware.active():
+            if hardware.kernels and not kernels_are_right(hardware.device, hardware.dtype, graph.head.queries):
+                error = 1.0
         measurements.append(Measurement(error, TOLERANCE[hardware.dtype], milliseconds))
     return measurements
 

@@ -53,7 +53,7 @@ def freeze(graph: Graph, options: StepOptions) -> None:
             for norm in batch_norms(module).values():
                 norm.eval().requires_grad_(False)
     if not any(parameter.requires_grad for parameter in graph.parameters()):
-        raise UserError(f"freeze={options.freeze} leaves nothing to train")
+        raise UserError(f"nothing is left to train, with freeze={options.freeze} and any `requires_grad` cleared")
 
 
 def _frozen_rows(graph: Graph, options: StepOptions) -> set[int]:

@@ -29,7 +29,7 @@ class Identity:
     ) -> "Identity":
         parts = {
             MODEL: model_digest(graph.spec.to_dict()),
-            CODE: sorted(map(code_digest, graph.spec.imports)) if graph.drop_ins else [],
+            CODE: list(map(code_digest, graph.spec.imports)) if graph.drop_ins else [],
             START: source.weights[0].digest() if source.weights else "its library's" if graph.origins else "random",
             "frozen parameters": digest(sorted(source.frozen)) if source.frozen else None,
             "classes": digest(names),
@@ -44,8 +44,11 @@ class Identity:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
-    def digest(self, ignoring: tuple[str, ...] = ()) -> str:
-        return digest({name: value for name, value in self.parts.items() if name not in ignoring})
+    def without(self, part: str) -> "Identity":
+        return Identity({name: value for name, value in self.parts.items() if name != part}, self.start_name)
+
+    def digest(self) -> str:
+        return digest(self.parts)
 
     def differences(self, earlier: "Identity") -> list[str]:
         """A phrase for each part that differs. An older release's runs record fewer parts, and are judged by those."""

@@ -25,9 +25,10 @@ from detr_yaml.log import log
 from detr_yaml.options import AugmentOptions, StepOptions, TrainOptions
 from detr_yaml.training import trial
 from detr_yaml.training.batch_size import largest_batch
-from detr_yaml.training.identity import START, Identity
+from detr_yaml.training.identity import MODEL, START, Identity
 from detr_yaml.training.recipe import cannot_resume
 from detr_yaml.weights.source import ModelSource, check_usable
+from detr_yaml.weights.stored import batch_norms
 
 DEFAULT_EPOCHS = 72
 _STEPS_TO_REPAY_A_TRIAL, _HOURS_TO_REPAY_A_TRIAL = 1_000, 0.05
@@ -106,6 +107,9 @@ def build_model(source: ModelSource, options: TrainOptions, data: TrainingData) 
     graph, _ = source.build_for_training(data.names)
     check_usable(graph)
     graph.held_out = data.held_out
+    norms = [norm for norm in batch_norms(graph).values() if norm.running_var is not None]
+    if norms and all(bool((norm.running_var == 1).all()) for norm in norms):  # type: ignore[union-attr]
+        graph.origins.clear()  # whatever file these values came from, they have never seen an image
     if options.resume:  # the groups are those that the run began with
         graph.origins = dict(source.checkpoint["training"]["origins"])
     return graph
@@ -133,6 +137,7 @@ def settle(
     assert options.data is not None
     options = replace(
         options,
+        **source.given,  # in Python, these may have been given to DETR(...) or to `load`
         data=str(Path(options.data).expanduser().absolute()),
         imgsz=graph.spec.imgsz,
         epochs=options.epochs or (None if options.time else DEFAULT_EPOCHS),
@@ -142,6 +147,8 @@ def settle(
     if options.resume:
         stored = Identity(**source.checkpoint["identity"])
         identity = Identity(identity.parts | {START: stored.parts.get(START, "unknown")}, stored.start_name)
+        if source.checkpoint["format_version"] == 1:  # its rows may since have been rewritten without ambiguity
+            stored = stored.without(MODEL)
         if differences := identity.differences(stored):
             raise cannot_resume(differences)
 

@@ -23,6 +23,7 @@ def _options(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _identity(stored: dict[str, Any], parts: dict[str, Any], start_name: str = "") -> Identity:
+    parts = parts | {"data path": digest(stored["data"])}
     return Identity(parts | TrainOptions.parse(_options(stored)).affecting_result(), start_name)
 
 
@@ -31,7 +32,9 @@ def upgraded_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] != 1 or "options" not in checkpoint:
         return checkpoint
     options, training = checkpoint["options"], checkpoint.get("training", {})
-    parts = {"training labels": training["data"]} if "data" in training else {}
+    parts = {MODEL: model_digest(checkpoint["config"])}
+    if "data" in training:
+        parts["training labels"] = training["data"]
     checkpoint = checkpoint | {"options": _options(options), "identity": _identity(options, parts).to_dict()}
     if "progress" in training:
         checkpoint["training"] = {

@@ -1,6 +1,5 @@
 """A run's options, from the command line over a `cfg=` file or a stopped run's own."""
 
-from pathlib import Path
 from typing import Any, TypeVar
 
 from detr_yaml.config import find_config
@@ -8,15 +7,14 @@ from detr_yaml.config.document import plain, read_yaml
 from detr_yaml.errors import UserError
 from detr_yaml.log import log
 from detr_yaml.options import TrainOptions
-from detr_yaml.weights.source import names_a_checkpoint
 
 Recipe = TypeVar("Recipe", bound=TrainOptions)
 
 _CHOOSE_THE_START = ("pretrained", "backbone_only", "scale", "swap")
 
 
-def with_recipe(options: Recipe, model: str | Path | None = None) -> Recipe:
-    """What was given outright, over what the `cfg=` file says."""
+def with_recipe(options: Recipe, start: str | None = None) -> Recipe:
+    """What was given outright, over what the `cfg=` file says. So are the weights named by `start`, if any are."""
     if not options.cfg:
         return options
     recipe = read_yaml(find_config(options.cfg))
@@ -26,11 +24,11 @@ def with_recipe(options: Recipe, model: str | Path | None = None) -> Recipe:
             TrainOptions.parse({key: value})
         except UserError as error:
             raise recipe.locations[key].error(str(error)) from None
-    if model and names_a_checkpoint(model):  # it is named outright, so it is the start
+    if start:
         defaults = TrainOptions().values()
         for key in _CHOOSE_THE_START:
             if values.pop(key, defaults[key]) != defaults[key] and key not in options.given:
-                log.info(f"starting from {model}, so {key}={recipe[key]} in {options.cfg} does not apply")
+                log.info(f"starting from {start}, so {key}={recipe[key]} in {options.cfg} does not apply")
     return type(options).parse(values | options.values(only_given=True))
 
 

@@ -64,7 +64,9 @@ class Recorder:
             return
         with suppress(UserError, KeyError):
             best = upgraded_checkpoint(read_checkpoint(beside))
-            is_this_runs = not self.job.identity.differences(Identity(**best["identity"]))
+            is_this_runs = not Identity(**self.job.source.checkpoint["identity"]).differences(
+                Identity(**best["identity"])
+            )
             # In its own folder it may be newer than the checkpoint, whose steps will then be taken again.
             if is_this_runs and (best_step <= best["step"] <= progress.step or not self.is_new):
                 if self.is_new:

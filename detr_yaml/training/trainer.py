@@ -69,6 +69,7 @@ class Trainer:
         self.progress = Progress(**job.resumed.get("progress", {}))
         if state := job.resumed.get("step"):
             self.step.load_state_dict(migration.step_state(state, self.step) if isinstance(state, list) else state)
+        ranks.all_reduce_sum([0.0])  # NCCL would wait for ever for a rank that has died before its first use
         ranks.broadcast(self.step.tensors())
         self._rehearse_validation()
 
@@ -86,6 +87,7 @@ class Trainer:
             self.stop_request = stack.enter_context(StopRequest())
             if self.recorder:
                 stack.enter_context(self.recorder.recording(self.steps_per_epoch))
+            progress.best, progress.best_epoch = self.ranks.all_gather((progress.best, progress.best_epoch))[0]
             numbers = itertools.count(progress.step * self.options.accumulate)
             batches = stack.enter_context(closing(prefetched(self.loader.make, numbers, self.job.workers)))
             self._announce()

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.copying import copy_of, is_intercepted, pruned_tensors
-from detr_yaml.log import log
-from detr_yaml.nn.protocol import is_drop_in
-from detr_yaml.torch_private import BATCH_NORM
+from detr_yaml.log import log, warn_once
+from detr_yaml.options import TrainOptions
+from detr_yaml.tensors import tensors_in
+from detr_yaml.torch_private import BATCH_NORM, has_gradient_hooks
 from detr_yaml.weights.checkpoint import checkpoint_of, save_checkpoint
 from detr_yaml.weights.source import ModelSource, check_usable
 from detr_yaml.weights.stored import weights_of
@@ -27,13 +28,26 @@ class OwnedModel:
         self.handed_out = False
         self._start_values: dict[str, Tensor] = {}  # of the tensors that no weights have filled
         self._structure: dict[str, Any] = {}
+        self._frozen: frozenset[str] = frozenset()
         self._digest = ""  # of the weights, if they are a run's that could be resumed
 
     def hand_out(self) -> Graph:
         if not self.handed_out:
             self.handed_out = True
+            if self.source.lacks_default_weights:
+                default = self.source.spec.pretrained
+                log.info(
+                    f"the model holds random values until a method needs {default}; load({default!r}) fetches them now"
+                )
             self._remember()
         return self.graph
+
+    @property
+    def start(self) -> str | None:
+        """The weights that the user has named, or set."""
+        if self.source.checkpoint or "pretrained" in self.source.given:
+            return self.source.weights[0].origin if self.source.weights else "random values"
+        return "the model in memory" if self._edited() else None
 
     def _remember(self) -> None:
         graph = self.graph
@@ -41,6 +55,7 @@ class OwnedModel:
             name: tensor.clone() for name, tensor in _tensors(graph).items() if graph.origin_of(name) == "new"
         }
         self._structure = _structure(graph)
+        self._frozen = _frozen(graph)
         self._digest = weights_of(graph).digest() if "training" in self.source.checkpoint else ""
 
     def replace(self, source: ModelSource) -> None:
@@ -58,7 +73,7 @@ class OwnedModel:
             self._remember()
 
     def for_inference(self, imgsz: int | None) -> Graph:
-        if self.source.lacks_default_weights and self._unfilled_rows():
+        if self.source.lacks_default_weights:
             self._fill_in()
         self.graph.hand_edited = self.handed_out and _structure(self.graph) != self._structure
         if self._has_own_head():
@@ -73,22 +88,34 @@ class OwnedModel:
         traced = build(replace(self.graph.spec, imgsz=imgsz))
         return self.graph.rearranged(traced.spec, traced.traces)
 
-    def for_training(self, may_fetch: bool) -> ModelSource:
-        """Values that were never loaded or edited are left out, for the run's seed to draw."""
+    def for_training(self, options: TrainOptions) -> ModelSource:
         if not self.handed_out:
-            return self.source
-        if pruned := [name for name, module in self.graph.named_modules() if pruned_tensors(module)]:
+            return self.source.revised(options)
+        if pruned := _first_pruned(self.graph):
             raise UserError(
-                f"{pruned[0]} is pruned, and training would not keep its mask\n"
+                f"{pruned} is pruned, and training would not keep its mask\n"
                 "hint: torch.nn.utils.prune.remove makes the zeros ordinary start values"
             )
         self._check_structure(self.graph)
         frozen = _frozen(self.graph)
-        edited = self._edited()
-        if not edited and self.graph.origins.keys().isdisjoint(self._start_values) and self.source.weights is None:
-            return replace(self.source, frozen=frozen)
-        if may_fetch and self.source.may_fetch and self._unfilled_rows():
+        if options.resume:
+            if frozen != self._frozen or (self._digest and weights_of(self.graph).digest() != self._digest):
+                raise UserError(
+                    "resuming continues from the checkpoint, and `model` has been edited: leave out resume="
+                )
+            return self.source.revised(options)
+        if not self._edited() and self.source.weights is None:
+            return replace(self.source, frozen=frozen).revised(options)
+        if options.pretrained is False and self.source.weights is None:  # it declines the download, not the edits
+            source = replace(self._as_source(), may_fetch=False, frozen=frozen)
+            return source.revised(replace(options, pretrained=True))
+        if options.pretrained is True and options.data and self.source.may_fetch:
             self._fill_in()
+        return replace(self._as_source(), frozen=frozen).revised(options)
+
+    def _as_source(self) -> ModelSource:
+        """Values that were never loaded or edited are left out, for the run's seed to draw."""
+        edited = self._edited()
         weights = weights_of(self.graph)
         for row in weights.rows:
             prefix = f"rows.{self.graph.position_of(row.index)}."
@@ -99,15 +126,12 @@ class OwnedModel:
             }
         weights.rows = [row for row in weights.rows if row.tensors]
         weights.origin = "the model in memory"
-        return replace(
-            self.source, spec=self.graph.spec, weights=[weights], same_rows=True, backbone_only=False, frozen=frozen
-        )
-
-    def has_changed_since_loading(self) -> bool:
-        return bool(self._digest) and weights_of(self.graph).digest() != self._digest
+        return replace(self.source, spec=self.graph.spec, weights=[weights], same_rows=True, backbone_only=False)
 
     def save(self, path: Path) -> None:
-        if self.source.may_fetch and self._unfilled_rows():
+        if path.suffix not in (".pt", ".pth"):
+            raise UserError(f"a checkpoint's name ends in .pt, and {path.name} does not")
+        if self.source.may_fetch:
             self._fill_in()
         graph = copy_of(self.graph)
         if self.handed_out:
@@ -121,6 +145,8 @@ class OwnedModel:
         for name, start in self._start_values.items():
             if name in tensors and tensors[name].shape == start.shape:
                 changed = tensors[name] != start.to(tensors[name])
+                for dtype in (torch.float16, torch.bfloat16):  # a cast there and back is no edit
+                    changed &= tensors[name] != start.to(dtype).to(tensors[name])
                 if changed.any():
                     masks[name] = changed
         return masks
@@ -149,9 +175,28 @@ class OwnedModel:
     @torch.no_grad()
     def _fill_in(self) -> None:
         """Fetch the weights that the model file asks for, into every value that the user has not set."""
+        graph, edited, positions = self.graph, self._edited(), self._unfilled_rows()
+        if self.source.lacks_default_weights:
+            if positions and (pruned := _first_pruned(graph)):
+                raise UserError(
+                    f"{pruned} was pruned while it held random values, so its mask would not suit the default weights\n"
+                    f"hint: call load({self.source.spec.pretrained!r}) before pruning"
+                )
+            kept = sorted(
+                {
+                    graph.spec.rows[int(name.split(".")[1])].index
+                    for name in edited
+                    if int(name.split(".")[1]) not in positions
+                }
+            )
+            if kept:
+                warn_once(
+                    f"rows {kept} keep the values that you gave them, and take none from {self.source.spec.pretrained}"
+                )
+        if not positions:
+            return
         source = self.source.with_default_weights()
         filled, report = source.build_for_training(None)
-        graph, edited, positions = self.graph, self._edited(), self._unfilled_rows()
         own, last = _tensors(graph), len(graph.rows) - 1
         if last in positions and report:
             graph.class_names, graph.held_out = filled.class_names, filled.held_out
@@ -210,20 +255,26 @@ def _tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return state
 
 
+def _first_pruned(graph: Graph) -> str | None:
+    return next((name for name, module in graph.named_modules() if pruned_tensors(module)), None)
+
+
 def _frozen(graph: Graph) -> frozenset[str]:
     return frozenset(name for name, parameter in graph.named_parameters() if not parameter.requires_grad)
 
 
 def _structure(graph: Graph) -> dict[str, Any]:
     """For each module, all that decides what it computes, its tensors' values aside."""
-    structure = {}
+    structure, untied = {}, dict(graph.named_parameters())
     for name, module in graph.named_modules():
         settings = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str | tuple)}
+        settings = {key: value for key, value in settings.items() if not (key.startswith("_") or tensors_in(value))}
         settings.pop("training")
         if isinstance(module, BATCH_NORM):
             settings.pop("eps")  # checkpoints store it
-        if module is graph or is_drop_in(type(module)):
-            settings = {}  # these keep notes of their own there
-        shapes = {key: parameter.shape for key, parameter in module.named_parameters(recurse=False)}
-        structure[name] = (type(module), settings, shapes, is_intercepted(module))
+        parameters = {
+            key: (parameter.shape, key in untied, has_gradient_hooks(parameter))
+            for key, parameter in module.named_parameters(name, recurse=False)
+        }
+        structure[name] = (type(module), {} if module is graph else settings, parameters, is_intercepted(module))
     return structure

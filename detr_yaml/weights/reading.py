@@ -52,7 +52,8 @@ def read_weights(source: str | Path) -> list[Weights]:
 
 def read_state_dict(content: Mapping[str, Any]) -> list[Weights]:
     """As `read_weights`, for tensors that are already in memory."""
-    return read_layout("the given state dict", _state_dict(dict(content), "the given mapping"), {})
+    copies = {key: value.clone() for key, value in _state_dict(dict(content), "the given mapping").items()}
+    return read_layout("the given state dict", copies, {})
 
 
 def _download(repository: str) -> Path:

@@ -34,13 +34,16 @@ class ModelSource:
     same_rows: bool = False  # the weights were saved from this very model
     frozen: frozenset[str] = frozenset()  # parameters whose `requires_grad` the user has cleared
     checkpoint: dict[str, Any] = field(default_factory=dict)  # if MODEL is one: all but its rows
+    given: dict[str, Any] = field(default_factory=dict)  # the options that made it what it is
 
     @classmethod
     def open(cls, model: str | Path, options: ModelOptions) -> "ModelSource":
         imports = tuple(Path(file).expanduser() for file in options.imports)
         swap, path = _pairs(options.swap), Path(model).expanduser()
+        given = {name: value for name in ("imports", "scale", "swap") if (value := getattr(options, name))}
         if not names_a_checkpoint(path):
-            return cls(str(model), load_spec(model, scale=options.scale, swap=swap, imports=imports)).revised(options)
+            spec = load_spec(model, scale=options.scale, swap=swap, imports=imports)
+            return cls(str(model), spec, given=given).revised(options)
         if options.scale:
             raise UserError(f"scale={options.scale} applies to model files, and {model} is a checkpoint")
         checkpoint = read_checkpoint(path)
@@ -54,7 +57,7 @@ class ModelSource:
         spec = replace(spec, name=checkpoint["model"], drops_restated_widths=checkpoint["format_version"] == 1)
         weights = [checkpoint_weights(checkpoint, path)]
         rest = {key: value for key, value in checkpoint.items() if key != "rows"}
-        return cls(str(model), spec, weights, same_rows=not swap, checkpoint=rest).revised(options)
+        return cls(str(model), spec, weights, same_rows=not swap, checkpoint=rest, given=given).revised(options)
 
     def revised(self, options: ModelOptions) -> "ModelSource":
         """With `imgsz`, `pretrained` and `backbone_only` applied."""
@@ -64,10 +67,13 @@ class ModelSource:
         if options.pretrained is False:
             if options.backbone_only:
                 raise UserError("backbone_only=true says which weights to load, and pretrained=false says none")
-            return replace(source, weights=None, may_fetch=False, same_rows=False)
+            given = source.given | {"pretrained": False, "backbone_only": False}
+            return replace(source, weights=None, may_fetch=False, same_rows=False, backbone_only=False, given=given)
         if isinstance(options.pretrained, str):
             return source.with_weights(read_weights(options.pretrained), options.backbone_only)
-        return replace(source, backbone_only=True) if options.backbone_only else source
+        if options.backbone_only:
+            return replace(source, backbone_only=True, given=source.given | {"backbone_only": True})
+        return source
 
     def with_size(self, imgsz: int) -> "ModelSource":
         return replace(self, spec=replace(self.spec, imgsz=imgsz), size_given=True)
@@ -76,7 +82,10 @@ class ModelSource:
         spec = self.spec
         if weights[0].imgsz and not (self.size_given or backbone_only):
             spec = replace(spec, imgsz=weights[0].imgsz)
-        return replace(self, spec=spec, weights=weights, may_fetch=True, same_rows=False, backbone_only=backbone_only)
+        given = self.given | {"pretrained": weights[0].origin, "backbone_only": backbone_only}
+        return replace(
+            self, spec=spec, weights=weights, may_fetch=True, same_rows=False, backbone_only=backbone_only, given=given
+        )
 
     @property
     def lacks_default_weights(self) -> bool:

@@ -60,6 +60,17 @@ class Viewing(nn.Module):
         b, c, h, w = x.shape
         return self.conv(x.view(b * 4, c // 4, h, w).view(b, c, h, w)).view(b, -1).view(b, c, h, w)
 
+class ViewingInTraining(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1).view(x.shape) if self.training else x
+
+class ViewingWhenDeployed(nn.Module):
+    deployed = False
+    def forward(self, x):
+        return x.view(len(x), -1).view(x.shape) if self.deployed else x
+    def switch_to_deploy(self):
+        self.deployed = True
+
 class Unpacking(nn.Module):
     def __init__(self, channels: int):
         super().__init__()
@@ -112,8 +123,14 @@ def test_a_helper_that_takes_a_built_ins_name_is_announced(cli, shapes):
 
 @pytest.mark.parametrize(
     "row",
-    ["[-1, 1, Fusing, []]", "[-1, 2, Viewing, []]", "[[-1, -1], 1, Unpacking, []]"],
-    ids=["a submodule named fuse", "view", "a list annotated as one width"],
+    [
+        "[-1, 1, Fusing, []]",
+        "[-1, 2, Viewing, []]",
+        "[[-1, -1], 1, Unpacking, []]",
+        "[-1, 1, ViewingInTraining, []]",
+        "[-1, 1, ViewingWhenDeployed, []]",
+    ],
+    ids=["a submodule named fuse", "view", "a list annotated as one width", "view in training", "view when deployed"],
 )
 def test_it_trains_and_validates(train, row):
     assert train(with_row(row), epochs=1).finished
@@ -226,3 +243,14 @@ def test_a_chain_of_extends_has_at_most_16_files():
     assert len(load_spec("16.yaml").rows) == 9
     with pytest.raises(UserError, match="more than 16 files"):
         load_spec("17.yaml")
+
+
+def test_a_drop_ins_neighbour_is_its_own_and_current():
+    def gain_in(folder, value):
+        write(f"{folder}/helper.py", f"GAIN = {value}")
+        write(f"{folder}/mine.py", "import torch\nfrom helper import GAIN\nclass Mine(torch.nn.ReLU):\n    gain = GAIN")
+        return (
+            built(write(f"{folder}/m.yaml", "imports: [mine.py]\nimgsz: 8\nbackbone: [[-1, 1, Mine, []]]")).rows[0].gain
+        )
+
+    assert [gain_in("a", 1), gain_in("b", 2), gain_in("b", 3)] == [1, 2, 3]

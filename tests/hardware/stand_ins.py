@@ -32,7 +32,9 @@ def crashing(paths):
 
 
 def raising(paths):
-    raise RuntimeError("illegal memory access")
+    raise RuntimeError(
+        "illegal memory access\nCUDA kernel errors might be asynchronously reported at some other API call"
+    )
 
 
 def hanging(paths):

@@ -194,3 +194,12 @@ def test_run_folders_of_release_0_1_can_be_compared():
             f'{{"model": "{name}", "parameters": 1, {figures}, "data": {{"train_images": "a", "val_images": "b"}}}}',
         )
     assert compare("muon", "adamw")["settings"]["optimizer"] == ["muon", "adamw"]
+
+
+def test_a_format_1_checkpoint_leaves_another_models_folder_alone():
+    write_blocks("blocks")
+    shutil.copytree(FORMAT_1 / "muon", "old")
+    write("old/model.yaml", Path("old/model.yaml").read_text().replace("[128, 1]", "[96, 1]"))
+    before = contents("old")
+    assert DETR("old/weights/last.pt").train(resume=True).folder == Path("runs/muon")
+    assert contents("old") == before

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from detr_yaml import DETR, UserError
+from detr_yaml import DETR, UserError, compare
 from detr_yaml.inference.deploy import Deployed
-from tests.helpers import built, identical, randomised, tensors_of, write
+from tests.helpers import TINY, built, identical, randomised, tensors_of, write
 
 
 @pytest.fixture
@@ -149,3 +149,65 @@ def test_its_own_state_dict_loads_and_so_does_what_it_saves(tiny, model):
 
 def test_loading_its_own_state_dict_keeps_the_class_names(detector):
     assert detector.load(detector.model.state_dict()).names[2] == "triangle"
+
+
+def test_a_cast_there_and_back_is_no_edit_but_pruning_random_values_is_refused(with_default, ap):
+    cast, pruned = DETR(with_default), DETR(with_default)
+    cast.model.half().float()
+    assert ap(cast) > 0.5
+    prune.l1_unstructured(pruned.model.rows[1].conv, "weight", 0.5)
+    with pytest.raises(UserError, match="pruned while it held random values"):
+        ap(pruned)
+
+
+def test_declining_the_download_keeps_an_edit(with_default, train):
+    detector = DETR(with_default)
+    detector.model.rows[4].fc1.bias.data[3] = 7
+    assert tensors_of(train(detector, pretrained=False, lr0=0, epochs=1).last)["4.fc1.bias"][3] == 7
+
+
+def test_the_start_given_in_python_is_recorded_and_outranks_a_recipe(tiny, trained, train):
+    recipe = train(pretrained=False, epochs=1).folder / "args.yaml"
+    start = trained[0].best
+    runs = [train(DETR(tiny).load(start, backbone_only=only), cfg=recipe, epochs=1) for only in (False, True)]
+    assert runs[0].metrics["map50"] > 0.3
+    assert compare(*(run.folder for run in runs))["settings"] == {"backbone_only": [False, True]}
+    assert identical(tensors_of(train(cfg=runs[1].folder / "args.yaml", epochs=1).last), tensors_of(runs[1].last))
+    with pytest.raises(UserError, match="swap decides what the model is"):
+        train(cfg=write("swap.yaml", "swap: ['RepC3:C2f']"))
+
+
+def test_a_loaded_state_dict_is_a_copy(tiny, detector, train):
+    other, expected = DETR(tiny).load(detector.model.state_dict()), detector.model.rows[0].conv.weight.clone()
+    detector.model.rows[0].conv.weight.data.zero_()
+    assert torch.equal(tensors_of(train(other, freeze=1, epochs=1).last)["0.conv.weight"], expected)
+
+
+def test_an_untrained_state_dict_is_not_taken_for_a_detectors(tiny, train, capsys):
+    train(DETR(tiny).load(built(tiny).state_dict()), epochs=1)
+    assert "a trained detector" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda row: setattr(row, "gain", 0.0),
+        lambda row: row.a.weight.register_hook(lambda gradient: gradient * 0),
+        lambda row: setattr(row.b, "weight", row.a.weight),
+    ],
+    ids=["a drop-in's setting", "a gradient hook", "tied weights"],
+)
+def test_other_edits_that_training_would_lose_are_refused(train, edit):
+    write(
+        "mine.py",
+        "from torch import nn\nclass Mine(nn.Sequential):\n    def __init__(self, c1):\n        super().__init__()\n        self.gain, self.a, self.b = 1.0, nn.Conv2d(c1, c1, 1), nn.Conv2d(c1, c1, 1)",
+    )
+    detector = DETR(write("m.yaml", "imports: [mine.py]\n" + TINY.replace("AIFI, [64, 4]", "Mine, []")))
+    edit(detector.model.rows[4])
+    with pytest.raises(UserError, match=r"rows\.4\S* was replaced, changed or hooked"):
+        train(detector)
+
+
+def test_save_does_not_overwrite_a_model_file(detector):
+    with pytest.raises(UserError, match=r"ends in \.pt"):
+        detector.save("model.yaml")
