@@ -37,6 +37,7 @@ replace:
 """,
     "inserted.yaml": "extends: slim.yaml\ninsert_after:\n  11: [-1, 1, C2f, [256]]\n",
 }
+COCO = "coco80/annotations/instances_val2017.json"
 LONG = {"epochs": 27, "batch": 4, "imgsz": 224, "val_period": 3}  # 3,024 steps of aquarium
 LONG_RECIPES = {"defaults": {}, "paper": {"cfg": "recipes/rtdetr.yaml"}}
 
@@ -141,14 +142,15 @@ class Bench:
 
     def own_classes(self):
         """DETR-R50 on a part of what it was trained for, before (at a rate of 0) and after."""
-        rows, options = [["coco80", "AP of the 16 held out"]], {"imgsz": 480, "batch": 4}
-        before = [self.run("coco80-before", "detr-r50", "coco80", **options, epochs=1, lr0=0, fraction=0.05)]
-        after = [
-            self.run(f"coco80-seed{seed}", "detr-r50", "coco80", **options, epochs=2, seed=seed)
-            for seed in range(self.arguments.seeds)
-        ]
-        rows += [[title, points(filter(None, results))] for title, results in (("before", before), ("after", after))]
-        return table(rows, "<>")
+        rows = [["imgsz", "AP of the 16 images held out", "after training on the other 64"]]
+        for imgsz in (320, 800):
+            name, same = f"coco80-{imgsz}", {"model": "detr-r50", "data": COCO, "imgsz": imgsz, "batch": 4}
+            before = self.run(f"{name}-before", **same, epochs=1, lr0=0, fraction=0.05)
+            after = [
+                self.run(f"{name}-seed{seed}", **same, epochs=2, seed=seed) for seed in range(self.arguments.seeds)
+            ]
+            rows.append([imgsz, points(filter(None, [before])), points(filter(None, after))])
+        return table(rows, ">>>")
 
 
 def mean(results, key):

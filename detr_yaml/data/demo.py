@@ -9,10 +9,11 @@ import numpy as np
 from detr_yaml.opencv import cv2, write_image
 
 NAMES = ("circle", "square", "triangle")
-SIZE, BATCH, EPOCHS = 160, 8, 3
+SIZE = 160  # of the files
+IMGSZ, BATCH, EPOCHS = 128, 4, 2  # enough to learn them in a few minutes on any CPU
 
 
-def write_demo(folder: Path, train: int = 512, val: int = 48) -> Path:
+def write_demo(folder: Path, train: int = 288, val: int = 48) -> Path:
     """Write it in the YOLO layout, unless it is there already."""
     if folder.is_dir():
         return folder

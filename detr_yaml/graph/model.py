@@ -16,8 +16,9 @@ from detr_yaml.losses.structures import Targets
 from detr_yaml.nn.head import Head
 from detr_yaml.tensors import map_tensors
 
-# Where a tensor's values came from: nowhere, a backbone trained for another task, or a trained detector.
-Origin = Literal["new", "backbone", "detector"]
+# Where a tensor's values came from: nowhere, a backbone trained for another task, a trained detector, or a
+# detector that was trained here at Muon's high rates.
+Origin = Literal["new", "backbone", "detector", "muon"]
 # Which images training held out for validation. data/holdout.py makes and reads it.
 HeldOut = list[int] | str | None
 CONTEXT = ("targets", "padding_mask")  # given to any module whose `forward` has a parameter of that name

@@ -12,13 +12,19 @@ from detr_yaml.options import OptimizerOptions, StepOptions
 from detr_yaml.report.text import table
 from detr_yaml.weights.stored import batch_norms
 
-# A rate that suits new values would undo what a trained detector knows. docs/benchmarks.md has the measurements.
+# A published detector was trained at low rates, and a rate that suits new values would undo what it knows. One that
+# Muon trained at high rates takes them again. docs/benchmarks.md has the measurements.
 DEFAULT_LR: dict[str, dict[Origin, float]] = {
-    "muon": {"new": 2e-3, "backbone": 2e-3, "detector": 2e-4},
-    "adamw": {"new": 4e-4, "backbone": 4e-4, "detector": 1e-4},
+    "muon": {"new": 2e-3, "backbone": 2e-3, "detector": 1e-4, "muon": 1e-3},
+    "adamw": {"new": 4e-4, "backbone": 4e-4, "detector": 1e-4, "muon": 1e-4},
 }
-DEFAULT_BACKBONE_LR: dict[Origin, float] = {"new": 1.0, "backbone": 0.25, "detector": 0.1}
-_ORIGIN_WORDS = {"new": "new", "backbone": "a pretrained backbone", "detector": "a trained detector"}
+DEFAULT_BACKBONE_LR: dict[Origin, float] = {"new": 1.0, "backbone": 0.25, "detector": 0.2, "muon": 0.1}
+_ORIGIN_WORDS = {
+    "new": "new",
+    "backbone": "a pretrained backbone",
+    "detector": "a trained detector",
+    "muon": "a detector trained with Muon",
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -29,11 +35,26 @@ class Group:
     origin: Origin
 
 
+def _lr0(origin: Origin, options: OptimizerOptions) -> float:
+    return DEFAULT_LR[options.optimizer][origin] if options.lr0 is None else options.lr0
+
+
 def peak_lr(group: Group, options: OptimizerOptions) -> float:
-    lr = DEFAULT_LR[options.optimizer][group.origin] if options.lr0 is None else options.lr0
+    lr = _lr0(group.origin, options)
     if group.section == "backbone":
         lr *= DEFAULT_BACKBONE_LR[group.origin] if options.backbone_lr is None else options.backbone_lr
     return lr
+
+
+def origins_after_training(graph: Graph, options: OptimizerOptions) -> dict[str, Origin]:
+    """What the next run from this one's checkpoints will go by."""
+    origins: dict[str, Origin] = dict.fromkeys(graph.state_dict(), "detector")
+    for name, parameter in graph.named_parameters():
+        origin = graph.origin_of(name)
+        at_a_high_rate = options.optimizer == "muon" and _lr0(origin, options) >= DEFAULT_LR["muon"]["muon"]
+        if origin == "muon" or (parameter.requires_grad and at_a_high_rate):
+            origins[name] = "muon"
+    return origins
 
 
 def freeze(graph: Graph, options: StepOptions) -> None:
@@ -48,7 +69,7 @@ def freeze(graph: Graph, options: StepOptions) -> None:
         if freeze_norm is None:
             # Detectors are often trained on frozen statistics, and then a batch's own would wreck their features.
             names = [name for name, _ in module.named_parameters(f"rows.{position}")]
-            freeze_norm = all(graph.origin_of(name) == "detector" for name in names)
+            freeze_norm = all(graph.origin_of(name) in ("detector", "muon") for name in names)
         if is_frozen or (row.section == "backbone" and freeze_norm):
             for norm in batch_norms(module).values():
                 norm.eval().requires_grad_(False)

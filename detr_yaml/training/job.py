@@ -74,7 +74,7 @@ def with_demo(source: ModelSource, options: TrainOptions) -> tuple[ModelSource, 
     fallback = {"batch": demo.BATCH} if options.time else {"batch": demo.BATCH, "epochs": demo.EPOCHS}
     options = TrainOptions.parse(fallback | options.values(only_given=True) | {"data": folder})
     if not source.size_given:
-        source = source.with_size(demo.SIZE)
+        source = source.with_size(demo.IMGSZ)
     if "pretrained" not in options.given:
         source = replace(source, may_fetch=False)
     return source, options

@@ -15,7 +15,7 @@ from detr_yaml.losses.structures import Targets
 from detr_yaml.options import OptimizerOptions, StepOptions
 from detr_yaml.torch_private import add_each
 from detr_yaml.training.flat import FlatModel
-from detr_yaml.training.groups import freeze
+from detr_yaml.training.groups import freeze, origins_after_training
 from detr_yaml.training.optimizer import Optimizer
 from detr_yaml.weights.stored import batch_norms
 
@@ -45,7 +45,7 @@ class Step:
             for norm in batch_norms(graph).values():
                 norm.register_forward_hook(_ask_for_dense_gradient)
         self.flat, self.ema = FlatModel(graph), FlatModel(self._ema_graph)
-        self._ema_graph.origins = dict.fromkeys(graph.state_dict(), "detector")
+        self._ema_graph.origins = origins_after_training(graph, options)
 
         self.gradient = torch.zeros_like(self.flat.weights)
         self.gradients = self.flat.by_name(self.gradient)

@@ -29,7 +29,7 @@ class StoredRow:
     input_strides: list[int | None] | None = None
     recipe: str | None = None  # its module and arguments
     norm_eps: dict[str, float] = field(default_factory=dict)  # by submodule
-    origins: dict[str, Origin] = field(default_factory=dict)  # of any tensors that are not a trained detector's
+    origins: dict[str, Origin] = field(default_factory=dict)  # of the tensors whose origin is not "detector"
     inserted: bool = False
 
 

@@ -173,22 +173,33 @@ def rates(printed):
 
 def test_a_rows_rate_and_norms_follow_from_where_its_values_came_from(cli, tiny, shapes, trained):
     quick, start = [f"data={shapes}", "epochs=1", "plots=false"], f"pretrained={trained[0].best}"
-    new, head = (DEFAULT_LR["muon"]["new"], False), (DEFAULT_LR["muon"]["detector"], False)
-    backbone = (pytest.approx(head[0] * DEFAULT_BACKBONE_LR["detector"]), True)
+    new, head = (DEFAULT_LR["muon"]["new"], False), (DEFAULT_LR["muon"]["muon"], False)
+    backbone = (pytest.approx(head[0] * DEFAULT_BACKBONE_LR["muon"]), True)
     assert rates(cli("train", tiny, *quick).err) == {("0-3", "new"): new, ("4-8", "new"): new}
-    assert rates(cli("train", tiny, start, *quick).err) == {("0-3", "detector"): backbone, ("4-8", "detector"): head}
+    assert rates(cli("train", tiny, start, *quick).err) == {("0-3", "Muon"): backbone, ("4-8", "Muon"): head}
     # The inserted row has most of the model's values, and the loaded ones are treated just the same.
     write("big.yaml", f"extends: {tiny}\ninsert_after: {{1: [[-1, 1, Conv, [1024, 3]], [-1, 1, Conv, [32, 3]]]}}")
     assert rates(cli("train", "big.yaml", start, *quick).err) == {
-        ("0-1,4-5", "detector"): backbone,
+        ("0-1,4-5", "Muon"): backbone,
         ("2-3", "new"): new,
-        ("6-10", "detector"): head,
+        ("6-10", "Muon"): head,
     }
     before, after = tensors_of(trained[0].best), tensors_of("runs/train3/weights/last.pt")
     assert torch.equal(before["0.bn.running_mean"], after["0.bn.running_mean"])
     assert after["2.bn.running_mean"].any()
     given = rates(cli("train", "big.yaml", start, *quick, "lr0=0.001", "backbone_lr=0.5", "freeze_norm=false").err)
     assert set(given.values()) == {(0.0005, False), (0.001, False)}
+
+
+def test_a_detector_from_elsewhere_gets_low_rates_in_every_later_run_too(cli, tiny, shapes, trained):
+    torch.save(DETR(trained[0].best).model.state_dict(), "theirs.pt")
+    quick, lr = [f"data={shapes}", "epochs=1", "plots=false"], DEFAULT_LR["muon"]["detector"]
+    backbone = (pytest.approx(lr * DEFAULT_BACKBONE_LR["detector"]), True)
+    for start in ([tiny, "pretrained=theirs.pt"], ["runs/train/weights/best.pt"]):
+        assert rates(cli("train", *start, *quick).err) == {
+            ("0-3", "detector"): backbone,
+            ("4-8", "detector"): (lr, False),
+        }
 
 
 def test_new_classes_learn_at_the_rate_of_new_rows(cli, trained):
