@@ -173,7 +173,7 @@ class DETR:
             runner = open_runner(self._path, options)
         else:
             runner = torch_runner(self._for_inference(options), options, long_source)
-        if not (self._owned and self._owned.handed_out):
+        if not (self._owned and self._owned.snapshot):
             self._runner = key, runner
         return runner
 

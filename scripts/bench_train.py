@@ -17,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import cv2
 import peers
 import torch
 
@@ -84,7 +85,6 @@ def ultralytics(job, clock, best=False):
 
 def transformers(job, clock, tuned=False):
     """It has no detection loader; this one only resizes, which is in its favour."""
-    import cv2
     import numpy as np
 
     class Images(torch.utils.data.Dataset):
@@ -124,7 +124,7 @@ def transformers(job, clock, tuned=False):
 CONTENDERS = {
     "detr-yaml": (ours, {}),
     "detr-yaml amp=false": (ours, {"amp": False}),
-    "detr-yaml captured": (ours, {"kernels": True, "cuda_graph": True}),
+    "detr-yaml plain": (ours, {"kernels": False, "cuda_graph": False}),
     "detr-yaml compiled": (ours, {"kernels": True, "cuda_graph": True, "compile": True}),
     "ultralytics": (ultralytics, {}),
     "ultralytics best": (ultralytics, {"best": True}),
@@ -158,14 +158,13 @@ def run_case(case, names, device, laps):
 
 def compare_loaders():
     """Default augmentation at 640, decoding every image, in one thread."""
-    import cv2
     from ultralytics.cfg import get_cfg
     from ultralytics.models.rtdetr.val import RTDETRDataset
 
     from detr_yaml.data.dataset import load_dataset
     from detr_yaml.data.discovery import discover
     from detr_yaml.data.loader import InputShape, Loader
-    from detr_yaml.options import TrainOptions
+    from detr_yaml.options import AugmentOptions
 
     cv2.setNumThreads(1)
     torch.set_num_threads(1)
@@ -173,7 +172,8 @@ def compare_loaders():
         data = peers.write_dataset(Path(folder, "data"), 640, BOXES["sparse"])
         dataset = load_dataset("benchmark", discover(data))
         loader, cached = (
-            Loader(dataset.splits["train"].samples, TrainOptions(cache=c), InputShape(640), 16) for c in (False, True)
+            Loader(dataset.splits["train"].samples, AugmentOptions(), InputShape(640), 16, cache=c)
+            for c in (False, True)
         )
         described = {"names": dict(enumerate(dataset.names)), "channels": 3, "nc": 80}
         theirs = RTDETRDataset(

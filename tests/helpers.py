@@ -125,3 +125,17 @@ def write_blocks(folder, train=8, val=2):
             Image.fromarray(pixels).save(f"{folder}/{split}/images/{index}.png")
     write(f"{folder}/data.yaml", "train: train/images\nval: val/images\nnames: [red, green]\n")
     return Path(folder)
+
+
+def write_still_model():
+    """With `freeze_norm=true`, no image's loss depends on the others in its batch, or on noise."""
+    write(
+        "still.py",
+        "import detr_yaml.nn\nclass Still(detr_yaml.nn.RTDETRDecoder):\n    def train(self, mode=True):\n        super().train(mode)\n        self.input_proj.eval()\n        return self",
+    )
+    rows = (
+        TINY.replace("head:\n", "")
+        .replace("  - [[7, 4]", "head:\n  - [[7, 4]")
+        .replace("denoising: 20", "denoising: 0")
+    )
+    return write("model.yaml", "imports: [still.py]\n" + rows.replace("RTDETRDecoder", "Still"))

@@ -184,6 +184,11 @@ class Graph(nn.Module):
                 hooks.enter_context(module.register_forward_hook(lambda _, x, output, row=row: on_output(row, output)))
             yield
 
+    def freeze(self, names: frozenset[str]) -> None:
+        for name, parameter in self.named_parameters():
+            if name in names:
+                parameter.requires_grad_(False)
+
     def origin_of(self, name: str) -> Origin:
         return self.origins.get(name, "new")
 

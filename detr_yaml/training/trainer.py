@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 from detr_yaml.data.loader import Batch, InputShape, Loader, prefetched
-from detr_yaml.errors import UserError, shell_command
+from detr_yaml.errors import UserError, first_line, shell_command
 from detr_yaml.evaluation.metrics import Detections, Scores, score
 from detr_yaml.evaluation.plots import draw_batch
 from detr_yaml.evaluation.val import default_batch, detect_all
 from detr_yaml.graph import Graph
+from detr_yaml.graph.registry import Registry
 from detr_yaml.hardware.memory import return_freed_memory
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.runner import TorchRunner
@@ -243,8 +244,17 @@ class Trainer:
 
     def _rehearse_validation(self) -> None:
         """Whatever it would trip on shows now, and not after an epoch."""
-        runner = self._runner(self.step.ema_model())
-        runner(runner.prepare([np.zeros((runner.card.imgsz, runner.card.imgsz, 3), np.uint8)]))
+        graph = self.step.ema_model()
+        try:
+            runner = self._runner(graph)
+            runner(runner.prepare([np.zeros((graph.spec.imgsz, graph.spec.imgsz, 3), np.uint8)]))
+        except Exception as error:
+            if isinstance(error, UserError) or not graph.drop_ins:
+                raise
+            where = "".join(f"\n  {line}" for line in Registry(graph.spec.imports).blame(error))
+            raise UserError(
+                f"this model could not be validated, so it is not trained: {first_line(error)}{where}"
+            ) from error
 
     def _validate(self, graph: Graph, alone: bool = False) -> tuple[Detections, Scores]:
         job, runner = self.job, self._runner(graph)

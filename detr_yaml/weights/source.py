@@ -103,9 +103,7 @@ class ModelSource:
         graph = build(replace(self.spec, nc=nc))
         graph.class_names = names or (stored.names if stored else None)
         graph.held_out = stored.held_out if stored else None
-        for name, parameter in graph.named_parameters():
-            if name in self.frozen:
-                parameter.requires_grad_(False)
+        graph.freeze(self.frozen)
         for note in graph.notes:
             log.info(note)
         for row in graph.unread_rows():

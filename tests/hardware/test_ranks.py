@@ -7,7 +7,7 @@ import torch
 
 from detr_yaml import DETR, UserError
 from detr_yaml.hardware import ranks
-from tests.helpers import ROOT, TINY, write
+from tests.helpers import ROOT, TINY, write, write_still_model
 
 RANK = """
 import os, sys, torch
@@ -38,17 +38,7 @@ torch.save(seen | {"boxes": sum(entry["boxes"] for entry in run.metrics["classes
 
 
 def test_two_ranks_under_torchrun_act_as_one(shapes):
-    """The decoder's own batch norms are frozen by a drop-in, since `freeze_norm` covers the backbone."""
-    write(
-        "still.py",
-        "import detr_yaml.nn\nclass Still(detr_yaml.nn.RTDETRDecoder):\n    def train(self, mode=True):\n        super().train(mode)\n        self.input_proj.eval()\n        return self",
-    )
-    rows = (
-        TINY.replace("head:\n", "")
-        .replace("  - [[7, 4]", "head:\n  - [[7, 4]")
-        .replace("denoising: 20", "denoising: 0")
-    )
-    write("model.yaml", "imports: [still.py]\n" + rows.replace("RTDETRDecoder", "Still"))
+    write_still_model()
     script = [str(write("rank.py", RANK)), str(ROOT), str(shapes)]
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     for prefix in ([], launcher):

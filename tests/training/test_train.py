@@ -20,7 +20,7 @@ from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options import TrainOptions
 from detr_yaml.training.groups import DEFAULT_BACKBONE_LR, DEFAULT_LR
 from detr_yaml.training.step import Step
-from tests.helpers import ROOT, TINY, identical, tensors_of, write, write_blocks
+from tests.helpers import ROOT, TINY, identical, tensors_of, write, write_blocks, write_still_model
 
 
 def history(run):
@@ -209,17 +209,7 @@ def test_new_classes_learn_at_the_rate_of_new_rows(cli, trained):
 
 
 def test_accumulating_two_batches_equals_one_of_twice_the_size(train):
-    """Batch statistics and noise depend on how images are grouped, so they are switched off."""
-    write(
-        "still.py",
-        "import detr_yaml.nn\nclass Still(detr_yaml.nn.RTDETRDecoder):\n    def train(self, mode=True):\n        super().train(mode)\n        self.input_proj.eval()\n        return self",
-    )
-    rows = (
-        TINY.replace("head:\n", "")
-        .replace("  - [[7, 4]", "head:\n  - [[7, 4]")
-        .replace("denoising: 20", "denoising: 0")
-    )
-    model = write("m.yaml", "imports: [still.py]\n" + rows.replace("RTDETRDecoder", "Still"))
+    model = write_still_model()
     plain = {"freeze_norm": True, "amp": False, "fliplr": 0, "zoom": 0, "translate": 0, "photometric": 0, "epochs": 1}
     gradients, update = [], Step.update
     with mock.patch.object(
@@ -255,7 +245,7 @@ def test_what_validation_would_trip_on_shows_before_the_first_step(train):
         "mine.py",
         "import torch\nclass Half(torch.nn.Conv2d):\n    def __init__(self, c1):\n        super().__init__(c1, c1, 1)\n    def forward(self, x):\n        assert self.weight.requires_grad\n        return x",
     )
-    with pytest.raises(AssertionError):
+    with pytest.raises(UserError, match=r"(?s)could not be validated.*mine\.py:6"):
         train(write("m.yaml", "imports: [mine.py]\n" + TINY.replace("AIFI, [64, 4]", "Half, []")))
     assert not Path("runs").exists()
 

@@ -1,0 +1,80 @@
+"""What a training step spends outside the network: on the update, and on the interpreter in the loader.
+
+python scripts/bench_step.py
+"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import peers
+import torch
+
+from detr_yaml import DETR
+from detr_yaml.data.dataset import load_dataset
+from detr_yaml.data.discovery import discover
+from detr_yaml.data.loader import InputShape, Loader
+from detr_yaml.hardware.device import Hardware
+from detr_yaml.hardware.memory import memory_bytes, reusing_freed_memory
+from detr_yaml.options import AugmentOptions, StepOptions, TrainOptions
+from detr_yaml.torch_private import watch_operations
+from detr_yaml.training.recipe import with_recipe
+from detr_yaml.training.step import Step
+
+
+def seconds_of(call):
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def time_the_update(samples):
+    """RT-DETR-R18 at 320 and batch 4, in fp32 on the CPU."""
+    step = Step(DETR("rtdetr-r18", imgsz=320, pretrained=False).model, StepOptions(), Hardware(torch.device("cpu")))
+    loader, schedule = Loader(samples, AugmentOptions(), InputShape(320), 4), torch.tensor([0.1, 0.1])
+    optimiser_step, optimiser, update, whole = step.optimizer.step, [], [], []
+    step.optimizer.step = lambda *arguments: optimiser.append(seconds_of(lambda: optimiser_step(*arguments)))
+    with reusing_freed_memory(memory_bytes() // 2):
+        for batch in map(loader.make, range(12)):
+            network = seconds_of(lambda batch=batch: step.accumulate(batch))
+            update.append(seconds_of(lambda: step.update(schedule)))
+            whole.append(network + update[-1])
+    for name, times in (("Muon and AdamW", optimiser), ("the whole update", update), ("the whole step", whole)):
+        median = statistics.median(times)
+        print(f"{name}: {1000 * median:.0f} ms, {median / statistics.median(whole):.1%}")
+    operations = []
+    with watch_operations(lambda operator, *_: operations.append(operator)):
+        step.update(schedule)
+    print(f"the update dispatches {len(operations)} operations")
+
+
+def time_the_interpreter(samples):
+    """Small cached images, with OpenCV's calls, which release the interpreter, left out."""
+    paper = with_recipe(TrainOptions.parse({"cfg": "recipes/rtdetr.yaml"})).part(AugmentOptions)
+    for name, options in (("default", AugmentOptions()), ("paper's", paper)):
+        loader = Loader(samples, options, InputShape(64), 16, cache=True)
+        for number in range(loader.batches_per_epoch):
+            loader.make(number)
+
+        def skipped(image, size=None, dst=None):
+            return image if dst is not None else image[: size[1], : size[0]]
+
+        with mock.patch.multiple("cv2", resize=skipped, transform=skipped, flip=skipped):
+            times = [seconds_of(lambda loader=loader, number=number: loader.make(number)) for number in range(300)]
+        print(
+            f"the {name} augmentations hold the interpreter for {1e6 * statistics.median(times) / 16:.0f} µs an image"
+        )
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        data = peers.write_dataset(Path(folder, "data"), images=160, boxes=7)
+        samples = load_dataset("benchmark", discover(data)).splits["train"].samples
+        time_the_update(samples)
+        time_the_interpreter(samples)
+
+
+if __name__ == "__main__":
+    main()
