@@ -153,7 +153,7 @@ def score(truth: Samples, found: Detections, class_count: int) -> Scores:
             recall[threshold, label, area] = (ranks[own[hits], None] < (1, 10, max_det)).sum(0) / wanted
         if area == 0:
             kept = np.searchsorted(-found.scores[own], -CONFIDENCES, side="right")
-            right, attempts = np.append(0, np.cumsum(results[0] == 1))[kept], np.append(0, tried[0])[kept]
+            right, attempts = np.pad(np.cumsum(results[0] == 1), (1, 0))[kept], np.pad(tried[0], (1, 0))[kept]
             by_confidence[:, label] = right / np.maximum(attempts, 1), right / wanted
 
     def mean(values: np.ndarray) -> float:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import StrEnum
 
 import torch
 from torch import Tensor, nn
@@ -16,29 +16,29 @@ _ALIGNMENT = 64  # values; keeps every view on a boundary that vector kernels an
 _SMALLEST_HIDDEN = 16  # narrower matrices read the image, are depthwise, or are too thin to orthogonalise
 
 
-class Role(IntEnum):
-    VECTOR = 0
-    EDGE = 1  # embeddings, and the network's first and last layers
-    HIDDEN = 2
+class Role(StrEnum):
+    EDGE = "edge"  # embeddings, and the network's first and last layers
+    HIDDEN = "hidden"
+    VECTOR = "vector"
 
 
 @dataclass(frozen=True, order=True)
 class Kind:
     """Parameters that the optimiser treats alike."""
 
-    role: Role
     group: Group
+    role: Role
     shape: tuple[int, int] = (0, 0)  # of a hidden matrix
 
 
 def _kind(group: Group, owner: nn.Module, parameter: Tensor) -> Kind:
     if sum(size > 1 for size in parameter.shape) < 2:
-        return Kind(Role.VECTOR, group)
+        return Kind(group, Role.VECTOR)
     # A layer that must stay in fp32 reads or writes boxes or scores: it is an end of the network.
     ends = isinstance(owner, nn.Embedding) or getattr(owner, "keeps_precision", False)
     if ends or min(parameter.shape[:2]) < _SMALLEST_HIDDEN:
-        return Kind(Role.EDGE, group)
-    return Kind(Role.HIDDEN, group, (len(parameter), parameter[0].numel()))
+        return Kind(group, Role.EDGE)
+    return Kind(group, Role.HIDDEN, (len(parameter), parameter[0].numel()))
 
 
 def _padded(count: int) -> int:
@@ -110,10 +110,10 @@ class FlatModel:
             merged[key] = slice(merged.get(key, span).start, span.stop)
         return merged
 
-    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        """Each parameter's part of a tensor shaped like `weights`, as a view. A shorter one covers the first few."""
-        covered = {name: p for name, p in self.parameters.items() if self.spans[self.kinds[name]].stop <= len(flat)}
-        return dict(zip(covered, _views(flat, list(covered.values()))))
+    def by_name(self, flat: Tensor, names: list[str] | None = None) -> dict[str, Tensor]:
+        """Each parameter's part, as a view, of a tensor laid out like `weights`, or like those parameters alone."""
+        names = list(self.parameters) if names is None else names
+        return dict(zip(names, _views(flat, [self.parameters[name] for name in names])))
 
     def matrices(self, flat: Tensor, kind: Kind) -> Tensor:
         """(count, rows, columns): one hidden kind's part of a tensor shaped like `weights`, as a view."""

@@ -66,7 +66,7 @@ def step_state(tensors: list[Tensor], step: Step) -> dict[str, Any]:
     weights, statistics, counters, _, _, loss_scale, totals, skipped, momentum, *rest = tensors
     variances, adam_steps = rest[: len(rest) // 2], rest[len(rest) // 2 :]
     kinds, parameters = step.flat.kinds, step.flat.parameters
-    names = sorted(kinds, key=lambda name: (kinds[name].group.section, kinds[name].role.name, kinds[name].shape))
+    names = sorted(kinds, key=lambda name: (kinds[name].group.section, kinds[name].role, kinds[name].shape))
     own = step.state_dict()
 
     def unpack(flat: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:

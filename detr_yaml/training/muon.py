@@ -1,7 +1,7 @@
-"""Muon (Jordan et al., 2024), with the Newton-Schulz iteration run on Gram matrices.
+"""Muon (Jordan et al., 2024): each matrix's momentum, with its singular values brought near 1 by Newton-Schulz.
 
-An iteration is x <- p(x x^T) x, so all five amount to x <- P x for a P that depends on the Gram matrix x x^T alone.
-Gram matrices of one size are iterated as one batch, whatever shapes they came from.
+An iteration is x <- p(x x^T) x, so several amount to x <- P x for a P that depends on the small Gram matrix x x^T
+alone. Cut into blocks of rows, nearly all of a model has Gram matrices of one size, which are iterated as one batch.
 """
 
 import math
@@ -16,14 +16,12 @@ _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # the steepest quintic that stays nea
 _ITERATIONS = 5
 
 
-def preconditioners(gram: Tensor) -> Tensor:
-    """(N, R, R) Gram matrices x x^T -> (N, R, R) matrices P, such that the singular values of P x are near 1.
+def _iterated(gram: Tensor, iterations: int) -> Tensor:
+    """(N, R, R) Gram matrices of matrices x of unit norm -> the (N, R, R) matrices P.
 
-    It needs true fp32: the iteration multiplies the smallest eigenvalues, and their rounding errors, by 200,000.
+    Five iterations multiply the smallest eigenvalues, and their rounding errors, by 200,000, which needs true fp32.
     """
     a, b, c = _COEFFICIENTS
-    squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1).view(-1, 1, 1) + 1e-30
-    gram = gram / squared_norm
 
     def polynomial(gram: Tensor) -> Tensor:
         result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -31,32 +29,37 @@ def preconditioners(gram: Tensor) -> Tensor:
         return result
 
     product = factor = polynomial(gram)
-    for _ in range(_ITERATIONS - 1):
+    for _ in range(iterations - 1):
         gram = factor.bmm(gram).bmm(factor)
         factor = polynomial(gram)
         product = factor.bmm(product)
-    return product.mul_(squared_norm.rsqrt())
+    return product
 
 
-def as_blocks(matrices: Tensor, block: int) -> Tensor:
+def _as_blocks(matrices: Tensor, block: int) -> Tensor:
     """(N, R, C) -> a view as matrices that are no taller than wide, cut every `block` rows where that divides R."""
     _, rows, columns = matrices.shape
-    if block and rows % block == 0:
+    if rows % block == 0:
         matrices = matrices.view(-1, block, columns)
     return matrices.mT if matrices.shape[1] > columns else matrices
 
 
 @dataclass(frozen=True)
 class Matrices:
-    """Weights of one shape and one learning rate, as (N, R, C) with R <= C."""
+    """Weights of one shape and one learning rate, as (N, R, C)."""
 
     weights: Tensor
     directions: Tensor  # where each step's momentum will be found
     lr: float
 
+    @property
+    def scale(self) -> float:
+        """To the size of a typical AdamW update (Liu et al., 2025), so that one rate serves both."""
+        return -0.2 * math.sqrt(max(self.weights.shape[1:]))
+
 
 class GramBatch:
-    """Matrices that have as many rows. Every view is made here, once, so that a step dispatches only arithmetic."""
+    """Blocks that have as many rows. Every view is made here, once, so that a step dispatches only arithmetic."""
 
     def __init__(self, members: list[Matrices]) -> None:
         self.members = members
@@ -64,20 +67,47 @@ class GramBatch:
         self.gram = like.new_zeros(sum(counts), like.shape[1], like.shape[1])
         self.parts = self.gram.split(counts)
         self.transposed = [member.directions.mT for member in members]
-        # Scaled to the size of a typical AdamW update (Liu et al., 2025), so that one rate serves both.
-        scales = [-member.lr * 0.2 * math.sqrt(member.weights.shape[2]) for member in members]
+        scales = [member.lr * member.scale for member in members]
         self.scales = torch.cat([like.new_full((count, 1, 1), scale) for count, scale in zip(counts, scales)])
 
     def step(self, lr_share: Tensor) -> None:
         for member, transposed, gram in zip(self.members, self.transposed, self.parts):
             torch.bmm(member.directions, transposed, out=gram)
-        torch.mul(preconditioners(self.gram), self.scales * lr_share, out=self.gram)
+        squared_norm = self.gram.diagonal(dim1=1, dim2=2).sum(1).view(-1, 1, 1) + 1e-30
+        preconditioners = _iterated(self.gram / squared_norm, _ITERATIONS).mul_(squared_norm.rsqrt())
+        torch.mul(preconditioners, self.scales * lr_share, out=self.gram)
         for member, preconditioner in zip(self.members, self.parts):
             member.weights.baddbmm_(preconditioner, member.directions)
 
 
-def gram_batches(matrices: list[Matrices]) -> list[GramBatch]:
+@dataclass(frozen=True)
+class WholeMatrices:
+    """For `muon_block=0`. These Gram matrices are large, so bf16 is worth using where the hardware has it."""
+
+    member: Matrices
+    dtype: torch.dtype
+
+    def step(self, lr_share: Tensor) -> None:
+        weights, directions = self.member.weights, self.member.directions
+        x = directions.to(self.dtype)
+        x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-20)
+        is_tall = x.shape[1] > x.shape[2]
+        x = x.mT.contiguous() if is_tall else x
+        if x.shape[2] < 2 * x.shape[1]:  # the Gram matrix is hardly smaller
+            rounds = [1] * _ITERATIONS
+        else:  # in bf16, starting afresh from x keeps rounding from compounding
+            rounds = [_ITERATIONS] if self.dtype == torch.float32 else [2, _ITERATIONS - 2]
+        for iterations in rounds:
+            x = _iterated(x @ x.mT, iterations) @ x
+        weights.addcmul_(directions.copy_(x.mT if is_tall else x), lr_share * self.member.lr, value=self.member.scale)
+
+
+def updaters(matrices: list[Matrices], block: int, dtype: torch.dtype) -> list[GramBatch | WholeMatrices]:
+    """`dtype` is the network's."""
+    if not block:
+        return [WholeMatrices(member, dtype if dtype == torch.bfloat16 else torch.float32) for member in matrices]
     by_rows = defaultdict(list)
     for member in matrices:
-        by_rows[member.weights.shape[1]].append(member)
+        blocks = Matrices(_as_blocks(member.weights, block), _as_blocks(member.directions, block), member.lr)
+        by_rows[blocks.weights.shape[1]].append(blocks)
     return [GramBatch(members) for members in by_rows.values()]

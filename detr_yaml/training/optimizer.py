@@ -21,7 +21,6 @@ class _Span:
     weights: Tensor
     gradient: Tensor
     momentum: Tensor
-    variance: Tensor  # AdamW's alone
     lr: float
     weight_decay: float
 
@@ -29,38 +28,40 @@ class _Span:
 class Optimizer:
     """Muon takes the hidden matrices, unless `optimizer=adamw`; AdamW takes the rest."""
 
-    def __init__(self, flat: FlatModel, gradient: Tensor, options: OptimizerOptions) -> None:
+    def __init__(self, flat: FlatModel, gradient: Tensor, options: OptimizerOptions, dtype: torch.dtype) -> None:
         self.flat, self.momentum = flat, torch.zeros_like(flat.weights)
-        spans = flat.spans_by_role()
-        with_muon = {key for key in spans if key[0] == Role.HIDDEN and options.optimizer == "muon"}
-        # Hidden matrices lie last, so the variances need not reach that far.
-        self.variance = flat.weights.new_zeros(max((spans[key].stop for key in spans.keys() - with_muon), default=0))
+        muon_role = Role.HIDDEN if options.optimizer == "muon" else None
         self.adam_spans: list[_Span] = []
         self.muon_spans: list[_Span] = []
-        for (role, group), span in spans.items():
-            weights, weight_decay = flat.weights[span], 0.0 if role == Role.VECTOR else options.weight_decay
+        for (role, group), span in flat.spans_by_role().items():
+            weight_decay = 0.0 if role == Role.VECTOR else options.weight_decay
             views = _Span(
-                weights, gradient[span], self.momentum[span], self.variance[span], peak_lr(group, options), weight_decay
+                flat.weights[span], gradient[span], self.momentum[span], peak_lr(group, options), weight_decay
             )
-            (self.muon_spans if (role, group) in with_muon else self.adam_spans).append(views)
-        self.steps = [flat.weights.new_zeros(()) for _ in self.adam_spans]
+            (self.muon_spans if role == muon_role else self.adam_spans).append(views)
         self.highest_lr = max(span.lr for span in (*self.adam_spans, *self.muon_spans))
 
-        matrices = []
-        for kind in flat.spans:
-            if kind.role == Role.HIDDEN and options.optimizer == "muon":
-                weights = muon.as_blocks(flat.matrices(flat.weights, kind), options.muon_block)
-                directions = muon.as_blocks(flat.matrices(gradient, kind), options.muon_block)
-                matrices.append(muon.Matrices(weights, directions, peak_lr(kind.group, options)))
-        self.gram_batches = muon.gram_batches(matrices)
+        self.adam_names = [name for name in flat.parameters if flat.kinds[name].role != muon_role]
+        sizes = [len(span.weights) for span in self.adam_spans]
+        self.variance = flat.weights.new_zeros(sum(sizes))
+        self.variances = self.variance.split(sizes) if sizes else ()
+        self.steps = [flat.weights.new_zeros(()) for _ in self.adam_spans]
+
+        matrices = [
+            muon.Matrices(
+                flat.matrices(flat.weights, kind), flat.matrices(gradient, kind), peak_lr(kind.group, options)
+            )
+            for kind in flat.spans
+            if kind.role == muon_role
+        ]
+        self.muon_updaters = muon.updaters(matrices, options.muon_block, dtype)
 
     def state_dict(self) -> dict[str, Any]:
         """By parameter name. The tensors are the live ones."""
-        steps = self.steps[0] if self.steps else torch.zeros(())
         return {
             "momentum": self.flat.by_name(self.momentum),
-            "variance": self.flat.by_name(self.variance),
-            "steps": steps,
+            "variance": self.flat.by_name(self.variance, self.adam_names),
+            "steps": self.steps[0] if self.steps else torch.zeros(()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -74,9 +75,9 @@ class Optimizer:
     def step(self, lr_share: Tensor, finite: Tensor) -> None:
         """`finite` is 1, or 0 to change nothing. The gradient must be finite either way, and is overwritten."""
         lr_share, skip = lr_share * finite, 1 - finite
-        for span, steps in zip(self.adam_spans, self.steps):
+        for span, variance, steps in zip(self.adam_spans, self.variances, self.steps):
             adamw(
-                [span.weights], [span.gradient], [span.momentum], [span.variance], [], [steps],
+                [span.weights], [span.gradient], [span.momentum], [variance], [], [steps],
                 fused=True, amsgrad=False, maximize=False, beta1=0.9, beta2=0.999, eps=1e-8,
                 lr=lr_share * span.lr, weight_decay=span.weight_decay,
                 found_inf=None if skip.is_mps else skip,  # MPS lacks it; there the zero rate must do
@@ -85,7 +86,7 @@ class Optimizer:
         for span in self.muon_spans:
             span.momentum.lerp_(span.gradient, gradient_share)
             span.gradient.lerp_(span.momentum, muon.MOMENTUM)  # Nesterov's look ahead
-            span.weights.mul_(1 - lr_share * (span.lr * span.weight_decay))
+            span.weights.mul_(1 - lr_share * span.lr * span.weight_decay)
         with true_fp32():
-            for batch in self.gram_batches:
-                batch.step(lr_share)
+            for updater in self.muon_updaters:
+                updater.step(lr_share)

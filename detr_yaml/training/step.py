@@ -49,7 +49,7 @@ class Step:
 
         self.gradient = torch.zeros_like(self.flat.weights)
         self.gradients = self.flat.by_name(self.gradient)
-        self.optimizer = Optimizer(self.flat, self.gradient, options.part(OptimizerOptions))
+        self.optimizer = Optimizer(self.flat, self.gradient, options.part(OptimizerOptions), hardware.dtype)
         self._finite_statistics, self._finite_counters = self.flat.statistics.clone(), self.flat.counters.clone()
         self.scales_loss = hardware.dtype == torch.float16
         self.loss_scale = self.gradient.new_full((), _FIRST_LOSS_SCALE if self.scales_loss else 1.0)

@@ -180,7 +180,7 @@ def test_format_1_resumes_to_the_weights_that_its_release_reached(name):
     )
     assert run.folder == Path("old").absolute()
     assert travelled > 0.1
-    assert error < 1e-3 * travelled
+    assert error < 1e-3 * travelled  # on the machine that made the files, it is 0
 
 
 def test_run_folders_of_release_0_1_can_be_compared():
