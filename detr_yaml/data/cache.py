@@ -14,7 +14,7 @@ from dataclasses import fields
 import numpy as np
 
 from detr_yaml import __version__
-from detr_yaml.data.discovery import Source
+from detr_yaml.data.discovery import Reader
 from detr_yaml.data.images import IMAGE_SUFFIXES
 from detr_yaml.data.inspection import inspect_images
 from detr_yaml.data.table import Annotations
@@ -35,12 +35,12 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def read_source(source: Source) -> tuple[Annotations, np.ndarray]:
+def read_split(reader: Reader) -> tuple[Annotations, np.ndarray]:
     """A split's annotations, and what `inspect_images` finds of its images."""
-    files = source.files()
-    key = hashlib.sha256(ascii((__version__, source, files)).encode())
+    files = reader.files()
+    key = hashlib.sha256(ascii((__version__, reader, files)).encode())
     key.update(_checksums_of(files))
-    name = hashlib.sha256(ascii((source.format, files[:1], len(files))).encode()).hexdigest()[:24]
+    name = hashlib.sha256(ascii((reader.format, files[:1], len(files))).encode()).hexdigest()[:24]
     path = cache_folder() / f"{name}.npz"
 
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
@@ -52,7 +52,7 @@ def read_source(source: Source) -> tuple[Annotations, np.ndarray]:
                 return annotations, stored["facts"]
 
     with _collector_paused():
-        annotations = source.read()
+        annotations = reader.read()
     annotations.sizes = np.asarray(annotations.sizes, np.float64).reshape(-1, 2)
     annotations.boxes = np.asarray(annotations.boxes, np.float64).reshape(-1, 8)
     images = _state_of(annotations.paths)

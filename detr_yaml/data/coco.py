@@ -32,7 +32,7 @@ def _key(identifier: Any) -> str:
 
 
 @dataclass(frozen=True)
-class CocoSource:
+class CocoReader:
     file: Path
     root: Path
     format = "COCO"

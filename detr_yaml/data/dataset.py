@@ -9,7 +9,7 @@ import numpy as np
 
 from detr_yaml import limits
 from detr_yaml.classes import clean_name
-from detr_yaml.data.cache import read_source
+from detr_yaml.data.cache import read_split
 from detr_yaml.data.discovery import UNSPLIT, Layout
 from detr_yaml.data.repair import place_boxes, repair
 from detr_yaml.data.table import Annotations, DataSet, Split
@@ -20,7 +20,7 @@ _ORDER = ("train", UNSPLIT, "val", "test")
 
 def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) -> DataSet:
     """Classes are matched across splits by name, and ordered as the first split lists them."""
-    read = {name: read_source(layout.sources[name]) for name in _ORDER if name in splits and name in layout.sources}
+    read = {name: read_split(layout.readers[name]) for name in _ORDER if name in splits and name in layout.readers}
     for annotations, _ in read.values():
         annotations.categories = [(identifier, clean_name(name)) for identifier, name in annotations.categories]
     categories = [category for annotations, _ in read.values() for category in annotations.categories]
@@ -36,7 +36,7 @@ def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) ->
             f"{count} classes are named {name!r}; they count as one" for name, count in listed.items() if count > 1
         ]
     built = {name: _split(name, *found, names) for name, found in read.items()}
-    return DataSet(origin, next(iter(layout.sources.values())).format, names, built, list(dict.fromkeys(notes)))
+    return DataSet(origin, next(iter(layout.readers.values())).format, names, built, list(dict.fromkeys(notes)))
 
 
 def _split(name: str, annotations: Annotations, facts: np.ndarray, names: list[str]) -> Split:

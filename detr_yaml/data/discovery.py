@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from detr_yaml.data.coco import CocoSource, looks_like_coco
+from detr_yaml.data.coco import CocoReader, looks_like_coco
 from detr_yaml.data.description import Description, read_description
 from detr_yaml.data.images import IMAGE_SUFFIXES
 from detr_yaml.data.paths import ImageFinder, images_under, read_lines, split_named, split_of, stem_of, walk
-from detr_yaml.data.voc import VocSource
-from detr_yaml.data.yolo import NAME_FILES, YoloSource
+from detr_yaml.data.voc import VocReader
+from detr_yaml.data.yolo import NAME_FILES, YoloReader
 from detr_yaml.errors import UserError, listing
 
-Source = CocoSource | VocSource | YoloSource
+Reader = CocoReader | VocReader | YoloReader
 Files = TypeVar("Files", list[str], list[Path])
 UNSPLIT = "all"
 
 
 @dataclass
 class Layout:
-    sources: dict[str, Source]
+    readers: dict[str, Reader]
     notes: list[str] = field(default_factory=list)
     pointed_at: str | None = None  # the split whose own file `data=` names
 
@@ -45,29 +45,29 @@ def discover(data: str | Path) -> Layout:
     relatives = [file for file in _coco_files(root) if file.parent == path.parent or file.name == path.name]
     splits = [_coco_split(file, root) for file in relatives]
     others = {
-        name: CocoSource(file, root)
+        name: CocoReader(file, root)
         for name, file in zip(splits, relatives)
         if splits.count(name) == 1 and name != UNSPLIT
     }
-    return Layout({**others, split: CocoSource(path, root)}, notes, split)
+    return Layout({**others, split: CocoReader(path, root)}, notes, split)
 
 
-def _described(description: Description, notes: list[str]) -> dict[str, Source]:
-    sources: dict[str, Source] = {}
+def _described(description: Description, notes: list[str]) -> dict[str, Reader]:
+    readers: dict[str, Reader] = {}
     for split, places in description.places.items():
         first, alone = places[0], len(places) == 1
         if alone and first.suffix.lower() == ".json":
-            sources[split] = CocoSource(first, description.root)
+            readers[split] = CocoReader(first, description.root)
             continue
-        sources[split] = source = _listed(places, description.root, split, description.names, description.has_keypoints)
-        if alone and first.is_dir() and not source.files() and (any(first.glob("*.xml")) or _coco_files(first)):
-            sources[split] = next(iter(_unlisted(first, notes).values()))
-    return sources
+        readers[split] = reader = _listed(places, description.root, split, description.names, description.has_keypoints)
+        if alone and first.is_dir() and not reader.files() and (any(first.glob("*.xml")) or _coco_files(first)):
+            readers[split] = next(iter(_unlisted(first, notes).values()))
+    return readers
 
 
 def _listed(
     places: list[Path], root: Path, split: str, names: dict[int, str] | None, has_keypoints: bool = False
-) -> YoloSource:
+) -> YoloReader:
     """From folders, text files that list images, and single images."""
     images, missing = [], []
     for place in places:
@@ -82,10 +82,10 @@ def _listed(
                     images.append(finder.find(line))
                 except LookupError as error:
                     missing.append(str(error))
-    return YoloSource(list(dict.fromkeys(images)), names, tuple(missing), all(map(Path.is_dir, places)), has_keypoints)
+    return YoloReader(list(dict.fromkeys(images)), names, tuple(missing), all(map(Path.is_dir, places)), has_keypoints)
 
 
-def _in_folder(root: Path, notes: list[str]) -> dict[str, Source]:
+def _in_folder(root: Path, notes: list[str]) -> dict[str, Reader]:
     descriptions = [
         f
         for f in sorted(root.glob("[!.]*.y*ml"))
@@ -108,7 +108,7 @@ def _in_folder(root: Path, notes: list[str]) -> dict[str, Source]:
     return _unlisted(root, notes)
 
 
-def _unlisted(root: Path, notes: list[str]) -> dict[str, Source]:
+def _unlisted(root: Path, notes: list[str]) -> dict[str, Reader]:
     """A folder with no description."""
     if files := _coco_files(root):
         by_split = defaultdict(list)
@@ -117,7 +117,7 @@ def _unlisted(root: Path, notes: list[str]) -> dict[str, Source]:
         settled = _settled(by_split, notes)
         if rivals := next((found for found in settled.values() if len(found) > 1), None):
             raise UserError(f"{root} holds several COCO files for one split; name one as data=:{listing(rivals)}")
-        return {split: CocoSource(found[0], root) for split, found in settled.items()}
+        return {split: CocoReader(found[0], root) for split, found in settled.items()}
 
     folders = dict(walk(root, (*IMAGE_SUFFIXES, ".xml", ".txt", ".names", ".labels")))
 
@@ -194,7 +194,7 @@ def _split_lists(folder: Path) -> dict[str, Path]:
     return ({"train": stand_ins[0]} if stand_ins and (lists or stand_ins[0].stem == "trainval") else {}) | lists
 
 
-def _voc(root: Path, annotations: list[str], images: list[str], notes: list[str]) -> dict[str, Source]:
+def _voc(root: Path, annotations: list[str], images: list[str], notes: list[str]) -> dict[str, Reader]:
     def name_of(path: str) -> str:
         return path.removeprefix(f"{root}{os.sep}").rpartition(".")[0].replace(os.sep, "/")
 
@@ -218,10 +218,10 @@ def _voc(root: Path, annotations: list[str], images: list[str], notes: list[str]
             )
             entries[split] = [(file, name_of(file)) for file in files]
             entries[split] += [(None, name_of(image)) for image in own if stem_of(image) not in labelled]
-    return {split: VocSource(listed, root, split) for split, listed in entries.items() if listed}
+    return {split: VocReader(listed, root, split) for split, listed in entries.items() if listed}
 
 
-def _yolo(root: Path, images: list[str], name_files: list[Path], notes: list[str]) -> dict[str, Source]:
+def _yolo(root: Path, images: list[str], name_files: list[Path], notes: list[str]) -> dict[str, Reader]:
     def names_for(split: str) -> dict[int, str] | None:
         """LabelImg writes a list into each folder, and they may differ in order."""
         files = [file for file in name_files if split_of(str(file.parent), root) == split] or name_files
@@ -229,4 +229,4 @@ def _yolo(root: Path, images: list[str], name_files: list[Path], notes: list[str
 
     if lists := _split_lists(root):
         return {split: _listed([file], root, split, names_for(split)) for split, file in lists.items()}
-    return {split: YoloSource(inside, names_for(split)) for split, inside in _by_split(images, root, notes).items()}
+    return {split: YoloReader(inside, names_for(split)) for split, inside in _by_split(images, root, notes).items()}

@@ -15,7 +15,7 @@ from detr_yaml.errors import Location, UserError
 
 
 @dataclass(frozen=True)
-class VocSource:
+class VocReader:
     entries: list[tuple[str | None, str]]  # an XML file, or None for a background, and the image's path less its suffix
     root: Path
     split: str | None

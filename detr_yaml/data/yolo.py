@@ -42,7 +42,7 @@ def _labels_for(image_folder: str) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class YoloSource:
+class YoloReader:
     images: list[str]
     names: dict[int, str] | None  # None if no file gives them
     missing: tuple[str, ...] = ()  # listed, but not found

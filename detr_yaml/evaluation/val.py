@@ -101,21 +101,21 @@ def load_split(options: ValOptions, held_out: HeldOut) -> tuple[DataSet, Split]:
     layout = discover(options.data)
     asked = options.split and (split_named(options.split) or options.split)
     name = asked or layout.pointed_at or "val"
-    stands_in = name not in layout.sources and name == "val"
+    stands_in = name not in layout.readers and name == "val"
     if stands_in:
-        name = next(other for other in ("all", "train", "test") if other in layout.sources)
-    if name not in layout.sources:
-        raise UserError(f"{options.data} has no {options.split} split; it has {', '.join(layout.sources)}")
+        name = next(other for other in ("all", "train", "test") if other in layout.readers)
+    if name not in layout.readers:
+        raise UserError(f"{options.data} has no {options.split} split; it has {', '.join(layout.readers)}")
     dataset = load_dataset(options.data, layout, [name])
     split = dataset.splits[name]
     approve(dataset, options.skip_bad)
-    has_record = held_out is not None and "val" not in layout.sources and asked in (None, "val")
+    has_record = held_out is not None and "val" not in layout.readers and asked in (None, "val")
     if has_record and (recorded := recorded_images(split, held_out)):  # type: ignore[arg-type]
         log.info(f"scoring the {len(recorded.samples)} images that were held out from training")
         split = recorded
     elif stands_in:
         if asked or name == "train":
-            raise UserError(f"{options.data} has no val split; choose split={' or split='.join(layout.sources)}")
+            raise UserError(f"{options.data} has no val split; choose split={' or split='.join(layout.readers)}")
         log.info(f"{options.data} has no val split: scoring {'all its images' if name == 'all' else 'its test split'}")
         if has_record:
             log.warning("the images that training held out are not among these, so any that it trained on will count")

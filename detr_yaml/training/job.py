@@ -83,9 +83,9 @@ def with_demo(source: ModelSource, options: TrainOptions) -> tuple[ModelSource, 
 def load_data(options: TrainOptions) -> TrainingData:
     assert options.data is not None
     layout = discover(options.data)
-    learnt = next((name for name in ("train", UNSPLIT, layout.pointed_at) if name in layout.sources), None)
+    learnt = next((name for name in ("train", UNSPLIT, layout.pointed_at) if name in layout.readers), None)
     if learnt is None:
-        raise UserError(f"{options.data} has no training split, only {', '.join(layout.sources)}")
+        raise UserError(f"{options.data} has no training split, only {', '.join(layout.readers)}")
     dataset = load_dataset(options.data, layout, {learnt, "val"})
     approve(dataset, options.skip_bad)
     train, val, held_out = dataset.splits[learnt], dataset.splits.get("val"), None

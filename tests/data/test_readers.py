@@ -15,7 +15,7 @@ from detr_yaml.data import cache, inspection
 from detr_yaml.data.dataset import load_dataset
 from detr_yaml.data.discovery import discover
 from detr_yaml.data.images import read_image
-from detr_yaml.data.yolo import YoloSource
+from detr_yaml.data.yolo import YoloReader
 from tests.helpers import write, write_coco, write_image
 
 BOXES = [("cat", [8, 6, 40, 30]), ("dog", [40, 30, 72, 54])]
@@ -145,7 +145,7 @@ def test_yolo_mistakes(line, message):
 @given(st.lists(st.text("0123456789.-e,naif", min_size=1, max_size=4), min_size=1, max_size=9))
 def test_any_yolo_line_is_a_finite_box_or_an_error(words):
     try:
-        label, *box = YoloSource([], None)._parse(words)
+        label, *box = YoloReader([], None)._parse(words)
     except ValueError as error:
         assert "could not convert" not in str(error)
     else:
@@ -278,7 +278,7 @@ def test_the_cache_serves_until_a_file_changes(monkeypatch):
     monkeypatch.setattr(cache, "_WORTH_KEEPING", 1)
     assert boxes_of(yolo(YOLO), "train") == BOXES
     with monkeypatch.context() as patch:
-        patch.setattr(YoloSource, "read", None)
+        patch.setattr(YoloReader, "read", None)
         assert boxes_of(load(), "train") == BOXES
     os.utime(write("set/labels/a.txt", YOLO.replace("1 0.7", "0 0.7")), (1, 1))
     assert [name for name, _ in boxes_of(load(), "train")] == ["cat", "cat"]
