@@ -232,6 +232,7 @@ class _Builder:
             flops=counter.flops,
             uncounted=sorted(counter.unknown),
             file=self.registry.used.get(row.module),
+            has_drop_in=drop_in,
             contiguous=drop_in and not probing.runs_channels_last(module, run, first),
         )
         return _Built(module, trace, x)

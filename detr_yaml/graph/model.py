@@ -48,6 +48,7 @@ class Trace:
     flops: int
     uncounted: list[str]
     file: str | None  # that its module was imported from
+    has_drop_in: bool  # as its module, or as a block
     contiguous: bool  # it cannot run channels-last
 
     @property

@@ -55,9 +55,7 @@ def fuse_rows(graph: Graph, hand_edited: bool) -> None:
         try:
             candidate = fused(copy.deepcopy(row)).eval()
             gap = _gap(candidate(*args, **kwargs), expected, is_head=position == len(graph.rows) - 1)
-            if not (
-                graph.traces[position].contiguous or runs_channels_last(candidate, _call_with(kwargs), args, (False,))
-            ):
+            if not (graph.traces[position].contiguous or runs_channels_last(candidate, _call_with(kwargs), args)):
                 raise ValueError("it then fails on channels-last maps")
             fault = None if gap <= _TOLERANCE else f"its output changes by {gap:.2g}"
         except Exception as error:

@@ -10,6 +10,7 @@ from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.loader import Batch
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
+from detr_yaml.graph.probing import probe_training_layout
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.losses.structures import Targets
 from detr_yaml.options import OptimizerOptions, StepOptions
@@ -38,6 +39,7 @@ class Step:
             self.criterion = graph.head.criterion(options.class_loss, hardware.kernels)
         except ValueError as error:
             raise UserError(str(error)) from None
+        probe_training_layout(graph)
         hardware.prepare(graph)
         freeze(graph, options)
         self._ema_graph = copy.deepcopy(graph).eval()
