@@ -40,7 +40,7 @@ class Hardware:
 
     @property
     def channels_last(self) -> bool:
-        """Before torch 2.14, batch norm's backward pass on MPS is wrong in that layout (pytorch issue 175189)."""
+        """Before torch 2.14, batch norm's backward pass on MPS is wrong in that layout (pytorch/pytorch#175189)."""
         return self.device.type != "mps" or torch.__version__ >= "2.14"
 
     @contextmanager
