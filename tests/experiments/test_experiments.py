@@ -29,9 +29,9 @@ def test_the_interval_covers_at_its_stated_rate(counts, spreads):
     random = np.random.default_rng(0)
     draws = [
         difference(*(random.normal(mean, spread, count) for mean, spread, count in zip((0.7, 0), spreads, counts)))
-        for _ in range(1500)
+        for _ in range(3000)
     ]
-    assert 0.93 <= np.mean([draw.low <= 0.7 <= draw.high for draw in draws]) <= 0.975
+    assert 0.935 <= np.mean([draw.low <= 0.7 <= draw.high for draw in draws]) <= 0.975
 
 
 def test_the_interval_is_welchs_and_one_seed_gives_no_verdict():
