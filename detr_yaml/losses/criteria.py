@@ -10,8 +10,6 @@ from detr_yaml.losses.boxes import iou_and_giou
 from detr_yaml.losses.matcher import GIOU_WEIGHT, L1_WEIGHT, assign, box_cost, of_target_class
 from detr_yaml.losses.structures import Output, Targets, TrainingOutput
 
-TERMS = ("giou_loss", "cls_loss", "l1_loss")
-
 
 def _rows(values: Tensor, queries: Tensor) -> Tensor:
     """(L, B, Q, N), (L, B, M) -> (L, B, M, N)."""
