@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from detr_yaml.errors import UserError
 
 if TYPE_CHECKING:
-    from detr_yaml.api import DETR, ablate, check, compare
+    from detr_yaml.api import DETR, ablate, check, compare, val
     from detr_yaml.training.callbacks import Callback
 
-__version__ = "0.2.0"
-__all__ = ["DETR", "Callback", "UserError", "ablate", "check", "compare"]
+__version__ = "0.3.0"
+__all__ = ["DETR", "Callback", "UserError", "ablate", "check", "compare", "val"]
 
 
 def __getattr__(name: str) -> Any:

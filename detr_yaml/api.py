@@ -1,15 +1,17 @@
 """The Python API: the commands as methods, with the same options as keywords."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 
 from detr_yaml import options as kinds
 from detr_yaml.data import check as checking
 from detr_yaml.data.frames import Frames
 from detr_yaml.errors import UserError
-from detr_yaml.evaluation.val import validate
+from detr_yaml.evaluation.habits import Metrics
+from detr_yaml.evaluation.val import validate, validate_file
 from detr_yaml.experiments import ablate as ablation
 from detr_yaml.experiments import compare as comparison
 from detr_yaml.experiments.benchmark import benchmark
@@ -21,25 +23,47 @@ from detr_yaml.inference.predict import Prediction
 from detr_yaml.inference.results import Result
 from detr_yaml.inference.runner import Runner
 from detr_yaml.inference.runtimes import is_exported, is_long, open_runner, torch_runner
+from detr_yaml.log import verbosity
 from detr_yaml.training.callbacks import Callback, TrainResult
-from detr_yaml.training.recipe import with_recipe
+from detr_yaml.training.recipe import with_model_recipe, with_recipe
 from detr_yaml.training.train import train
 from detr_yaml.weights.owned import OwnedModel
 from detr_yaml.weights.reading import read_state_dict, read_weights
 from detr_yaml.weights.source import ModelSource
 from detr_yaml.weights.transfer import TransferReport
 
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
+
+def _as_verbose_as_asked(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+        with verbosity(kinds.VerboseOptions.parse({"verbose": kwargs.get("verbose", True)}).verbose):
+            return function(*args, **kwargs)
+
+    return call
+
+
+@_as_verbose_as_asked
 def check(data: str | Path, **options: Any) -> dict[str, Any]:
     """What `detr-yaml check --json` prints."""
     return checking.check(kinds.CheckOptions.parse(options | {"data": data}))
 
 
+@_as_verbose_as_asked
+def val(model: str | Path, data: str | Path, **options: Any) -> Metrics:
+    """What `detr-yaml val --json` prints, for a model or for a file of predictions."""
+    return Metrics(validate_file(str(model), kinds.ValOptions.parse(options | {"data": data})))
+
+
+@_as_verbose_as_asked
 def ablate(*models: str | Path, **options: Any) -> dict[str, Any]:
     """What `detr-yaml ablate --json` prints. The first model is the baseline."""
-    return ablation.ablate(list(map(str, models)), with_recipe(kinds.AblateOptions.parse(options)))
+    return ablation.ablate(list(map(str, models)), kinds.AblateOptions.parse(options))
 
 
+@_as_verbose_as_asked
 def compare(*runs: str | Path, **options: Any) -> dict[str, Any]:
     """What `detr-yaml compare --json` prints. The first run is the baseline's."""
     return comparison.compare(runs, kinds.CompareOptions.parse(options))
@@ -51,7 +75,12 @@ class DETR:
     It owns one `model`, a plain `nn.Module`, and that is what it trains, scores, exports and saves.
     """
 
-    def __init__(self, model: str | Path = "rtdetr-r18.yaml", **options: Any) -> None:
+    @_as_verbose_as_asked
+    def __init__(
+        self, model: str | Path = "rtdetr-r18.yaml", task: str | None = None, verbose: bool = True, **options: Any
+    ) -> None:
+        if task not in (None, "detect"):
+            raise UserError(f"task={task} is not supported: only boxes are detected")
         self._path = model
         self._owned: OwnedModel | None = None
         self._runner: tuple[Any, Runner] | None = None  # the last one used, and the options that made it
@@ -92,18 +121,21 @@ class DETR:
         self._own().save(Path(path).expanduser())
         return Path(path).expanduser()
 
+    @_as_verbose_as_asked
     def info(self, **options: Any) -> dict[str, Any]:
         """What `detr-yaml info --json` prints."""
         chosen = kinds.InfoOptions.parse(options)
         other = self._other_weights(chosen)
         return describe(other.build()[0] if other else self._own().at_size(chosen.imgsz), chosen)
 
+    @_as_verbose_as_asked
     def train(
         self, data: str | Path | None = None, *, callbacks: Sequence[Callback] = (), **options: Any
     ) -> TrainResult:
         """Afterwards the model holds the best epoch's weights, or the last step's if a signal stopped the run."""
         owned = self._own()
         chosen = with_recipe(kinds.TrainOptions.parse(options | ({"data": data} if data else {})), owned.start)
+        chosen = with_model_recipe(chosen, owned.source, owned.start)
         _refuse_late_options(chosen, owned.source)
         if not all(isinstance(callback, Callback) for callback in callbacks):
             raise UserError("callbacks must be instances of detr_yaml.Callback's subclasses")
@@ -114,11 +146,13 @@ class DETR:
             self._replace(ModelSource.open(result.best if result.finished else result.last, imports))
         return result
 
-    def val(self, data: str | Path | None = None, **options: Any) -> dict[str, Any]:
+    @_as_verbose_as_asked
+    def val(self, data: str | Path | None = None, **options: Any) -> Metrics:
         """What `detr-yaml val --json` prints."""
         chosen = kinds.ValOptions.parse(options | {"data": data})
-        return validate(self._runner_for(chosen), chosen)
+        return Metrics(validate(self._runner_for(chosen), chosen))
 
+    @_as_verbose_as_asked
     def predict(self, source: Any = None, *, stream: bool = False, **options: Any) -> Any:
         """A list with a `Result` for each image or frame; with `stream`, an iterator, in constant memory."""
         chosen = kinds.PredictOptions.parse(options)
@@ -130,10 +164,12 @@ class DETR:
 
     __call__ = predict
 
+    @_as_verbose_as_asked
     def export(self, **options: Any) -> Path:
         chosen = kinds.ExportOptions.parse(options)
         return export(self._for_inference(chosen), Path(self._own().source.path).stem, chosen)
 
+    @_as_verbose_as_asked
     def benchmark(self, **options: Any) -> dict[str, Any]:
         """What `detr-yaml benchmark --json` prints."""
         chosen = kinds.BenchmarkOptions.parse(options)
@@ -141,6 +177,7 @@ class DETR:
             return benchmark(self._for_inference(chosen), chosen)
         return benchmark(self._own().at_size(chosen.imgsz), chosen)  # speed alone needs no weights
 
+    @_as_verbose_as_asked
     def explain(self, source: Any, **options: Any) -> list[Path]:
         chosen = kinds.ExplainOptions.parse(options)
         return explain(self._for_inference(chosen), replace(chosen, source=source))

@@ -15,6 +15,7 @@ from typing import Any
 
 from detr_yaml import __version__, options
 from detr_yaml.errors import UserError, counted, did_you_mean, listing
+from detr_yaml.log import verbosity
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class _Signalled(Exception):
 
 
 COMMANDS: dict[str, Command] = {}
+_TASKS = ("detect", "segment", "classify", "pose", "obb")
 
 
 def _command(kind: type[options.Options], operands: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -88,24 +90,21 @@ def check(chosen: options.CheckOptions) -> None:
 def train(chosen: options.TrainOptions, model: str) -> None:
     """Train a model; with no data=, on a generated demo set."""
     started = time.time()
-    from detr_yaml.training.recipe import with_recipe
+    from detr_yaml.training.recipe import open_for_training
     from detr_yaml.training.train import train
-    from detr_yaml.weights.source import ModelSource, names_a_checkpoint
 
-    chosen = with_recipe(chosen, model if names_a_checkpoint(model) else None)
-    result = train(ModelSource.open(model, chosen), chosen, started=started)
+    result = train(*open_for_training(model, chosen), started=started)
     if result.signal or not result.finished:  # so that `train && deploy` does not go on
         raise _Signalled(result.signal or signal.SIGTERM)
 
 
 @_command(options.ValOptions, "MODEL")
 def val(chosen: options.ValOptions, model: str) -> None:
-    """Score a model with COCO's metrics."""
-    from detr_yaml.evaluation.val import validate
-    from detr_yaml.inference.runtimes import open_runner
+    """Score a model, or any tool's predictions.json, with COCO's metrics, and show what went wrong."""
+    from detr_yaml.evaluation.val import validate_file
     from detr_yaml.report.text import metrics_text
 
-    _show(validate(open_runner(model, chosen), chosen), chosen.json, metrics_text)
+    _show(validate_file(model, chosen), chosen.json, metrics_text)
 
 
 @_command(options.PredictOptions, "MODEL")
@@ -143,9 +142,8 @@ def ablate(chosen: options.AblateOptions, *models: str) -> None:
     """Train a model and its variants over several seeds, and compare them."""
     from detr_yaml.experiments.ablate import ablate
     from detr_yaml.report.comparison import comparison_text
-    from detr_yaml.training.recipe import with_recipe
 
-    result = ablate(models, with_recipe(chosen))
+    result = ablate(models, chosen)
     _show(result, chosen.json, comparison_text)
     if result["failures"]:
         raise UserError(f"these runs did not finish; the same command tries them again:{listing(result['failures'])}")
@@ -153,7 +151,7 @@ def ablate(chosen: options.AblateOptions, *models: str) -> None:
 
 @_command(options.CompareOptions, "RUN...")
 def compare(chosen: options.CompareOptions, *runs: str) -> None:
-    """Say whether runs differ by more than their seeds do. The first is the baseline."""
+    """Say whether training runs, or val folders, differ by more than their seeds do. The first is the baseline."""
     from detr_yaml.experiments.compare import compare
     from detr_yaml.report.comparison import comparison_text
 
@@ -238,7 +236,19 @@ def _help(name: str | None) -> str:
     return "\n".join(lines)
 
 
+def _as_our_command(words: list[str]) -> list[str]:
+    """`yolo` takes a task before its command, and either may be written as an option."""
+    tasks = [word for place, word in enumerate(words) if word.startswith("task=") or (place == 0 and word in _TASKS)]
+    if others := [task for task in tasks if task.removeprefix("task=") != "detect"]:
+        raise UserError(f"{others[0]} is not supported: only boxes are detected")
+    words = [word for place, word in enumerate(words) if word != "task=detect" and (place, word) != (0, "detect")]
+    modes = [word for word in words if word.startswith("mode=")]
+    commands = [mode.removeprefix("mode=") for mode in modes if words[0] != mode.removeprefix("mode=")]
+    return commands + [word for word in words if word not in modes]
+
+
 def _run(words: list[str]) -> None:
+    words = _as_our_command(words)
     if words[:1] == ["--version"]:
         return print(f"detr-yaml {__version__}")
     if not words or words[0] in ("-h", "--help", "help"):
@@ -261,7 +271,8 @@ def _run(words: list[str]) -> None:
             meant = [f"--{stray}"]
         advice = f"did you mean {meant[0]}?" if meant else "options are written as key=value, and a glob needs quotes"
         raise UserError(f"unexpected {stray!r}; {advice}")
-    return command.run(chosen, *operands)
+    with verbosity(getattr(chosen, "verbose", True)):
+        return command.run(chosen, *operands)
 
 
 def main(arguments: list[str] | None = None) -> int:

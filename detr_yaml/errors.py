@@ -21,6 +21,7 @@ class Location:
     file: str
     line: int
     text: str = ""
+    column: int = 0
 
     def error(self, message: str, *details: str, hint: str = "") -> UserError:
         lines = [f"{self.file}:{self.line}: {message}"]
@@ -38,9 +39,9 @@ def nearest(word: object, known: Iterable[str], cutoff: float = 0.6) -> list[str
     return [by_lower[match] for match in difflib.get_close_matches(str(word).lower(), by_lower, 3, cutoff)]
 
 
-def did_you_mean(word: object, known: Iterable[str]) -> str:
+def did_you_mean(word: object, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A clause to close a message about an unknown name; empty if nothing is near."""
-    names = nearest(word, known)
+    names = nearest(word, known, cutoff)
     return f"; did you mean {' or '.join(names)}?" if names else ""
 
 

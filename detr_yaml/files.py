@@ -1,11 +1,13 @@
 """Writing without ever losing what is there."""
 
+import hashlib
 import itertools
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from detr_yaml.errors import UserError
 
@@ -24,8 +26,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def new_folder(project: str | Path, name: str) -> Path:
-    """Create PROJECT/NAME, or NAME2, NAME3 and so on where that exists."""
+def new_folder(project: str | Path, name: str, exist_ok: bool = False) -> Path:
+    """Create PROJECT/NAME or, where that exists and must not be used, NAME2, NAME3 and so on."""
     first = Path(project).expanduser() / name
     if first.parent.is_file():
         raise UserError(f"project={project} is a file, not a folder")
@@ -33,7 +35,7 @@ def new_folder(project: str | Path, name: str) -> Path:
     for number in itertools.count(1):
         folder = first if number == 1 else first.with_name(f"{first.name}{number}")
         try:
-            folder.mkdir()
+            folder.mkdir(exist_ok=exist_ok)
             break
         except FileExistsError:
             continue
@@ -59,3 +61,15 @@ def distinct(names: list[str]) -> list[str]:
             taken.add(name.casefold())
         result.append(name)
     return result
+
+
+def relative_names(paths: list[str]) -> list[str]:
+    """Each path below the folder that all share."""
+    absolute = [os.path.abspath(path) for path in paths]  # noqa: PTH100
+    root = os.path.commonpath([os.path.dirname(path) for path in absolute]) if paths else ""  # noqa: PTH120
+    return [path[len(root) :].lstrip(os.sep) for path in absolute]
+
+
+def digest(value: Any) -> str:
+    """Of plain data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -3,7 +3,8 @@
 import functools
 import logging
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -22,6 +23,17 @@ log.setLevel(logging.INFO)
 log.propagate = False
 
 
+@contextmanager
+def verbosity(verbose: bool) -> Iterator[None]:
+    """If not `verbose`, there are only warnings, and no progress bars."""
+    level = log.level
+    log.setLevel(level if verbose else max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 @functools.cache
 def warn_once(message: str) -> None:
     """For what every epoch or every call would repeat."""
@@ -33,4 +45,5 @@ def progress_bar(items: Any = None, *, shown: bool = True, **settings: Any) -> A
     from tqdm import tqdm
 
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    shown = shown and log.isEnabledFor(logging.INFO)
     return tqdm(items, leave=False, disable=not (shown and (in_notebook or sys.stderr.isatty())), **settings)

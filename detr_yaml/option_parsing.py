@@ -1,35 +1,63 @@
 """How an option is declared, and how a value for it is read and checked."""
 
 import dataclasses
+import json
 import math
 import os
+import re
 import types
 import typing
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, Literal, Self, TypeVar
 
 from detr_yaml.errors import UserError, did_you_mean
+from detr_yaml.foreign_options import ANSWERS
 
 Part = TypeVar("Part", bound="Options")
 
 _WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
-# For options that people bring from other tools.
-_ADVICE = {
-    "weights": "use pretrained=",
-    "lr": "use lr0=",
-    "half": "the best precision is the default, and amp=false is fp32",
-    "iou": "there is no NMS",
-    "agnostic_nms": "there is no NMS",
-    "conf": "AP is taken over all confidences",
-    "exist_ok": "a run never overwrites another",
-    "nc": "the class count comes from the data, the weights or the model file",
-    "nbs": "use accumulate=",
-    **dict.fromkeys(("mosaic", "close_mosaic", "mixup"), "there is no mosaic or mixup"),
-    **dict.fromkeys(("hsv_h", "hsv_s", "hsv_v"), "use photometric="),
-    "device": "it goes with the commands and methods that run the model",
-}
+
+@dataclass(frozen=True)
+class Choice:
+    """A name, or a name with arguments: `ciou`, or `[inner_ciou, {ratio: 0.8}]`."""
+
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, value: Any) -> "Choice":
+        if isinstance(value, Choice):
+            return value
+        if isinstance(value, str) and value.lstrip().startswith("["):
+            from detr_yaml.document import parse_yaml  # which --help must not wait for
+
+            value = parse_yaml(value, "the option")
+        parts = list(value) if isinstance(value, list | tuple) else [value]
+        name, arguments = [*parts, {}] if len(parts) == 1 else parts
+        if not (isinstance(name, str) and re.fullmatch(r"[^\W\d][\w.-]*", name.strip())):
+            raise ValueError
+        # {ratio:0.7}, with no space, is one key in YAML.
+        if not (isinstance(arguments, dict) and all(str(key).isidentifier() for key in arguments)):
+            raise ValueError
+        return cls(name.strip(), json.loads(json.dumps(arguments)))
+
+    def to_plain(self) -> Any:
+        return [self.name, self.arguments] if self.arguments else self.name
+
+    def __str__(self) -> str:
+        return plain_text(self.to_plain())
+
+
+def plain_text(value: Any) -> str:
+    """An option's value, as it would be typed."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {plain_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(plain_text, value)) + "]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def option(
@@ -65,13 +93,12 @@ class Options:
         known = {described.name: described for described in cls.described()}
         for name in values:
             if name not in known:
-                advice = f"; {_ADVICE[name]}" if name in _ADVICE else did_you_mean(name, known)
-                raise UserError(f"unknown option {name!r}{advice or '; `detr-yaml COMMAND --help` lists them'}")
+                raise UserError(f"unknown option {name!r}{_advice(str(name), known)}")
         return cls(given=frozenset(values), **{name: _checked(known[name], value) for name, value in values.items()})
 
     def values(self, only_given: bool = False) -> dict[str, Any]:
         names = [f.name for f in self.described() if f.name in self.given or not only_given]
-        return {name: list(value) if isinstance(value := getattr(self, name), tuple) else value for name in names}
+        return {name: _plain(getattr(self, name)) for name in names}
 
     def part(self, kind: type[Part]) -> Part:
         """Only the options of one of this class's bases."""
@@ -87,6 +114,23 @@ class Options:
         return values | {f.name: _last_part(values[f.name]) for f in self.described() if f.metadata["path"]}
 
 
+def _advice(name: str, known: Iterable[str]) -> str:
+    if name in ANSWERS:
+        return f"; {ANSWERS[name]}"
+    kinds = Options.__subclasses__()
+    for kind in kinds:
+        kinds += [child for child in kind.__subclasses__() if child not in kinds]
+    if any(name == described.name for kind in kinds for described in kind.described()):
+        return " here: it belongs to other commands, and `detr-yaml COMMAND --help` lists each one's"
+    return did_you_mean(name, known, cutoff=0.75) or "; `detr-yaml COMMAND --help` lists them"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Choice):
+        return value.to_plain()
+    return list(value) if isinstance(value, tuple) else value
+
+
 def _last_part(value: Any) -> Any:
     if isinstance(value, list):
         return [_last_part(item) for item in value]
@@ -98,7 +142,7 @@ def _last_part(value: Any) -> Any:
 def _checked(described: dataclasses.Field[Any], value: Any) -> Any:
     kinds = typing.get_args(described.type) if _is_union(described.type) else (described.type,)
     low, high = described.metadata["range"]
-    for kind in sorted(kinds, key=lambda kind: kind is str):  # text accepts anything, so it is tried last
+    for kind in sorted(kinds, key=lambda kind: kind in (str, Choice)):  # these accept any word, so they come last
         try:
             result = _convert(kind, value)
         except (ValueError, KeyError, TypeError):
@@ -122,6 +166,8 @@ def _convert(kind: Any, value: Any) -> Any:
         return value
     if kind is types.NoneType:
         return {"None": None, "null": None}[text]
+    if kind is Choice:
+        return Choice.parse(value)
     if kind is bool:
         return _WORDS[text.lower()]
     if origin is Literal:
@@ -141,4 +187,6 @@ def _convert(kind: Any, value: Any) -> Any:
 def _expected(kind: Any) -> str:
     if typing.get_origin(kind) is Literal:
         return " or ".join(map(str, typing.get_args(kind)))
+    if kind is Choice:
+        return "a name, or one with arguments such as [NAME, {key: value}]"
     return {bool: "true or false", int: "a whole number", float: "a number", str: "text"}.get(kind, "a list")

@@ -1,15 +1,18 @@
 """Each command's options: the one source of their defaults, their checks, --help and docs/options.md."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from detr_yaml import limits
-from detr_yaml.option_parsing import Options, option
+from detr_yaml import files, limits
+from detr_yaml.option_parsing import Choice, Options, option
 
 
 @dataclass(frozen=True)
 class ImportOptions(Options):
-    imports: tuple[str, ...] = option((), "Python files whose modules the rows may use", path=True)
+    imports: tuple[str, ...] = option(
+        (), "Python files with your own modules, losses, optimisers and transforms", path=True
+    )
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,25 @@ class DataOptions(Options):
 
 
 @dataclass(frozen=True)
-class OutputOptions(Options):
+class TrainingDataOptions(DataOptions):
+    fraction: float = option(1.0, "the share of the training images to use", 1e-9, 1)
+
+
+@dataclass(frozen=True)
+class VerboseOptions(Options):
+    verbose: bool = option(True, "false prints only results, warnings and errors", incidental=True)
+
+
+@dataclass(frozen=True)
+class OutputOptions(VerboseOptions):
     project: str = option("runs", "the folder that holds runs", path=True)
     name: str | None = option(
         None, "this run's folder (default: the command's name); a number is added if it exists", path=True
     )
+    exist_ok: bool = option(False, "write into that folder even if it exists, replacing its results", incidental=True)
+
+    def new_folder(self, command: str) -> Path:
+        return files.new_folder(self.project, self.name or command, self.exist_ok)
 
 
 @dataclass(frozen=True)
@@ -67,7 +84,7 @@ class CutOptions(ModelOptions):
 
 
 @dataclass(frozen=True)
-class InfoOptions(JsonOptions, ModelOptions, HardwareOptions):
+class InfoOptions(JsonOptions, VerboseOptions, ModelOptions, HardwareOptions):
     profile: bool = option(False, "measure each row's time and activation memory")
     draw: str | None = option(None, "draw the graph to this SVG file")
     yaml: bool = option(False, "print the flat model file, with `extends`, edits and variables resolved")
@@ -88,7 +105,9 @@ class LoadingOptions(Options):
 
 @dataclass(frozen=True)
 class OptimizerOptions(Options):
-    optimizer: Literal["muon", "adamw"] = option("muon", "muon: Muon on hidden matrices and AdamW on the rest")
+    optimizer: Choice = option(
+        Choice("muon"), "muon (with AdamW on all but hidden matrices), adamw, a class of torch.optim, or your own"
+    )
     lr0: float | None = option(
         None, "the peak learning rate, for every row (default: by where each row's values came from)", 0, 10
     )
@@ -100,7 +119,21 @@ class OptimizerOptions(Options):
 
 
 @dataclass(frozen=True)
-class StepOptions(OptimizerOptions):
+class LossOptions(Options):
+    box_loss: Choice = option(
+        Choice("giou"), "iou, giou, diou, ciou, eiou, siou, wiou or nwd; one of these after inner_; or your own"
+    )
+    class_loss: Choice | None = option(None, "mal, varifocal, focal or your own (default: mal)")
+    box_gain: float = option(2.0, "the weight of box_loss", 0, 1e4)
+    l1_gain: float = option(5.0, "the weight of the boxes' L1 loss", 0, 1e4)
+    cls_gain: float = option(1.0, "the weight of the class loss", 0, 1e4)
+    giou_cost: float = option(2.0, "the weight of GIoU in matching", 0, 1e4)
+    l1_cost: float = option(5.0, "the weight of the L1 distance in matching", 0, 1e4)
+    cls_cost: float | None = option(None, "the weight of the class in matching (default: 2, or 1 for DETR)", 0, 1e4)
+
+
+@dataclass(frozen=True)
+class StepOptions(OptimizerOptions, LossOptions):
     accumulate: int = option(1, "batches in each optimiser step", 1, 4096)
     freeze: int | tuple[str, ...] = option(
         0, "rows to leave untrained: the first N, a list such as [0,1,p3], or backbone", 0
@@ -108,7 +141,6 @@ class StepOptions(OptimizerOptions):
     freeze_norm: bool | None = option(
         None, "leave the backbone's batch norms untrained (default: in rows that come from a trained detector)"
     )
-    class_loss: Literal["varifocal", "mal"] | None = option(None, "RT-DETR's class loss (default: mal)")
     clip: float = option(0.1, "the largest gradient norm", 1e-9)
 
 
@@ -116,7 +148,8 @@ class StepOptions(OptimizerOptions):
 class ScheduleOptions(Options):
     lrf: float = option(0.0, "the final rate, as a share of the peak", 0, 1)
     warmup: float = option(0.05, "the share of the run over which the rate rises; at most 2,000 steps", 0, 1)
-    decay: float = option(0.5, "the closing share of the run over which the rate falls linearly", 0, 1)
+    decay: float = option(0.5, "the closing share of the run over which the rate falls", 0, 1)
+    cos_lr: bool = option(False, "fall along a cosine, not a line; over the whole run unless `decay` is given")
     ema: float = option(
         0.9999, "the highest decay of the averaged weights, which are the ones validated and saved", 0, 1
     )
@@ -135,12 +168,17 @@ class AugmentOptions(Options):
     channel_shuffle: float = option(0.0, "the chance of permuting the colour channels", 0, 1)
     zoom_out: float = option(0.0, "the chance of placing the image on a canvas up to 4 times as wide", 0, 1)
     iou_crop: float = option(0.0, "the chance of an SSD-style crop", 0, 1)
+    degrees: float = option(0.0, "rotate by up to this many degrees either way", 0, 180)
+    mosaic: float = option(0.0, "the chance of piecing a picture together from four images", 0, 1)
+    mixup: float = option(0.0, "the chance of blending two pictures", 0, 1)
+    close_mosaic: int = option(0, "turn mosaic and mixup off for this many last epochs", 0)
+    transform: Choice | None = option(None, "your own augmentation, which comes after all others")
     multi_scale: bool = option(False, "resize each batch to between 0.75 and 1.25 of imgsz")
 
 
 @dataclass(frozen=True)
 class TrainOptions(
-    DataOptions,
+    TrainingDataOptions,
     OutputOptions,
     ModelOptions,
     StepOptions,
@@ -163,7 +201,6 @@ class TrainOptions(
     resume: bool = option(False, "continue the run whose last.pt is given as MODEL", incidental=True)
     seed: int = option(0, "seeds the start values, the data order and the augmentation", 0, 2**32)
     deterministic: bool = option(False, "the same weights for the same seed on a GPU too, at some cost in speed")
-    fraction: float = option(1.0, "the share of the training images to use", 1e-9, 1)
     patience: int = option(0, "stop after this many epochs with no better AP; 0 never stops", 0)
     val_period: int | None = option(
         None, "validate every N epochs (default: 1 or, with `time`, as often as costs a twentieth of it)", 1
@@ -188,8 +225,12 @@ class InferenceOptions(OutputOptions, CutOptions, HardwareOptions):
 class ValOptions(DataOptions, JsonOptions, InferenceOptions, LoadingOptions):
     split: str | None = option(None, "train, val or test (default: val)")
     batch: int | None = option(None, "images in a batch (default: 32, or 4 on a CPU)", 1, 65536)
-    plots: bool = option(True, "draw PR curves, a confusion matrix and predictions")
+    plots: bool = option(True, "draw curves, confusion matrices, predictions and the worst images")
     save_json: bool = option(True, "write predictions.json in the data set's own ids")
+    category_ids: Literal["data", "from0", "from1"] | None = option(
+        None, "what a predictions file's category_id is: the data set's own id, or a class's place from 0 or from 1"
+    )
+    names: tuple[str, ...] = option((), "the classes of the model that wrote a predictions file, in its order")
 
 
 @dataclass(frozen=True)
@@ -225,11 +266,16 @@ class BenchmarkOptions(DataOptions, JsonOptions, InferenceOptions):
 class AblateOptions(JsonOptions, TrainOptions):
     seeds: int = option(3, "runs of each model, with seeds counting up from `seed`", 1, 1000, incidental=True)
     backbone_only: bool = option(True, "load only the backbone's rows; a whole detector's would favour the baseline")
+    combine: bool = option(False, "also train every combination of the variants", incidental=True)
+    split: str | None = option(None, "score each run's best epoch on this split (default: val)", incidental=True)
 
 
 @dataclass(frozen=True)
 class CompareOptions(JsonOptions, OutputOptions, ImportOptions, HardwareOptions):
     """The hardware is that on which latency is measured, and the imports are the drop-ins that this may run."""
+
+    split: str | None = option(None, "score each run's best epoch on this split (default: val)")
+    data: str | None = option(None, "the data set to score on (default: each run's own)")
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def time_scoring(folder):
     from detr_yaml.data.discovery import discover
     from detr_yaml.evaluation.metrics import Detections, score
     from detr_yaml.evaluation.plots import draw_results
-    from detr_yaml.evaluation.val import write_predictions
+    from detr_yaml.evaluation.predictions import write_predictions
 
     dataset, random = load_dataset("benchmark", discover(folder / "set"), ["val"]), np.random.default_rng(0)
     split = dataset.splits["val"]

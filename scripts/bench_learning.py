@@ -106,8 +106,8 @@ class Bench:
         rows = [["recipe", "steps", "seconds", "last AP", "best AP"]]
         for recipe, options in LONG_RECIPES.items():
             if result := self.run(f"long-{recipe}", "slim.yaml", "aquarium", **LONG, **options):
-                scores = (f"{100 * result[key]:.1f}" for key in ("last", "best"))
-                rows.append([recipe, result["steps"], f"{result['seconds']:.0f}", *scores])
+                figures = (f"{result[key]:.3f}" for key in ("last", "best"))
+                rows.append([recipe, result["steps"], f"{result['seconds']:.0f}", *figures])
         return table(rows, "<>>>>")
 
     def short_runs(self):
@@ -133,11 +133,11 @@ class Bench:
                 figures = [
                     mean(ours, "seconds"),
                     mean(ours, "steps"),
-                    points(ours),
+                    scores(ours),
                     mean(plain, "steps"),
-                    points(plain),
+                    scores(plain),
                 ]
-                rows.append([case.start, case.data, *figures, f"{100 * fall:.1f}"])
+                rows.append([case.start, case.data, *figures, f"{fall:.3f}"])
         return table(rows, "<<>>>>>>")
 
     def own_classes(self):
@@ -149,7 +149,7 @@ class Bench:
             after = [
                 self.run(f"{name}-seed{seed}", **same, epochs=2, seed=seed) for seed in range(self.arguments.seeds)
             ]
-            rows.append([imgsz, points(filter(None, [before])), points(filter(None, after))])
+            rows.append([imgsz, scores(filter(None, [before])), scores(filter(None, after))])
         return table(rows, ">>>")
 
 
@@ -157,19 +157,23 @@ def mean(results, key):
     return f"{statistics.fmean(result[key] for result in results):.0f}"
 
 
-def points(results):
-    return ", ".join(f"{100 * result['last']:.1f}" for result in results)
+def scores(results):
+    return ", ".join(f"{result['last']:.3f}" for result in results)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse_arguments(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=lambda text: Path(text).absolute())
     parser.add_argument("--only", default="")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--device", default="0" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--project", type=Path, default=Path("runs/learning"))
     parser.add_argument("--show", action="store_true", help="print the finished runs, and train nothing")
-    bench = Bench(parser.parse_args())
+    return parser.parse_args()
+
+
+def main():
+    bench = Bench(parse_arguments(__doc__))
     print(bench.long_runs(), bench.short_runs(), bench.own_classes(), sep="\n\n")
 
 

@@ -175,6 +175,7 @@ def compare_loaders():
             Loader(dataset.splits["train"].samples, AugmentOptions(), InputShape(640), 16, cache=c)
             for c in (False, True)
         )
+        mosaic = Loader(dataset.splits["train"].samples, AugmentOptions(mosaic=1.0), InputShape(640), 16)
         described = {"names": dict(enumerate(dataset.names)), "channels": 3, "nc": 80}
         theirs = RTDETRDataset(
             img_path=str(data.parent / "train/images"), imgsz=640, augment=True, hyp=get_cfg(), data=described
@@ -182,6 +183,7 @@ def compare_loaders():
         makers = {
             "detr-yaml": loader.make,
             "detr-yaml, cached": lambda number: cached.make(0),
+            "detr-yaml, mosaic=1": mosaic.make,
             "ultralytics": lambda number: theirs.collate_fn([theirs[16 * number + n] for n in range(16)]),
         }
         laps = {name: [] for name in makers}

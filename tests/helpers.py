@@ -1,4 +1,5 @@
 import json
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from detr_yaml import DETR, Callback
 from detr_yaml.config import load_spec
 from detr_yaml.graph import build
 from detr_yaml.losses.structures import Targets
@@ -139,3 +141,16 @@ def write_still_model():
         .replace("denoising: 20", "denoising: 0")
     )
     return write("model.yaml", "imports: [still.py]\n" + rows.replace("RTDETRDecoder", "Still"))
+
+
+def stopped_and_resumed(train, model, resume=True, imports=(), **options):
+    """`train` is the fixture. The run gets a Ctrl-C in its first epoch."""
+
+    class Stop(Callback):
+        def on_step_end(self, step):
+            if step == 2:
+                signal.raise_signal(signal.SIGINT)
+
+    run = train(model, callbacks=[Stop()], **options)
+    assert not run.finished
+    return DETR(run.last, imports=imports).train(resume=True) if resume else run

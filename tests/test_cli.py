@@ -3,10 +3,13 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
+from detr_yaml import UserError
 from detr_yaml.cli import COMMANDS
+from detr_yaml.foreign_options import ANSWERS
 from detr_yaml.options import TrainOptions
 from tests.helpers import ROOT
 
@@ -44,7 +47,7 @@ def test_values_from_text_and_from_python_agree():
         "freeze": "[0, p3]",
         "pretrained": "false",
         "device": "0,1",
-        "optimizer": "AdamW",
+        "optimizer": "[SGD, {eps: 1e-8}]",
     }
     given = {
         "epochs": 3,
@@ -53,7 +56,7 @@ def test_values_from_text_and_from_python_agree():
         "freeze": [0, "p3"],
         "pretrained": False,
         "device": [0, 1],
-        "optimizer": "adamw",
+        "optimizer": ("SGD", {"eps": 1e-8}),
     }
     assert TrainOptions.parse(typed) == TrainOptions.parse(given)
 
@@ -110,3 +113,37 @@ def test_the_wheel_works_from_another_folder(tmp_path):
         [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": "site"}, capture_output=True, text=True
     )
     assert done.stdout.count(str(tmp_path / "site/detr_yaml/cfg")) == 2, done.stderr
+
+
+def test_ultralytics_habits(cli, tiny, shapes):
+    words = [f"model={tiny}", f"data={shapes}", "epochs=1", "plots=False", "exist_ok=True", "verbose=False"]
+    assert cli("detect", "train", *words, "save_period=1").err == ""
+    Path("runs/train/notes.txt").write_text("mine")
+    cli("task=detect", "mode=train", *words)
+    assert [path.name for path in Path("runs").iterdir()] == ["train"]
+    assert (Path("runs/train/notes.txt").exists(), Path("runs/train/weights/epoch1.pt").exists()) == (True, False)
+    assert "only boxes" in cli("segment", "train", *words, status=2).err
+    assert (
+        "a training run's folder"
+        in cli("val", "runs/train/weights/best.pt", words[1], "name=train", "--exist_ok", status=2).err
+    )
+
+
+# Every key of Ultralytics 8.4's settings, but for the three that choose what to run.
+ULTRALYTICS = """data epochs time patience batch imgsz save save_period cache device workers project name exist_ok pretrained
+cls_remap optimizer verbose seed deterministic single_cls rect cos_lr close_mosaic resume amp fraction profile freeze
+multi_scale compile channels_last overlap_mask mask_ratio dropout val split save_json conf iou max_det quantize dnn plots nms
+source vid_stride stream_buffer visualize augment agnostic_nms classes retina_masks embed show save_frames save_txt save_conf
+save_crop show_labels show_conf show_boxes line_width format optimize dynamic simplify opset workspace lr0 lrf momentum
+weight_decay warmup_epochs warmup_momentum warmup_bias_lr distill_model dis box cls cls_pw dfl pose kobj rle angle dlog dgrad
+dlam nbs hsv_h hsv_s hsv_v degrees translate scale shear perspective flipud fliplr bgr mosaic mixup cutmix copy_paste
+copy_paste_mode auto_augment erasing cfg tracker half int8"""
+
+
+def test_each_of_their_options_is_taken_or_answered():
+    for command in COMMANDS.values():
+        for name in set(ULTRALYTICS.split()) - {field.name for field in command.options.described()}:
+            with pytest.raises(UserError) as error:
+                command.options.parse({name: 1})
+            assert name in ANSWERS or "belongs to other commands" in str(error.value), name
+            assert "did you mean" not in str(error.value)

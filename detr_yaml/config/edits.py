@@ -1,9 +1,8 @@
 """What a file that `extends` another can do to its rows. Numbers in an edit are the base file's."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from detr_yaml.config.document import Mapping, Sequence
 from detr_yaml.config.rows import (
     IMAGE,
     PYRAMID_SPAN,
@@ -15,6 +14,7 @@ from detr_yaml.config.rows import (
     parse_row,
     parse_rows,
 )
+from detr_yaml.document import Mapping, Sequence
 from detr_yaml.errors import Location, did_you_mean
 
 EDITS = ("swap", "replace", "insert_after", "remove")
@@ -45,57 +45,89 @@ def swap(rows: list[Row], pairs: Any, location: Location) -> list[Row]:
     ]
 
 
-def graft_head(base: list[Row], backbone: list[Row]) -> list[Row]:
-    """Put the base's head on a new backbone. It reads rows of the same name, or else as far from the end."""
+def graft_head(base: list[Row], backbone: list[Row]) -> tuple[list[Row], dict[int, int]]:
+    """Put the base's head on a new backbone. It reads rows of the same name, or else as far from the end.
+
+    Returns the rows, and the number that stands in for each of the base's.
+    """
     old_names = {index: name for name, index in numbers_by_name(base).items()}
     new_names = numbers_by_name(backbone)
     head = [row for row in base if row.section == "head"]
     if not head:
-        return backbone
-    shift = backbone[-1].numbers.stop - head[0].index
-
-    def moved(row: Row, source: int) -> int:
-        if source == IMAGE:
-            return source
+        return backbone, {}
+    shift, moves = backbone[-1].numbers.stop - head[0].index, {IMAGE: IMAGE}
+    for source in range(base[-1].numbers.stop):
         if source < head[0].index and old_names.get(source) in new_names:
-            return new_names[old_names[source]]
-        if source + shift < 0:
-            raise row.error(f"it reads row {source}, and the new backbone has too few rows to stand in for that")
-        return source + shift
+            moves[source] = new_names[old_names[source]]
+        elif source + shift >= 0:
+            moves[source] = source + shift
+    for row in head:
+        if lost := [source for source in row.sources if source not in moves]:
+            raise row.error(f"it reads row {lost[0]}, and the new backbone has too few rows to stand in for that")
+    return number(backbone + [replace(row, sources=tuple(moves[s] for s in row.sources)) for row in head]), moves
 
-    return number(backbone + [replace(row, sources=tuple(moved(row, s) for s in row.sources)) for row in head])
+
+class NewRows(NamedTuple):
+    rows: list[Row]
+    position: int  # the number at which they stand in their file's base, which negative numbers count back from
 
 
-def rewire(base: list[Row], document: Mapping, variables: dict[str, Any]) -> list[Row]:
-    """Apply `replace`, `insert_after` and `remove`, and renumber every `from`."""
-    replacements = _new_rows(base, document, "replace", variables)
-    insertions = _new_rows(base, document, "insert_after", variables)
-    removals = _removals(base, document)
-    wiring = _Wiring(base)
+@dataclass
+class Edits:
+    """`replace`, `insert_after` and `remove`, by the index of the row that each is about."""
 
+    replacements: dict[int, NewRows] = field(default_factory=dict)
+    insertions: dict[int, NewRows] = field(default_factory=dict)
+    removals: dict[int, Location] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, base: list[Row], document: Mapping, variables: dict[str, Any]) -> "Edits":
+        anchors, removals = {row.index: row for row in base}, _removals(base, document)
+        replacements, insertions = (_new_rows(base, document, edit, variables) for edit in ("replace", "insert_after"))
+        for index in removals.keys() & replacements.keys():
+            raise removals[index].error(f"{anchors[index].label} is both replaced and removed")
+        return cls(
+            {index: NewRows(rows, index) for index, rows in replacements.items()},
+            {index: NewRows(rows, anchors[index].numbers.stop) for index, rows in insertions.items()},
+            removals,
+        )
+
+
+class Numbering(NamedTuple):
+    """What the names and numbers in a file's new rows mean among the rows that are being edited."""
+
+    names: dict[str, int]  # name -> number, in the file's own base
+    outputs: dict[int, int]
+
+
+def rewire(base: list[Row], edits: Edits, numbering: Numbering, location: Location) -> tuple[list[Row], dict[int, int]]:
+    """Apply the edits, and renumber every `from`. Also returns what the readers of each number now read."""
+    wiring = _Wiring(numbering)
     for row in base:
-        if row.index in removals and row.index in replacements:
-            raise removals[row.index].error(f"{row.label} is both replaced and removed")
-        if row.index in removals:
-            wiring.skip(row, removals[row.index])
-        elif row.index in replacements:
-            *leading, last = replacements[row.index]
-            wiring.add_new([*leading, replace(last, name=last.name or row.name)], row, row.index)
+        if row.index in edits.removals:
+            wiring.skip(row, edits.removals[row.index])
+        elif row.index in edits.replacements:
+            (*leading, last), position = edits.replacements[row.index]
+            wiring.add_new([*leading, replace(last, name=last.name or row.name)], row, position)
+            wiring.now.update(zip(reversed(row.numbers), reversed(wiring.rows[-1].numbers)))
         else:
             wiring.keep(row)
-        if row.index in insertions:
-            wiring.add_new([replace(new, inserted=True) for new in insertions[row.index]], row, row.numbers.stop)
+        if row.index in edits.insertions:
+            rows, position = edits.insertions[row.index]
+            wiring.add_new([replace(new, inserted=True) for new in rows], row, position)
+            wiring.now[row.numbers[-1]] = wiring.rows[-1].numbers[-1]
+            wiring.lost.pop(row.index, None)
     if not wiring.rows:
-        raise document.location.error("the edits leave no rows")
-    return number(wiring.rows)
+        raise location.error("the edits leave no rows")
+    return number(wiring.rows), wiring.now
 
 
 class _Wiring:
     """The edited rows so far, and where the output of each of the base's rows is now."""
 
-    def __init__(self, base: list[Row]) -> None:
+    def __init__(self, numbering: Numbering) -> None:
         self.rows: list[Row] = []
-        self.base_names = numbers_by_name(base)
+        self.numbering = numbering
         self.now: dict[int, int] = {IMAGE: IMAGE}
         self.lost: dict[int, Location] = {}
 
@@ -109,8 +141,6 @@ class _Wiring:
                 f"row {source} has several inputs, so nothing can take its place for {reader.label}",
                 hint="replace it with [FROM, 1, nn.Identity, []] to choose one",
             )
-        if source not in self.now:
-            raise reader.error(f"it reads row {source}, but a row can read only the rows before it")
         return self.now[source]
 
     def keep(self, row: Row) -> None:
@@ -125,29 +155,28 @@ class _Wiring:
             self.now[row.index] = self.find(row, row.sources[0])
 
     def add_new(self, rows: list[Row], anchor: Row, position: int) -> None:
-        """Add rows that stand where the base's number `position` stood; the last takes over the anchor's readers."""
+        """Add rows that stand where the number `position` stood in their file's base."""
         start = self.next_index
         for row in rows:
             span = PYRAMID_SPAN if not self.rows and names_a_pyramid(row.module) else 1
             row = replace(row, index=self.next_index, section=anchor.section, span=span)
             sources = tuple(self.resolve(row, written, start, position) for written in row.sources)
             self.rows.append(replace(row, sources=sources))
-        if position == anchor.index:
-            self.now.update(zip(reversed(anchor.numbers), reversed(self.rows[-1].numbers)))
-        else:
-            self.now[anchor.numbers[-1]] = self.rows[-1].numbers[-1]
-            self.lost.pop(anchor.index, None)
 
     def resolve(self, row: Row, written: int | str, start: int, position: int) -> int:
         if isinstance(written, str):
-            if written in self.base_names:
-                return self.find(row, self.base_names[written])
-            return link(replace(row, sources=(written,)), numbers_by_name(self.rows)).sources[0]
-        if written >= 0:
-            return self.find(row, written)
-        if row.index + written >= start:
-            return row.index + written
-        return self.find(row, position + row.index + written - start)
+            if written not in self.numbering.names:
+                return link(replace(row, sources=(written,)), numbers_by_name(self.rows)).sources[0]
+            written = self.numbering.names[written]
+        elif written < 0:
+            if row.index + written >= start:
+                return row.index + written
+            written += position + row.index - start
+        if written not in self.numbering.outputs:
+            raise row.error(f"it reads row {written}, but no row before it has that number")
+        if self.numbering.outputs[written] not in self.now and self.numbering.outputs[written] not in self.lost:
+            raise row.error(f"it reads row {written}, but a row can read only the rows before it")
+        return self.find(row, self.numbering.outputs[written])
 
 
 def _find_row(base: list[Row], key: Any, location: Location) -> int:

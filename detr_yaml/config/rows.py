@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from detr_yaml import limits
-from detr_yaml.config.document import Mapping, Sequence, plain
+from detr_yaml.document import Mapping, Sequence, plain
 from detr_yaml.errors import Location, UserError, did_you_mean
 
 IMAGE = -1  # the number that stands for the input image in linked rows
@@ -29,6 +29,7 @@ class Row:
     span: int = 1  # how many numbers the row's outputs take
     written_for: str | None = None  # the module that the arguments were written for, before a swap
     inserted: bool = field(default=False, compare=False)
+    token: str = field(default="", compare=False)  # which written row it is, however it has been renumbered
 
     @property
     def numbers(self) -> range:
@@ -41,6 +42,9 @@ class Row:
     def error(self, message: str, *details: str, hint: str = "") -> UserError:
         return self.location.error(f"{self.label}: {message}", *details, hint=hint)
 
+    def with_module_of(self, other: "Row") -> "Row":
+        return replace(self, module=other.module, args=other.args, kwargs=other.kwargs, written_for=other.written_for)
+
     def to_yaml(self) -> Any:
         sources = [-1 if source == self.index - 1 else source for source in self.sources]
         sources = [-self.index - 1 if was == IMAGE else now for was, now in zip(self.sources, sources)]
@@ -51,7 +55,7 @@ class Row:
 
 
 def parse_row(value: Any, location: Location, variables: dict[str, Any]) -> Row:
-    name = None
+    name, token = None, f"{location.file}:{location.line}:{location.column}"
     if isinstance(value, Mapping) and len(value) == 1:
         [(name, value)] = value.items()
         if not isinstance(name, str):
@@ -71,13 +75,16 @@ def parse_row(value: Any, location: Location, variables: dict[str, Any]) -> Row:
     if not isinstance(args, list):
         raise location.error(f"`args` is a list, not {args!r}", hint="write [] for none")
     kwargs = args.pop() if args and isinstance(args[-1], dict) else {}
-    return Row(tuple(sources), isinstance(source, list), repeats, module, tuple(args), kwargs, location, name=name)
+    takes_list = isinstance(source, list)
+    return Row(tuple(sources), takes_list, repeats, module, tuple(args), kwargs, location, name=name, token=token)
 
 
 def parse_rows(value: Any, location: Location, variables: dict[str, Any]) -> list[Row]:
     if not isinstance(value, Sequence):
         raise location.error("expected a list of rows, each on a line such as `- [-1, 1, Conv, [256, 3, 2]]`")
-    return [parse_row(item, where, variables) for item, where in zip(value, value.locations)]
+    rows = [parse_row(item, where, variables) for item, where in zip(value, value.locations)]
+    # A YAML alias stands at its anchor's place, so that alone would not tell rows apart.
+    return [replace(row, token=f"{location.file}:{location.line}:{location.column}:{n}") for n, row in enumerate(rows)]
 
 
 def _substitute(value: Any, variables: dict[str, Any]) -> Any:

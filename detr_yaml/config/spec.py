@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,14 @@ import yaml
 
 from detr_yaml import limits
 from detr_yaml.config import edits
-from detr_yaml.config.document import Mapping, parse_yaml, read_yaml
-from detr_yaml.config.rows import PYRAMID_SPAN, Row, link, names_a_pyramid, number, numbers_by_name, parse_rows
+from detr_yaml.config.assembly import SECTIONS, Assembler
+from detr_yaml.config.lineage import ModelFile, find_config, last_words, read_lineage
+from detr_yaml.config.recipes import train_options
+from detr_yaml.config.rows import Row
 from detr_yaml.config.scaling import Scale, choose_scale, is_positive
-from detr_yaml.errors import Location, UserError, did_you_mean, listing, nearest
-
-SECTIONS = ("backbone", "head")
+from detr_yaml.document import Mapping, parse_yaml
+from detr_yaml.errors import Location, UserError, nearest
+from detr_yaml.options import TrainOptions
 
 
 def _whole(most: int) -> tuple[Callable[[Any], bool], str]:
@@ -34,7 +35,8 @@ _SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "width_multiple": (is_positive, "a number above zero"),
     "max_channels": (is_positive, "a number above zero"),
 }
-_KEYS = (*SECTIONS, *edits.EDITS, *_SETTINGS, "scales", "scale", "extends", "imports")
+_MERGED_APART = (*SECTIONS, *edits.EDITS, "extends", "imports", "train")
+_KEYS = (*_MERGED_APART, *_SETTINGS, "scales", "scale")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class ModelSpec:
     activation: str | None = None
     pretrained: str | None = None
     imports: tuple[Path, ...] = ()
+    train: dict[str, Any] = field(default_factory=dict)  # training options
+    files: tuple[Path, ...] = field(default=(), compare=False)  # that it was put together from
     head_arguments: dict[str, Any] = field(default_factory=dict)  # to be set in the last row, whatever it says
     drops_restated_widths: bool = False  # as the rows in a format 1 checkpoint were built
     notes: tuple[str, ...] = field(default=(), compare=False)
@@ -67,6 +71,7 @@ class ModelSpec:
             "depth_multiple": (self.scale.depth, 1),
             "width_multiple": (self.scale.width, 1),
             "max_channels": (self.scale.max_channels, Scale.max_channels),
+            "train": (self.train, {}),
         }
         document: dict[str, Any] = {key: value for key, (value, default) in settings.items() if value != default}
         return document | {key: [row.to_yaml() for row in self.rows if row.section == key] for key in SECTIONS}
@@ -84,28 +89,16 @@ class ModelSpec:
         return "\n".join(lines).strip() + "\n"
 
 
-def find_config(name: str | Path, beside: Path = Path()) -> Path:
-    """The file at that path, or else the bundled file of that name."""
-    package = Path(__file__).parents[1]
-    bundled = package / "cfg" if (package / "cfg").is_dir() else package.parent / "cfg"  # a wheel, or a clone
-    known = {path.relative_to(bundled).as_posix(): path for path in sorted(bundled.rglob("*.yaml"))}
-    path, key = beside / Path(name).expanduser(), Path(name).as_posix().removeprefix("cfg/")
-    if path.is_file():
-        return path
-    for candidate in (key, f"{key}.yaml", f"recipes/{key}", f"recipes/{key}.yaml"):
-        if candidate in known:
-            return known[candidate]
-    if path.is_dir():
-        inside = [str(file) for pattern in ("*.pt", "weights/*.pt") for file in sorted(path.glob(pattern))]
-        raise UserError(f"{path} is a folder; name a model file or a checkpoint{listing(inside)}")
-    raise UserError(f"no such file: {path}{did_you_mean(Path(name).name, known)}")
-
-
 def load_spec(
-    model: str | Path, *, scale: str | None = None, swap: dict[str, str] | None = None, imports: tuple[Path, ...] = ()
+    model: str | Path | tuple[str, ...],
+    *,
+    scale: str | None = None,
+    swap: dict[str, str] | None = None,
+    imports: tuple[Path, ...] = (),
 ) -> ModelSpec:
-    path = find_config(model)
-    return _flatten(list(_lineage(path, ())), path.stem, scale, swap, imports)
+    """Several files are combined as `extends` would combine them."""
+    paths = [find_config(name) for name in (model if isinstance(model, tuple) else [model])]
+    return _flatten(read_lineage(paths), "+".join(path.stem for path in paths), scale, swap, imports)
 
 
 def spec_from_dict(
@@ -114,33 +107,19 @@ def spec_from_dict(
     """The model stored in a checkpoint. It may not reach for other files, so it never imports anything."""
     stored = {key: value for key, value in document.items() if key not in ("imports", "extends", "pretrained")}
     text = yaml.safe_dump(stored, default_flow_style=None, width=10_000, sort_keys=False)
-    spec = _flatten([parse_yaml(text, str(origin))], origin.stem, None, swap, imports)
+    spec = _flatten((ModelFile(parse_yaml(text, str(origin))),), origin.stem, None, swap, imports)
     return replace(spec, rows=[replace(row, location=replace(row.location, text="")) for row in spec.rows])
 
 
-def _lineage(path: Path, children: tuple[Path, ...]) -> Iterator[Mapping]:
-    """The documents of a file and its bases, the oldest first."""
-    document = read_yaml(path)
-    if "extends" in document:
-        location, family = document.locations["extends"], (*children, path.resolve())
-        try:
-            base = find_config(str(document["extends"]), path.parent)
-        except (UserError, OSError, ValueError) as error:
-            raise location.error(str(error)) from None
-        if base.resolve() in family:
-            raise location.error("`extends` forms a cycle: " + " -> ".join(file.name for file in (*family, base)))
-        if len(family) >= limits.EXTENDS_DEPTH:
-            raise location.error(f"`extends` goes more than {limits.EXTENDS_DEPTH} files deep")
-        yield from _lineage(base, family)
-    yield document
-
-
 def _flatten(
-    documents: list[Mapping], name: str, scale: str | None, swap: dict[str, str] | None, imports: tuple[Path, ...]
+    files: tuple[ModelFile, ...], name: str, scale: str | None, swap: dict[str, str] | None, imports: tuple[Path, ...]
 ) -> ModelSpec:
-    values = {key: value for document in documents for key, value in document.items()}
-    locations = {key: location for document in documents for key, location in document.locations.items()}
+    documents = [file.document for file in files]
+    values = last_words({file: file.document for file in files}, ignored=_MERGED_APART)
+    locations = values.locations
     variables = {key: value for key, value in values.items() if key not in _KEYS}
+    if not isinstance(values.get("train"), dict | None):  # not a block of options, so a variable like any other
+        variables["train"] = values["train"]
     notes = _unused_variables(variables, documents, locations)
     settings = {key: values[key] for key in _SETTINGS if values.get(key) is not None}
     for key, value in settings.items():
@@ -150,10 +129,10 @@ def _flatten(
         if not valid(value):
             raise locations[key].error(f"`{key}` must be {expected}, not {value!r}")
 
-    imports = (*(path for document in documents for path in _imports(document)), *imports)
-    rows: list[Row] = []
-    for document in documents:
-        rows = _apply(document, rows, variables, bool(imports))
+    imports = tuple(dict.fromkeys((*(path for document in documents for path in _imports(document)), *imports)))
+    assembler = Assembler(variables, bool(imports))
+    rows = assembler.rows(files)
+    notes += assembler.notes
     if swap:
         rows = edits.swap(rows, swap, Location(documents[-1].location.file, 1))
 
@@ -173,6 +152,10 @@ def _flatten(
     if pretrained := settings.pop("pretrained", None):
         local = Path(locations["pretrained"].file).parent / pretrained
         settings["pretrained"] = str(local.resolve()) if local.exists() else pretrained
+    settings |= {
+        "train": train_options(files),
+        "files": tuple(Path(each.location.file).resolve() for each in documents),
+    }
     return ModelSpec(name, rows, multipliers, imports=imports, notes=tuple(notes), locations=locations, **settings)
 
 
@@ -192,10 +175,16 @@ def _unused_variables(variables: dict[Any, Any], documents: list[Mapping], locat
         absent = [
             name for name in _KEYS if isinstance(value, list | dict) or name not in locations or name in _SETTINGS
         ]
-        if key not in used and (meant := nearest(key, absent, cutoff=0.82)):
+        cutoff = 0.8 if isinstance(value, dict) else 0.82
+        if key not in used and key != "train" and (meant := nearest(key, absent, cutoff)):
             raise locations[key].error(f"unknown key {key!r}; did you mean {meant[0]}?")
     unused = {key: locations[key] for key in variables if key not in used}
-    return [f"{at.file}:{at.line}: no row uses {key!r}, so it has no effect" for key, at in unused.items()]
+    options = {described.name for described in TrainOptions.described()}
+    return [
+        f"{at.file}:{at.line}: no row uses {key!r}, so it has no effect"
+        + ("; training options go under `train:`" if key in options else "")
+        for key, at in unused.items()
+    ]
 
 
 def _imports(document: Mapping) -> Iterator[Path]:
@@ -205,43 +194,3 @@ def _imports(document: Mapping) -> Iterator[Path]:
         if not path.is_file():
             raise document.locations["imports"].error(f"no such file: {path}", hint="paths are relative to this file")
         yield path.resolve()
-
-
-def _apply(document: Mapping, base: list[Row], variables: dict[str, Any], has_imports: bool) -> list[Row]:
-    """The rows after one file has had its say."""
-    written = {
-        key: [replace(row, section=key) for row in parse_rows(document[key], document.locations[key], variables)]
-        for key in SECTIONS
-        if document.get(key)
-    }
-    if not written and not base:
-        raise document.location.error("a model file needs rows under `backbone:` and `head:`, or `extends:`")
-    rows = base
-    if "backbone" in written or (written and not base):
-        rows = _link_all([row for section in written.values() for row in section], has_imports)
-        rows = rows if "head" in written else edits.graft_head(base, rows)
-    elif written:
-        backbone = [row for row in base if row.section == "backbone"]
-        rows = number(backbone + written["head"])
-        rows = backbone + [link(row, numbers_by_name(rows)) for row in rows[len(backbone) :]]
-    if document.get("swap"):
-        rows = edits.swap(rows, document["swap"], document.locations["swap"])
-    return edits.rewire(rows, document, variables)
-
-
-def _link_all(rows: list[Row], has_imports: bool) -> list[Row]:
-    def linked(span: int) -> list[Row]:
-        numbered = number([replace(rows[0], span=span), *rows[1:]])
-        names = numbers_by_name(numbered)
-        return [link(row, names) for row in numbered]
-
-    spans = [PYRAMID_SPAN, 1] if names_a_pyramid(rows[0].module) else [1, PYRAMID_SPAN]
-    if not has_imports:
-        return linked(spans[0])
-    # A drop-in's name proves nothing, but only the right numbering has every row read.
-    for span in spans:
-        with suppress(UserError):
-            read = {source for row in linked(span) for source in row.sources}
-            if all(read.intersection(row.numbers) for row in linked(span)[:-1]):
-                return linked(span)
-    return linked(spans[0])

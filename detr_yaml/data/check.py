@@ -11,7 +11,6 @@ from detr_yaml.data.discovery import discover
 from detr_yaml.data.images import read_image
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.errors import UserError, counted, listing
-from detr_yaml.files import new_folder
 from detr_yaml.log import log
 from detr_yaml.options import CheckOptions
 from detr_yaml.report import pictures
@@ -64,7 +63,7 @@ def check(options: CheckOptions) -> dict[str, Any]:
         for split in dataset.splits.values()
         for path, count in zip(split.samples.paths, split.samples.counts().tolist())
     }
-    sheet = new_folder(options.project, options.name or "check") / "labels.jpg"
+    sheet = options.new_folder("check") / "labels.jpg"
     _draw_labels(sheet, dataset)
     warnings = [crowding(split, options.queries) for split in dataset.splits.values()]
     return {

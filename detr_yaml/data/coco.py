@@ -4,6 +4,7 @@ import json
 import math
 import mmap
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,18 @@ def looks_like_coco(path: Path) -> bool:
         )
 
 
-def _key(identifier: Any) -> str:
+def read_json(file: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    try:
+        return json.loads(file.read_bytes(), object_hook=object_hook)
+    except json.JSONDecodeError as error:
+        raise Location(str(file), error.lineno).error(f"not valid JSON: {error.msg}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{file} is not Unicode text: save it as UTF-8") from None
+    except RecursionError:
+        raise UserError(f"{file} is nested too deeply to hold annotations") from None
+
+
+def id_key(identifier: Any) -> str:
     """7, 7.0 and "7" are one id."""
     return str(int(identifier) if isinstance(identifier, float) and identifier.is_integer() else identifier).strip()
 
@@ -59,14 +71,7 @@ class CocoReader:
             extras = entry.get("iscrowd"), entry.get("area"), angle
             return entry.get("id"), entry["image_id"], entry["category_id"], box, *extras
 
-        try:
-            document = json.loads(self.file.read_bytes(), object_hook=slim)
-        except json.JSONDecodeError as error:
-            raise Location(str(self.file), error.lineno).error(f"not valid JSON: {error.msg}") from None
-        except UnicodeDecodeError:
-            raise UserError(f"{self.file} is not Unicode text: save it as UTF-8") from None
-        except RecursionError:
-            raise UserError(f"{self.file} is nested too deeply to be a COCO file") from None
+        document = read_json(self.file, slim)
         for key in ("images", "annotations", "categories"):
             if not isinstance(document, dict) or not isinstance(document.get(key), list):
                 raise UserError(f"{self.file} is not a COCO detection file: it has no list of {key}")
@@ -108,32 +113,32 @@ class CocoReader:
                 raise UserError(
                     f"{self.file}: annotation {name}: bbox must be [x, y, width, height], not {box}"
                 ) from None
-            if _key(image) not in images or _key(category) not in labels:
-                kind, missing = ("image", image) if _key(image) not in images else ("category", category)
+            if id_key(image) not in images or id_key(category) not in labels:
+                kind, missing = ("image", image) if id_key(image) not in images else ("category", category)
                 raise UserError(
                     f"{self.file}: annotation {name} names {kind} {missing!r}, which the file does not list"
                 )
             crowded = str(crowd).lower() in ("1", "1.0", "true")
             corners = turned(x, y, x + width, y + height, float(angle or 0))
-            values.extend((images[_key(image)], labels[_key(category)], *corners, crowded, float(area or "nan")))
+            values.extend((images[id_key(image)], labels[id_key(category)], *corners, crowded, float(area or "nan")))
         result.boxes = np.frombuffer(values)
         return result
 
     def _categories(self, document: dict[str, Any]) -> list[dict[str, Any]]:
         """In the order of their ids, less the unused parent of all the others that Roboflow adds."""
-        used = {_key(entry[2]) for entry in document["annotations"] if isinstance(entry, tuple)}
+        used = {id_key(entry[2]) for entry in document["annotations"] if isinstance(entry, tuple)}
         parents = {c.get("supercategory") for c in document["categories"]}
         kept = [
             c
             for c in document["categories"]
-            if _key(c["id"]) in used or not (c.get("name") in parents and c.get("supercategory") == "none")
+            if id_key(c["id"]) in used or not (c.get("name") in parents and c.get("supercategory") == "none")
         ]
-        return sorted(kept, key=lambda category: (len(_key(category["id"])), _key(category["id"])))
+        return sorted(kept, key=lambda category: (len(id_key(category["id"])), id_key(category["id"])))
 
     def _places(self, kind: str, identifiers: list[Any]) -> dict[str, int]:
         places: dict[str, int] = {}
         for place, identifier in enumerate(identifiers):
-            if places.setdefault(_key(identifier), place) != place:
+            if places.setdefault(id_key(identifier), place) != place:
                 raise UserError(f"{self.file}: the {kind} id {identifier!r} is given twice")
         return places
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detr_yaml.config.document import Mapping, read_yaml
 from detr_yaml.data.paths import parts_of, split_named
+from detr_yaml.document import Mapping, read_yaml
 from detr_yaml.errors import Location, nearest
 
 _ABSENT = ("", "null", "None", "~")

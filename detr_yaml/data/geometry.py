@@ -3,6 +3,8 @@
 Windows and boxes are (x1, y1, x2, y2) in shares of the source image; a window may reach outside it.
 """
 
+import math
+
 import numpy as np
 
 from detr_yaml.data.images import resize_into
@@ -37,6 +39,14 @@ def choose_window(
         (top + bottom) / 2 + down * options.translate * height,
     )
     return (x - width / 2, y - height / 2, x + width / 2, y + height / 2), kept
+
+
+def mosaic_window(width: float, height: float, zoom: float, random: np.random.Generator) -> Window:
+    """For a part of the canvas of those shares. It lies inside the image, unless it has been zoomed out past it."""
+    scale, across, down = random.random(3).tolist()
+    width, height = (side / (1 + zoom * (2 * scale - 1)) for side in (width, height))
+    left, top = across * (1 - width), down * (1 - height)
+    return left, top, left + width, top + height
 
 
 def _iou_crop(
@@ -118,3 +128,22 @@ def flip(canvas: np.ndarray, boxes: np.ndarray, axis: int) -> None:
     cv2.flip(canvas, 1 - axis, dst=canvas)
     edges = boxes[:, axis::2]
     edges[:] = 1 - edges[:, ::-1]
+
+
+def rotate(canvas: np.ndarray, boxes: np.ndarray, degrees: float, aspect: float) -> tuple[np.ndarray, np.ndarray]:
+    """Turn the canvas in place. Returns the upright box around each turned one, and a mask of those that remain.
+
+    `aspect` is the scene's width over its height. The canvas may have stretched it, and the turn must not shear it.
+    """
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    turn = np.array([[cos, sin / aspect], [-sin * aspect, cos]])  # in shares, about the centre
+    size = np.array(canvas.shape[1::-1])
+    in_pixels, centre = turn * size[:, None] / size, (size - 1) / 2
+    warp = np.hstack([in_pixels, (centre - in_pixels @ centre)[:, None]])
+    cv2.warpAffine(canvas.copy(), warp, size.tolist(), dst=canvas)
+
+    centres = ((boxes[:, :2] + boxes[:, 2:]) / 2 - 0.5) @ turn.T + 0.5
+    reach = (boxes[:, 2:] - boxes[:, :2]) / 2 @ np.abs(turn).T
+    whole = np.hstack([centres - reach, centres + reach])
+    seen = whole.clip(0, 1)
+    return seen, _area(seen) >= _LEAST_VISIBLE * _area(whole)

@@ -16,14 +16,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detr_yaml.data.colour import distort_colours
-from detr_yaml.data.geometry import choose_window, draw_window, flip
+from detr_yaml.data.augmentation import Augmenter, Partners, Sample
 from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding_mask, read_image
 from detr_yaml.data.table import Samples
+from detr_yaml.data.transform import Transform
 from detr_yaml.options import AugmentOptions
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
+
+_FEWEST_PARTNERS = 4
 
 
 class Batch(NamedTuple):
@@ -93,6 +95,8 @@ class Loader:
         rank: int = 0,
         ranks: int = 1,
         pinned: bool = False,
+        transform: Transform | None = None,
+        class_count: int = 0,
     ) -> None:
         samples = samples.keep_boxes(~samples.crowd)
         self.paths, self.sizes, self.labels, self.starts = (
@@ -103,6 +107,8 @@ class Loader:
         )
         self.boxes = (samples.boxes / np.tile(samples.sizes[samples.owners], 2)).astype(np.float32)
         self.options, self.shape, self.batch, self.seed, self.pinned = options, shape, batch, seed, pinned
+        self.augmenter = Augmenter(options, transform, class_count)
+        self.mixes_until: float = math.inf  # the first epoch without mosaic and mixup
         self.slots = range(rank, batch, ranks)
         self.batches_per_epoch = math.ceil(len(samples) / batch / accumulate) * accumulate
         self.cache: dict[int, np.ndarray] | None = {} if cache else None
@@ -118,11 +124,15 @@ class Loader:
         canvas = canvas_for(sizes, shape.step * (4 if shape.static else 1) if shape.keep_aspect else 1)
         pixels = torch.empty((len(chosen), *canvas, 3), dtype=torch.uint8, pin_memory=self.pinned)
 
-        targets = []
-        for slot, index, (width, height), image in zip(self.slots, chosen, sizes, pixels.numpy()):
+        samples: Iterable[Sample] = map(self._sample, chosen)
+        targets, partners = [], None
+        if (self.options.mosaic or self.options.mixup) and epoch < self.mixes_until:
+            samples = list(samples)
+            partners = self._partners(samples, number)
+        for slot, sample, (width, height), image in zip(self.slots, samples, sizes, pixels.numpy()):
             random = np.random.default_rng([self.seed, number, slot, 1])
             image.fill(0)
-            targets.append(self._draw(index, image[:height, :width], random))
+            targets.append(self.augmenter.draw(sample, image[:height, :width], random, partners))
 
         counts = np.array([len(labels) for labels, _ in targets])
         slots = self._box_slots(int(counts.max()))
@@ -147,7 +157,14 @@ class Loader:
         sizes = multi_scale_sizes(self.shape.imgsz, self.shape.step)
         return sizes[np.random.default_rng([self.seed, number, 0, 2]).integers(len(sizes))]
 
-    def _sample(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _partners(self, samples: list[Sample], number: int) -> Partners:
+        """Mosaic and mixup take the batch's own images, which are decoded already. A small batch gets a few more."""
+        random = np.random.default_rng([self.seed, number, self.slots[0], 3])
+        extra = random.integers(len(self.paths), size=max(_FEWEST_PARTNERS - len(samples), 0))
+        pool = [*samples, *map(self._sample, extra.tolist())]
+        return lambda count, random: [pool[place] for place in random.permutation(len(pool))[:count]]
+
+    def _sample(self, index: int) -> Sample:
         image = None if self.cache is None else self.cache.get(index)
         if image is None:
             size = input_size(self.sizes[index].tolist(), self.shape.imgsz, self.shape.keep_aspect)
@@ -155,18 +172,4 @@ class Loader:
             if self.cache is not None:
                 self.cache[index] = image
         own = slice(self.starts[index], self.starts[index + 1])
-        return image, self.labels[own], self.boxes[own]
-
-    def _draw(self, index: int, canvas: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Fill the canvas; return its labels, and its boxes as corners in shares of it."""
-        options, (height, width) = self.options, canvas.shape[:2]
-        image, labels, boxes = self._sample(index)
-        window, cropped = choose_window(boxes, image.shape[1] / image.shape[0], options, random)
-        covered, boxes, kept = draw_window(image, boxes, window, canvas, cropped)
-        distort_colours(covered, options.photometric, options.channel_shuffle, random)
-        labels, boxes = labels[kept], boxes[kept] / (width, height, width, height)
-        for axis, chance in enumerate((options.fliplr, options.flipud)):
-            if random.random() < chance:
-                flip(canvas, boxes, axis)
-        order = random.permutation(len(labels))  # where denoising must leave boxes out, it is not always the same ones
-        return labels[order], boxes[order]
+        return Sample(image, self.labels[own], self.boxes[own])

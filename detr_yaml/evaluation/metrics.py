@@ -31,6 +31,13 @@ class Detections(NamedTuple):
         return Detections._make(part[which] for part in self)
 
 
+class Matching(NamedTuple):
+    found: Detections  # those that are scored, by image and class
+    outcome: np.ndarray  # (D, A, T): 1 for a match, -1 for a match with an ignored box, 0 for none
+    boxes: np.ndarray  # (D,) the box that each one matched at IoU 0.5, or -1
+    order: np.ndarray  # (D,) by class, and then most confident first
+
+
 @dataclass(frozen=True)
 class Scores:
     """As in pycocotools, a figure that has no true boxes to go by is -1."""
@@ -42,6 +49,8 @@ class Scores:
     confidence: float  # where the mean F1 at IoU 0.5 is highest
     precision: np.ndarray  # (C,) at that confidence
     recall: np.ndarray
+    f1_curves: np.ndarray  # (C, confidences)
+    matching: Matching
 
     def summary(self, names: list[str]) -> dict[str, Any]:
         present = np.flatnonzero(self.box_counts)
@@ -49,6 +58,7 @@ class Scores:
         classes = [
             {
                 "name": names[c],
+                "index": int(c),
                 "boxes": int(self.box_counts[c]),
                 "map": float(self.precision_curves[:, c].mean()),
                 "map50": float(self.precision_curves[0, c].mean()),
@@ -59,7 +69,8 @@ class Scores:
         ]
         means = {"precision": precision, "recall": recall, "f1": _f1(precision, recall)}
         figures = {key: float(values.mean()) for key, values in means.items()}
-        return self.stats | figures | {"best_conf": self.confidence, "max_det": self.max_det, "classes": classes}
+        rest = {"best_conf": self.confidence, "max_det": self.max_det, "nc": len(names), "classes": classes}
+        return self.stats | figures | rest
 
 
 def _f1(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
@@ -72,28 +83,29 @@ def _ranks(groups: np.ndarray) -> np.ndarray:
     return places - np.maximum.accumulate(np.where(np.diff(groups, prepend=-1) != 0, places, 0))
 
 
-def overlaps(truth: Samples, found: Detections, same_class: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Detection, true box and IoU, for every pair that reaches 0.5."""
+def overlaps(
+    truth: Samples, found: Detections, same_class: bool, least: float = 0.5
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Detection, true box and IoU, for every pair that reaches `least`."""
     true_boxes = np.hstack([truth.boxes[:, :2], truth.boxes[:, 2:] - truth.boxes[:, :2]])
     true_starts, starts = truth.starts(), np.searchsorted(found.images, np.arange(len(truth) + 1))
     pairs = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
     for image in np.flatnonzero((np.diff(true_starts) > 0) & (np.diff(starts) > 0)):
         d, g = slice(starts[image], starts[image + 1]), slice(true_starts[image], true_starts[image + 1])
         iou = coco_mask.iou(found.boxes[d], true_boxes[g], truth.crowd[g].astype(np.uint8))
-        rows, columns = np.nonzero(
-            (iou >= THRESHOLDS[0]) & ((found.labels[d, None] == truth.labels[g]) | (not same_class))
-        )
+        rows, columns = np.nonzero((iou >= least) & ((found.labels[d, None] == truth.labels[g]) | (not same_class)))
         pairs.append((rows + d.start, columns + g.start, iou[rows, columns]))
     detections, boxes, ious = map(np.concatenate, zip(*pairs))
     return detections, boxes, ious
 
 
-def _match(truth: Samples, found: Detections, groups: np.ndarray, ignored: np.ndarray) -> np.ndarray:
-    """(D, A, T): 1 for a match, -1 for a match with an ignored box, 0 for none.
+def _match(truth: Samples, found: Detections, groups: np.ndarray, ignored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A `Matching`'s outcome and boxes.
 
     In each (image, class) group, detections choose in order of score. Round n settles the n-th chooser of every group.
     """
     outcome = np.zeros((len(groups), len(_AREAS), len(THRESHOLDS)), np.int8)
+    matched = np.full(len(groups), -1)
     detections, boxes, ious = overlaps(truth, found, same_class=True)
     choosers, owner = np.unique(detections, return_inverse=True)
     rounds = _ranks(groups[choosers])[owner]
@@ -109,11 +121,19 @@ def _match(truth: Samples, found: Detections, groups: np.ndarray, ignored: np.nd
         outcome[d[firsts]] = np.where(best >= count, 1, np.where(best >= 0, -1, 0))
         chooser, area, threshold = np.nonzero(best >= 0)
         taken[g[best[chooser, area, threshold] % count], area, threshold] = True
-    return outcome
+        matched[d[firsts]] = np.where(best[:, 0, 0] >= count, g[best[:, 0, 0] % count], -1)
+    return outcome, matched
 
 
 def _outside(areas: np.ndarray) -> np.ndarray:
     return (areas[:, None] < _AREAS[:, 0]) | (areas[:, None] > _AREAS[:, 1])
+
+
+def precision_at_recalls(attempts: np.ndarray, wanted: int) -> np.ndarray:
+    """`attempts` has, for each right detection in turn, how many detections it took to get there."""
+    right = np.arange(1, len(attempts) + 1)
+    envelope = np.maximum.accumulate((right / (attempts + np.spacing(1)))[::-1])[::-1]
+    return np.append(envelope, 0)[np.searchsorted(right / wanted, RECALLS)]
 
 
 def score(truth: Samples, found: Detections, class_count: int) -> Scores:
@@ -127,7 +147,7 @@ def score(truth: Samples, found: Detections, class_count: int) -> Scores:
     order, ranks = order[ranks < max_det], ranks[ranks < max_det]
     found, groups = found.take(order), groups[order]
     ignored = _outside(truth.areas) | truth.crowd[:, None]
-    outcome = _match(truth, found, groups, ignored)
+    outcome, matched = _match(truth, found, groups, ignored)
 
     # Equal scores are taken in the order of their images' ids.
     by_id = np.argsort(
@@ -147,9 +167,7 @@ def score(truth: Samples, found: Detections, class_count: int) -> Scores:
         tried = np.cumsum((results == 1) | ((results == 0) & ~outside[own, area]), 1, dtype=np.int32)
         for threshold, result in enumerate(results):
             hits = np.flatnonzero(result == 1)
-            right = np.arange(1, len(hits) + 1)
-            envelope = np.maximum.accumulate((right / (tried[threshold, hits] + np.spacing(1)))[::-1])[::-1]
-            precision[threshold, label, area] = np.append(envelope, 0)[np.searchsorted(right / wanted, RECALLS)]
+            precision[threshold, label, area] = precision_at_recalls(tried[threshold, hits], wanted)
             recall[threshold, label, area] = (ranks[own[hits], None] < (1, 10, max_det)).sum(0) / wanted
         if area == 0:
             kept = np.searchsorted(-found.scores[own], -CONFIDENCES, side="right")
@@ -161,12 +179,21 @@ def score(truth: Samples, found: Detections, class_count: int) -> Scores:
 
     parts = [precision[:, :, 0], precision[0, :, 0], precision[5, :, 0], *(precision[:, :, a] for a in (1, 2, 3))]
     parts += [*(recall[:, :, 0, cap] for cap in range(3)), *(recall[:, :, a, 2] for a in (1, 2, 3))]
-    f1 = _f1(*by_confidence).sum(0)
+    f1_curves = _f1(*by_confidence)
+    f1 = f1_curves.sum(0)
     best = int(np.median(np.flatnonzero(f1 == f1.max())))
     best = best if f1[best] == f1.max() else int(f1.argmax())
     stats = dict(zip(STATS, map(mean, parts)))
     return Scores(
-        stats, max_det, precision[:, :, 0], counts[:, 0], round(float(CONFIDENCES[best]), 3), *by_confidence[:, :, best]
+        stats,
+        max_det,
+        precision_curves=precision[:, :, 0],
+        box_counts=counts[:, 0],
+        confidence=round(float(CONFIDENCES[best]), 3),
+        precision=by_confidence[0, :, best],
+        recall=by_confidence[1, :, best],
+        f1_curves=f1_curves,
+        matching=Matching(found, outcome, matched, order),
     )
 
 

@@ -1,5 +1,6 @@
-"""The pictures that training and validation leave in their folders."""
+"""The pictures and tables that training and validation leave in their folders."""
 
+import csv
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,14 @@ import numpy as np
 from detr_yaml.data.images import read_image
 from detr_yaml.data.loader import Batch
 from detr_yaml.data.table import Samples, Split
+from detr_yaml.evaluation.error_analysis import KINDS, Errors, Verdict
 from detr_yaml.evaluation.metrics import Detections, Scores, confusion
+from detr_yaml.files import relative_names
 from detr_yaml.losses.boxes import to_corners
 from detr_yaml.report import charts, pictures
+from detr_yaml.report.text import as_csv_text
+
+_WORST_IMAGES = 6
 
 
 def draw_batch(path: Path, batch: Batch, names: list[str]) -> None:
@@ -24,20 +30,56 @@ def draw_batch(path: Path, batch: Batch, names: list[str]) -> None:
     pictures.save_sheet(path, cells, names)
 
 
+def _corners(found: Detections) -> np.ndarray:
+    return np.hstack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]])
+
+
 def _draw_predictions(path: Path, samples: Samples, found: Detections, names: list[str], confidence: float) -> None:
     cells = []
     for image in range(min(len(samples), 9)):
         own = found.take((found.images == image) & (found.scores >= confidence))
         own = own.take(np.sort(np.unique(own.boxes, axis=0, return_index=True)[1]))  # each box's best class only
-        corners = np.hstack([own.boxes[:, :2], own.boxes[:, :2] + own.boxes[:, 2:]])
-        cells.append(pictures.Cell(read_image(samples.paths[image]), corners, own.labels, own.scores))
+        file = samples.paths[image]
+        cells.append(pictures.Cell(read_image(file), _corners(own), own.labels, own.scores, Path(file).name))
     pictures.save_sheet(path, cells, names)
+
+
+def _worst_first(counts: dict[str, np.ndarray]) -> np.ndarray:
+    return np.lexsort((counts["right"], -np.sum([counts[kind] for kind in KINDS], 0)))
+
+
+def draw_worst(path: Path, errors: Errors, names: list[str], confidence: float) -> None:
+    """The truth beside the predictions. What is right is drawn thin and bare, and each error is named."""
+    truth, counts, missed, cells = errors.truth, errors.by_image(confidence), errors.missed(confidence), []
+    for image in _worst_first(counts)[:_WORST_IMAGES]:
+        pixels, boxes = read_image(truth.paths[image]), (truth.owners == image) & ~truth.crowd
+        remarks = ["missed" if is_missed else "" for is_missed in missed[boxes]]
+        title = f"truth: {Path(truth.paths[image]).name}"
+        cells.append(pictures.Cell(pixels, truth.boxes[boxes], truth.labels[boxes], None, title, remarks))
+
+        shown = (errors.found.images == image) & (errors.found.scores >= confidence)
+        own, verdicts = errors.found.take(shown), map(Verdict, errors.verdicts[shown])
+        remarks = [each.name.lower() if each.name.lower() in KINDS else "" for each in verdicts]
+        title = ", ".join(f"{counts[kind][image]} {kind}" for kind in counts if counts[kind][image] or kind == "right")
+        cells.append(pictures.Cell(pixels, _corners(own), own.labels, own.scores, title, remarks))
+    pictures.save_sheet(path, cells, names, columns=min(len(cells), 4))
+
+
+def write_images_table(path: Path, errors: Errors, confidence: float) -> None:
+    """A line for each image, the worst first."""
+    counts, files, boxes = errors.by_image(confidence), relative_names(errors.truth.paths), errors.truth.counts()
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        writer = csv.writer(file)
+        writer.writerow(["image", "boxes", *counts])
+        for image in _worst_first(counts):
+            writer.writerow([as_csv_text(files[image]), boxes[image], *(column[image] for column in counts.values())])
 
 
 def draw_results(folder: Path, split: Split, found: Detections, scores: Scores, names: list[str]) -> None:
     _draw_predictions(folder / "val_predictions.jpg", split.samples, found, names, scores.confidence)
     charts.save_pr_curves(folder / "PR_curve.png", scores.precision_curves[0], scores.box_counts, names)
+    charts.save_f1_curves(folder / "F1_curve.png", scores.f1_curves, scores.box_counts, names, scores.confidence)
     if len(names) <= charts.MOST_CLASSES_IN_MATRIX:
-        charts.save_confusion(
-            folder / "confusion_matrix.png", confusion(split.truth, found, len(names), scores.confidence), names
-        )
+        matrix = confusion(split.truth, found, len(names), scores.confidence)
+        charts.save_confusion(folder / "confusion_matrix.png", matrix, names)
+        charts.save_confusion(folder / "confusion_matrix_normalized.png", matrix, names, normalised=True)

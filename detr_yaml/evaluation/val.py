@@ -1,7 +1,9 @@
 """Scoring a model on a split."""
 
+import hashlib
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +20,20 @@ from detr_yaml.data.loader import prefetched
 from detr_yaml.data.paths import split_named
 from detr_yaml.data.table import DataSet, Samples, Split
 from detr_yaml.errors import UserError
+from detr_yaml.evaluation.error_analysis import Errors
 from detr_yaml.evaluation.metrics import Detections, score
-from detr_yaml.evaluation.plots import draw_results
-from detr_yaml.files import atomic_write, new_folder
+from detr_yaml.evaluation.plots import draw_results, draw_worst, write_images_table
+from detr_yaml.evaluation.predictions import BOX_DIGITS, SCORE_DIGITS, read_predictions, write_predictions
+from detr_yaml.files import digest
 from detr_yaml.graph.model import HeldOut
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.runner import Inputs, Runner
+from detr_yaml.inference.runtimes import open_runner
 from detr_yaml.log import log, progress_bar
 from detr_yaml.options import ValOptions
 
-_BOX_DIGITS, _SCORE_DIGITS = 3, 7  # rounded before scoring, so that predictions.json scores exactly the same
+_ONLY_FOR_FILES = {"category_ids", "names"}
+_FOR_FILES_TOO = {"data", "skip_bad", "json", "split", "plots", "project", "name", "exist_ok", "verbose"}
 
 
 def default_batch(runner: Runner) -> int:
@@ -66,13 +72,36 @@ def detect_all(
         )
         pixels = shares * np.tile(samples.sizes[images.start : images.stop], 2)[:, None]
         pixels[..., 2:] -= pixels[..., :2]
-        boxes, confidences = pixels.reshape(-1, 4).round(_BOX_DIGITS), scores.ravel().astype(float).round(_SCORE_DIGITS)
+        boxes, confidences = pixels.reshape(-1, 4).round(BOX_DIGITS), scores.ravel().astype(float).round(SCORE_DIGITS)
         parts.append((np.repeat(images, scores.shape[1]), known[labels.ravel()], confidences, boxes))
     parts = sorted((part for share in ranks.all_gather(parts) for part in share), key=lambda part: part[0][0])
     return Detections._make(map(np.concatenate, zip(*parts)))
 
 
+def is_predictions(model: str | Path) -> bool:
+    return Path(model).suffix.lower() == ".json"
+
+
+def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
+    """MODEL is a model of any kind, or a file of predictions."""
+    if not is_predictions(model):
+        return validate(open_runner(model, options), options)
+    if idle := sorted(options.given - _FOR_FILES_TOO - _ONLY_FOR_FILES):
+        raise UserError(f"{idle[0]}= applies to a model, and {model} holds predictions that are already made")
+    path = Path(model).expanduser()
+    if not path.is_file():
+        raise UserError(f"no such file: {path}")
+    dataset, split = load_split(options, None)
+    found = read_predictions(path, split, dataset.names, options)
+    name = options.name or (path.absolute().parent.name if path.stem == "predictions" else path.stem)
+    # Files that are given one name= count as seeds of one model.
+    about = {"model": Path(name).name, "group": options.name or digest_of(found), "imgsz": None}
+    return _report(split, dataset.names, found, about, replace(options, save_json=False))
+
+
 def validate(runner: Runner, options: ValOptions) -> dict[str, Any]:
+    if idle := sorted(options.given & _ONLY_FOR_FILES):
+        raise UserError(f"{idle[0]}= says how to read a file of predictions, and this is a model")
     dataset, split = load_split(options, runner.held_out)
     places = match_classes(dataset.names, runner.card.names)
     missing = [name for name, place in zip(dataset.names, places) if place is None]
@@ -80,18 +109,40 @@ def validate(runner: Runner, options: ValOptions) -> dict[str, Any]:
         log.warning(f"the model has no class named {', '.join(missing)}; any such boxes count as missed")
     started = time.perf_counter()
     found = detect_all(runner, split.samples, dataset.names, options.batch, options.workers)
-    seconds = time.perf_counter() - started
-    scores = score(split.truth, found, len(dataset.names))
-    summary = {"split": split.name, "images": len(split.samples), **scores.summary(dataset.names)}
-    summary |= {"imgsz": runner.card.imgsz, "ms_per_image": 1000 * seconds / len(split.samples)}
+    milliseconds = 1000 * (time.perf_counter() - started) / len(split.samples)
+    about = runner.about | {"imgsz": runner.card.imgsz, "ms_per_image": milliseconds}
+    # Checkpoints of runs that differ only by seed count as one model's, if they are also run alike.
+    how = [runner.card, runner.hardware.precision, options.layers, options.queries]
+    about["group"] = digest([about["group"], repr(how)]) if about.get("group") else digest_of(found)
+    return _report(split, dataset.names, found, about, options)
+
+
+def digest_of(found: Detections) -> str:
+    return hashlib.sha256(b"".join(np.ascontiguousarray(part).tobytes() for part in found)).hexdigest()[:16]
+
+
+def _report(
+    split: Split, names: list[str], found: Detections, about: dict[str, Any], options: ValOptions
+) -> dict[str, Any]:
+    scores = score(split.truth, found, len(names))
+    errors = Errors.of(split.truth, scores.matching)
+    summary = {"split": split.name, "images": len(split.samples), **scores.summary(names), **about}
+    summary |= {"errors": errors.summary(scores.confidence), "detections": digest_of(found)}
+    summary["scored_on"] = [split.samples.digest(), split.images_digest()]
     if options.plots or options.save_json or options.given & {"project", "name"}:
-        folder = new_folder(options.project, options.name or "val")
-        summary["folder"] = str(folder)
+        folder = options.new_folder("val")
+        if (folder / "args.yaml").exists():
+            raise UserError(
+                f"{folder} is a training run's folder, whose results this would replace: give another name="
+            )
         (folder / "metrics.json").write_text(json.dumps(summary, indent=2))
+        summary["folder"] = str(folder)
+        write_images_table(folder / "images.csv", errors, scores.confidence)
         if options.save_json:
             write_predictions(folder / "predictions.json", split, found)
         if options.plots:
-            draw_results(folder, split, found, scores, dataset.names)
+            draw_results(folder, split, found, scores, names)
+            draw_worst(folder / "val_worst.jpg", errors, names, scores.confidence)
     return summary
 
 
@@ -120,17 +171,3 @@ def load_split(options: ValOptions, held_out: HeldOut) -> tuple[DataSet, Split]:
         if has_record:
             log.warning("the images that training held out are not among these, so any that it trained on will count")
     return dataset, split
-
-
-def write_predictions(path: Path, split: Split, found: Detections) -> None:
-    """COCO's results format, as text directly: building a dict for each box takes several times as long."""
-    image_ids, category_ids = ([json.dumps(value) for value in ids] for ids in (split.samples.ids, split.category_ids))
-    box, confidence = f"%.{_BOX_DIGITS}f", f"%.{_SCORE_DIGITS}f"
-    line = f'{{"image_id":%s,"category_id":%s,"bbox":[{box},{box},{box},{box}],"score":{confidence}}}'
-    with atomic_write(path) as file:
-        file.write(b"[")
-        for start in range(0, len(found.images), 50_000):
-            rows = zip(*(part[start : start + 50_000].tolist() for part in found))
-            text = ",\n".join([line % (image_ids[i], category_ids[c], *xywh, s) for i, c, s, xywh in rows])
-            file.write((f",\n{text}" if start else text).encode())
-        file.write(b"]\n")

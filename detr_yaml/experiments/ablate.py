@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 
+from detr_yaml.data.paths import split_named
 from detr_yaml.errors import UserError, listing
-from detr_yaml.experiments.compare import compare
-from detr_yaml.files import distinct
-from detr_yaml.graph import build
+from detr_yaml.evaluation.val import is_predictions, load_split, validate_file
+from detr_yaml.experiments.compare import compare_entries
+from detr_yaml.experiments.entries import Run, Scored, find_entries
+from detr_yaml.experiments.variants import Variant, ideas_of, list_variants, settle_all
 from detr_yaml.hardware import children
 from detr_yaml.hardware.device import choose_hardware, parse_devices
-from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.log import log
-from detr_yaml.options import AblateOptions, CompareOptions, TrainOptions
-from detr_yaml.training.identity import START, Identity
-from detr_yaml.training.job import load_data, settle
+from detr_yaml.options import AblateOptions, CompareOptions, TrainOptions, ValOptions
+from detr_yaml.training.identity import Identity
+from detr_yaml.training.recipe import with_recipe
 from detr_yaml.training.run_folder import RunFolder, locked
 from detr_yaml.training.train import train
 from detr_yaml.weights.source import ModelSource
@@ -29,7 +30,7 @@ from detr_yaml.weights.source import ModelSource
 
 @dataclass(frozen=True)
 class _Run:
-    model: str
+    variant: Variant
     path: Path
     seed: int
 
@@ -42,59 +43,55 @@ class _Run:
         return RunFolder(self.path).is_finished
 
 
-def ablate(models: Sequence[str], options: AblateOptions) -> dict[str, Any]:
+def ablate(operands: Sequence[str], options: AblateOptions) -> dict[str, Any]:
+    """Operands that are predictions, or folders, are not trained: they are further rows of the table."""
+    others = [operand for operand in operands[1:] if is_predictions(operand) or Path(operand).expanduser().is_dir()]
+    given = with_recipe(options)
+    variants = list_variants([operand for operand in operands if operand not in others], given.combine)
+    options = variants[0].open(given)[1]
     if not options.data:
         raise UserError("ablate needs data=PATH")
     if options.resume or options.batch == -1:
         raise UserError("ablate continues by itself, and needs one batch size for all: leave out resume= and batch=-1")
     devices = parse_devices(options.device)
     choose_hardware(options, devices[0])
-    if options.pretrained is False and "backbone_only" not in options.given:
-        options = replace(options, backbone_only=False)
-    sources = [ModelSource.open(model, options) for model in models]
-    names, shared = distinct([source.spec.name for source in sources]), options.part(TrainOptions)
-    identities = dict(zip(names, _identities(sources, shared, devices[0])))
-    _check_starts(sources, identities)
-    log.info(f"all {len(sources)} models build")
-
+    identities = settle_all(variants, given, devices[0])
+    log.info(f"all {len(variants)} models build")
     folder = Path(options.project).expanduser() / (options.name or "ablate")
+    further = _further_rows(others, options)
+
     folder.mkdir(parents=True, exist_ok=True)
     seeds = range(options.seed, options.seed + options.seeds)
     # Seed by seed, so that whatever has finished at any moment is a fair comparison.
-    runs = [_Run(model, folder / name / f"seed{seed}", seed) for seed in seeds for model, name in zip(models, names)]
+    runs = [_Run(variant, folder / variant.name / f"seed{seed}", seed) for seed in seeds for variant in variants]
     with locked(folder, f"another ablation is running in {folder}; give this one its own name="):
         _check_earlier_runs(folder, identities)
-        failures = _train_all(runs, shared, [str(device) for device in devices])
-
-    finished = [run.path for name in names for run in runs if run.path.parent.name == name and run.is_finished]
-    if not any(path.parent.name == names[0] for path in finished):
+        failures = _train_all(runs, given, [str(device) for device in devices])
+    finished = [run for variant in variants for run in runs if run.variant is variant and run.is_finished]
+    if not any(run.variant is variants[0] for run in finished):
         raise UserError(f"no run of the baseline finished:{listing(failures)}")
-    imports = tuple(str(file) for source in sources for file in source.spec.imports)
-    timing = CompareOptions(device=str(devices[0]), amp=options.amp, imports=imports)
-    return compare(finished, timing, folder) | {"failures": failures}
+    imports = tuple(str(file) for variant in variants for file in variant.open(given)[0].spec.imports)
+    scoring = CompareOptions(device=str(devices[0]), amp=options.amp, imports=imports, split=options.split)
+    if options.split:
+        scoring = replace(scoring, data=options.data)  # it may have moved since the first runs
+    entries = find_entries([run.path for run in finished]) + further
+    return compare_entries(entries, scoring, folder, ideas_of(variants, given)) | {"failures": failures}
 
 
-def _identities(sources: list[ModelSource], options: TrainOptions, device: torch.device) -> list[Identity]:
-    """Settling each model's job now makes a typo fail before any download, and a bad weight file before any run."""
-    for source in sources:
-        build(source.spec)
-    if len({source.spec.imgsz for source in sources}) > 1:
-        raise UserError("these models have different image sizes: give one for all with imgsz=")
-    data = load_data(options)
-    with torch.random.fork_rng([]):
-        return [settle(source, options, data, device, Ranks())[0].identity for source in sources]
-
-
-def _check_starts(sources: list[ModelSource], identities: dict[str, Identity]) -> None:
-    if len({identity.parts[START] for identity in identities.values()}) == 1:
-        return
-    starts = listing(f"{name}: {identity.start_name or identity.parts[START]}" for name, identity in identities.items())
-    if checkpoints := [source.path for source in sources if source.checkpoint]:
-        raise UserError(
-            f"these models would start from different weights:{starts}\n"
-            f"hint: give them all one start with pretrained={checkpoints[0]}, or none with pretrained=false"
-        )
-    log.warning(f"these models start from different weights, each its file's own; pretrained= gives all one:{starts}")
+def _further_rows(operands: list[str], options: AblateOptions) -> list[Scored]:
+    """Before any training, so that a split or a file that is not there fails at once."""
+    values = {"data": options.data, "split": options.split, "skip_bad": options.skip_bad}
+    if options.split not in (None, "val"):
+        load_split(ValOptions.parse(values), None)
+    entries = []
+    for operand in operands:
+        if is_predictions(operand):
+            metrics = validate_file(operand, ValOptions.parse(values | {"plots": False}))
+            entries.append(Scored(Path(operand), metrics))
+        else:
+            entries += find_entries([operand])
+    wanted = split_named(options.split or "val") or str(options.split)
+    return [entry if isinstance(entry, Run) else entry.on_split(wanted, CompareOptions()) for entry in entries]
 
 
 def _check_earlier_runs(folder: Path, identities: dict[str, Identity]) -> None:
@@ -110,7 +107,7 @@ def _check_earlier_runs(folder: Path, identities: dict[str, Identity]) -> None:
                 )
 
 
-def _train_all(runs: list[_Run], options: TrainOptions, devices: list[str]) -> list[str]:
+def _train_all(runs: list[_Run], options: AblateOptions, devices: list[str]) -> list[str]:
     """Each run is a process of its own, so that no crash takes the others with it. Returns what failed."""
     pending = [run for run in runs if not run.is_finished]
     log.info(f"{len(pending)} runs to train on {', '.join(devices)}; {len(runs) - len(pending)} have finished already")
@@ -124,8 +121,9 @@ def _train_all(runs: list[_Run], options: TrainOptions, devices: list[str]) -> l
             run.path.parent.mkdir(exist_ok=True)
             log.info(f"{run.title}: training on {device}; see {transcript}")
             with transcript.open("ab") as output:
-                own = replace(options, seed=run.seed, device=device)
-                status = children.start(_train_one, run, own, len(devices), stdout=output, stderr=output).wait()
+                status = children.start(
+                    _train_one, run, options, device, len(devices), stdout=output, stderr=output
+                ).wait()
         finally:
             free.put(device)
         if run.is_finished:
@@ -142,11 +140,11 @@ def _train_all(runs: list[_Run], options: TrainOptions, devices: list[str]) -> l
         pool.shutdown(cancel_futures=True)
 
 
-def _train_one(run: _Run, options: TrainOptions, neighbours: int) -> None:
+def _train_one(run: _Run, given: AblateOptions, device: str, neighbours: int) -> None:
     """In a child process: begin the run, or resume it."""
     torch.set_num_threads(max(torch.get_num_threads() // neighbours, 1))
-    options = replace(options, project=str(run.path.parent), name=run.path.name)
-    source, folder = ModelSource.open(run.model, options), RunFolder(run.path)
+    (source, options), folder = run.variant.for_training(given), RunFolder(run.path)
+    options = replace(options, seed=run.seed, device=device, project=str(run.path.parent), name=run.path.name)
     if folder.last.is_file() and (run.path / "results.csv").is_file():
         kept = {name: getattr(options, name) for name in ("data", "device", "workers", "cache", "plots")}
         options = TrainOptions.parse(kept | {"resume": True, "imports": source.spec.imports})

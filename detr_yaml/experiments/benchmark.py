@@ -15,7 +15,6 @@ from detr_yaml.errors import UserError
 from detr_yaml.evaluation.metrics import score
 from detr_yaml.evaluation.val import detect_all, load_split
 from detr_yaml.experiments.timing import forward_call, time_in_turn
-from detr_yaml.files import new_folder
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware, choose_hardware
 from detr_yaml.inference.export import write_checked
@@ -65,7 +64,7 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
             log.info(f"{row['runtime']} in {row['precision']}, layers={layers}: {row['median_ms']:.1f} ms")
             rows.append(row)
 
-    folder = new_folder(options.project, options.name or "benchmark")
+    folder = options.new_folder("benchmark")
     result = {"model": graph.spec.name, "imgsz": graph.spec.imgsz, "batch": batch, "rows": rows, "folder": str(folder)}
     (folder / "benchmark.json").write_text(json.dumps(result, indent=2))
     charts.save_benchmark(folder / "benchmark.png", result)

@@ -1,157 +1,64 @@
-"""The `compare` command: finished runs, grouped by what they trained, against the first group."""
+"""The `compare` command: scored runs, grouped by what they trained, against the first group."""
 
-import csv
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from detr_yaml.config import spec_from_dict
-from detr_yaml.config.code import code_digest
-from detr_yaml.config.document import plain, read_yaml
+from detr_yaml.data.paths import split_named
 from detr_yaml.errors import UserError
+from detr_yaml.experiments.entries import Run, Scored, find_entries
 from detr_yaml.experiments.statistics import LEVEL, difference
 from detr_yaml.experiments.timing import latencies
-from detr_yaml.files import distinct, new_folder
-from detr_yaml.graph import Graph, build
+from detr_yaml.files import distinct
 from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.log import log
 from detr_yaml.options import CompareOptions
 from detr_yaml.report.comparison import METRICS, write_comparison
-from detr_yaml.training.identity import CODE, MODEL, START, VAL_PARTS, Identity
-from detr_yaml.training.run_folder import RunFolder
+
+Group = list[Scored]
 
 
-@dataclass(frozen=True)
-class Run:
-    folder: Path
-    identity: Identity
-    metrics: dict[str, Any]
-
-    @classmethod
-    def read(cls, folder: Path) -> "Run":
-        identity = RunFolder(folder).identity()
-        if identity is None:
-            raise UserError(f"{folder} is not a run of detr-yaml's, or its identity.json is damaged")
-        return cls(folder, identity, json.loads((folder / "metrics.json").read_bytes()))
-
-    @property
-    def name(self) -> str:
-        return self.metrics["model"]
-
-    @property
-    def seed(self) -> int:
-        return self.identity.parts["seed"]
-
-    def settings(self) -> dict[str, Any]:
-        """What may differ between groups, besides the model."""
-        settings = {name: value for name, value in self.identity.parts.items() if name not in (MODEL, "seed")}
-        if self.identity.start_name:
-            settings[START] = f"{self.identity.start_name} ({settings[START][:8]})"
-        return settings
-
-    def model(self, imports: Sequence[str]) -> Graph | None:
-        """None unless the files that the user has named hold its very drop-ins: a run's folder runs no code."""
-        path = self.folder / "model.yaml"
-        document, offered = plain(read_yaml(path)), {code_digest(Path(file)): Path(file) for file in imports}
-        needed = self.identity.parts.get(CODE, list(offered) if document.get("imports") else [])
-        if not offered.keys() >= set(needed) or (
-            CODE not in self.identity.parts and document.get("imports") and not needed
-        ):
-            log.warning(f"no latency for {self.name}: to run its drop-in code, name it with imports=")
-            return None
-        try:
-            files = tuple(offered[digest] for digest in needed)
-            return build(replace(spec_from_dict(document, path, imports=files), name=self.name))
-        except UserError as error:
-            log.warning(f"no latency for {self.name}, which cannot be built here: {error}")
-            return None
-
-    def curve(self) -> list[tuple[float, float]]:
-        if not (self.folder / "results.csv").is_file():
-            return []
-        rows = csv.DictReader((self.folder / "results.csv").read_text().splitlines())
-        return [(float(row["epoch"]), float(value)) for row in rows if (value := row["metrics/mAP50-95(B)"])]
+def compare(paths: Sequence[str | Path], options: CompareOptions) -> dict[str, Any]:
+    return compare_entries(find_entries(paths), options)
 
 
-def _find_runs(paths: Sequence[str | Path]) -> list[Run]:
-    folders: dict[Path, Path] = {}
-    for path in (Path(path).expanduser() for path in paths):
-        inside = [file.parent for pattern in ("", "*/", "*/*/") for file in sorted(path.glob(f"{pattern}args.yaml"))]
-        if not inside:
-            raise UserError(f"{path} is neither a training run's folder (the one with args.yaml) nor a folder of them")
-        folders |= {folder.resolve(): folder for folder in inside}
-    for folder in folders.values():
-        if not (folder / "metrics.json").is_file():
-            log.warning(f"leaving out {folder}, which has not finished")
-    runs = [Run.read(folder) for folder in folders.values() if (folder / "metrics.json").is_file()]
-    if len(runs) < min(len(folders), 2):
-        raise UserError(
-            "too few of these runs have finished; `detr-yaml train RUN/weights/last.pt resume=true` continues one"
-        )
-    return runs
-
-
-def _group(runs: list[Run]) -> list[list[Run]]:
-    """Runs that differ only by seed. A seed's second run would be no new evidence."""
-    groups: dict[str, dict[int, Run]] = {}
-    for run in runs:
-        first = groups.setdefault(run.identity.without("seed").digest(), {}).setdefault(run.seed, run)
-        if first is not run:
-            log.warning(f"leaving out {run.folder}, which repeats {first.folder} with the same seed")
-    return [list(group.values()) for group in groups.values()]
-
-
-def _verdict(group: list[Run], groups: list[list[Run]]) -> dict[str, Any]:
-    baseline = groups[0]
-    if group is baseline:
-        if len(groups) > 1:
-            return {"difference": None, "verdict": "baseline"}
-        return {
-            "difference": None,
-            "verdict": "no difference: one configuration" if group[1:] else "no verdict: one run",
-        }
-    change = difference(*([run.metrics["map"] for run in runs] for runs in (group, baseline)))
-    own, other = (
-        Identity({name: run.identity.parts[name] for name in VAL_PARTS if name in run.identity.parts})
-        for run in (group[0], baseline[0])
-    )
-    verdict = "no verdict: scored on other images" if own.differences(other) else change.verdict
-    return {"difference": change._asdict(), "verdict": verdict}
-
-
-def _differing_settings(runs: list[Run]) -> dict[str, list[Any]]:
-    names = dict.fromkeys(name for run in runs for name in run.settings())
-    differing = [
-        name for name in names if any(run.identity.parts.get(name) != runs[0].identity.parts.get(name) for run in runs)
-    ]
-    return {name: [run.settings().get(name) for run in runs] for name in differing}
-
-
-def compare(paths: Sequence[str | Path], options: CompareOptions, folder: Path | None = None) -> dict[str, Any]:
-    groups, hardware = _group(_find_runs(paths)), choose_hardware(options)
-    imports = [str(Path(file).expanduser()) for file in options.imports]
+def compare_entries(
+    entries: list[Scored],
+    options: CompareOptions,
+    folder: Path | None = None,
+    ideas: dict[str, list[str]] | None = None,
+) -> dict[str, Any]:
+    """`ideas` lists, by a model's name, the variants that it is made of."""
+    hardware, imports = choose_hardware(options), [str(Path(file).expanduser()) for file in options.imports]
     if missing := [file for file in imports if not Path(file).is_file()]:
         raise UserError(f"imports: no such file: {missing[0]}")
+    groups = _group(entries)
+    if options.split or options.data:
+        split = split_named(options.split or "val") or str(options.split)
+        groups = [[entry.on_split(split, options) for entry in group] for group in groups]
     graphs = [group[0].model(imports) for group in groups]
     times = iter(latencies([graph for graph in graphs if graph], hardware) if any(graphs) else [])
     variants = []
     for name, group, graph in zip(distinct([group[0].name for group in groups]), groups, graphs):
+        milliseconds = next(times) if graph else None
         variants.append(
             {
                 "name": name,
-                "runs": [str(run.folder) for run in group],
-                "seeds": [run.seed for run in group],
-                **{key: _spread([run.metrics[key] for run in group]) for key in METRICS},
-                **{key: group[0].metrics[key] for key in ("parameters", "gflops")},
-                "curves": [run.curve() for run in group],
+                "ideas": (ideas or {}).get(name),
+                "runs": [str(entry.folder) for entry in group],
+                "seeds": [entry.seed for entry in group],
+                "split": group[0].metrics.get("split", "val"),
+                **{key: _spread([entry.metrics[key] for entry in group]) for key in METRICS},
+                "classes": _by_class(group),
+                **{key: group[0].metrics.get(key) for key in ("parameters", "gflops")},
+                "curves": [curve for entry in group if (curve := entry.curve())],
                 **_verdict(group, groups),
-                "latency_ms": next(times) if graph else None,
+                "latency_ms": milliseconds,
+                "fps": milliseconds and 1000 / milliseconds,
             }
         )
-    folder = folder or new_folder(options.project, options.name or "compare")
+    folder = folder or options.new_folder("compare")
     result = {
         "level": LEVEL,
         "hardware": str(hardware),
@@ -161,6 +68,49 @@ def compare(paths: Sequence[str | Path], options: CompareOptions, folder: Path |
     }
     write_comparison(folder, result)
     return result
+
+
+def _group(entries: list[Scored]) -> list[Group]:
+    """Entries that differ only by seed. A seed's second run would be no new evidence."""
+    groups: dict[str, dict[Any, Scored]] = {}
+    for entry in entries:
+        first = groups.setdefault(entry.group, {}).setdefault(entry.repeat_key, entry)
+        if first is not entry:
+            log.warning(f"leaving out {entry.folder}, which repeats {first.folder} with the same seed")
+    return [list(group.values()) for group in groups.values()]
+
+
+def _verdict(group: Group, groups: list[Group]) -> dict[str, Any]:
+    baseline = groups[0]
+    if group is baseline:
+        if len(groups) > 1:
+            return {"difference": None, "verdict": "baseline"}
+        return {
+            "difference": None,
+            "verdict": "no difference: one configuration" if group[1:] else "no verdict: one run",
+        }
+    change = difference(*([entry.metrics["map"] for entry in entries] for entries in (group, baseline)))
+    elsewhere = any(own and other and own != other for own, other in zip(group[0].scored_on, baseline[0].scored_on))
+    return {
+        "difference": change._asdict(),
+        "verdict": "no verdict: scored on other images" if elsewhere else change.verdict,
+    }
+
+
+def _differing_settings(entries: list[Scored]) -> dict[str, list[Any]]:
+    runs = [entry.settings() for entry in entries if isinstance(entry, Run)]
+    names = dict.fromkeys(name for settings in runs for name in settings)
+    differing = [name for name in names if any(settings.get(name) != runs[0].get(name) for settings in runs)]
+    shown = [entry.shown_settings() if isinstance(entry, Run) else dict.fromkeys(names, "-") for entry in entries]
+    return {name: [settings.get(name) for settings in shown] for name in differing}
+
+
+def _by_class(group: Group) -> dict[str, Any]:
+    values: dict[str, list[float]] = {}
+    for entry in group:
+        for scores in entry.metrics["classes"]:
+            values.setdefault(scores["name"], []).append(scores["map"])
+    return {name: _spread(own) for name, own in values.items()}
 
 
 def _spread(values: list[float]) -> dict[str, Any] | None:

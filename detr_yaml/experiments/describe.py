@@ -44,6 +44,7 @@ def contrast(models: tuple[str, str], options: InfoOptions) -> dict[str, Any]:
     hardware = choose_hardware(options)
     graphs = [ModelSource.open(model, options).build()[0] for model in models]
     summaries = list(map(summarise, graphs))
+    first, second = (graph.spec.train for graph in graphs)
     totals = [
         {key: summary[key] for key in ("model", "imgsz", "parameters", "gflops")} | {"latency_ms": milliseconds}
         for summary, milliseconds in zip(summaries, latencies(graphs, hardware))
@@ -52,6 +53,9 @@ def contrast(models: tuple[str, str], options: InfoOptions) -> dict[str, Any]:
         "models": totals,
         "hardware": str(hardware),
         "rows": differing_rows(*(summary["rows"] for summary in summaries)),
+        "train": {
+            name: [first.get(name), second.get(name)] for name in first | second if first.get(name) != second.get(name)
+        },
     }
 
 

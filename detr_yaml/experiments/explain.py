@@ -12,7 +12,6 @@ from detr_yaml.config import Row
 from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.frames import Frames
 from detr_yaml.errors import UserError
-from detr_yaml.files import new_folder
 from detr_yaml.graph import Graph
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.detections import choose_detections
@@ -54,7 +53,7 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
     if scores.max() < options.conf:
         log.info(f"nothing reaches conf={options.conf}, so this explains the best detection, at {scores.max():.2f}")
 
-    folder = new_folder(options.project, options.name or "explain")
+    folder = options.new_folder("explain")
     found = explanations.Found(
         corners[chosen].detach().numpy(), labels[chosen].numpy(), scores[chosen].detach().numpy(), graph.names
     )

@@ -14,8 +14,8 @@ from torch import nn
 
 from detr_yaml import limits
 from detr_yaml.config import Row
-from detr_yaml.config.document import plain
 from detr_yaml.config.scaling import Scale
+from detr_yaml.document import plain
 from detr_yaml.errors import did_you_mean
 from detr_yaml.graph import dialect
 from detr_yaml.graph.dialect import INPUT_MARK, Channels, input_parameter, places_input, repeat_parameter

@@ -125,6 +125,7 @@ class Graph(nn.Module):
         self.class_names: list[str] | None = None  # None until data or weights have named the classes
         self.origins: dict[str, Origin] = {}  # of the tensors that were loaded, by their names in `state_dict`
         self.held_out: HeldOut = None
+        self.run: dict[str, Any] = {}  # if it is a checkpoint as saved: its seed, and a digest of the rest of its run
         self.hand_edited = False  # its modules are no longer all as its rows describe them
 
         # Walk back from the last row, so that a row which nothing reads is never run.
@@ -174,7 +175,7 @@ class Graph(nn.Module):
         """The same modules, shared, under other connections or another image size."""
         graph = Graph(spec, list(self.rows), traces, self.drop_ins, self.notes)
         graph.class_names, graph.origins, graph.held_out = self.class_names, self.origins, self.held_out
-        graph.hand_edited = self.hand_edited
+        graph.hand_edited, graph.run = self.hand_edited, self.run
         return graph
 
     @contextmanager

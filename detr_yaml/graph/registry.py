@@ -8,7 +8,7 @@ import inspect
 import sys
 import traceback
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,14 @@ from detr_yaml.config.code import code_digest
 from detr_yaml.config.rows import Row, names_a_pyramid
 from detr_yaml.errors import Location, UserError, did_you_mean, import_extra
 from detr_yaml.nn.backbones import Timm
-from detr_yaml.nn.protocol import Factory
+from detr_yaml.nn.protocol import Factory, is_drop_in
 
 
 def _is_module_class(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, nn.Module)
 
 
+_DROP_IN_PREFIX = "detr_yaml_drop_in_"
 BUILT_IN: dict[str, Factory] = {name: getattr(built_in, name) for name in built_in.__all__}
 TORCH: dict[str, Factory] = {name: value for name, value in vars(nn).items() if _is_module_class(value)}
 
@@ -37,11 +38,15 @@ class Registry:
         self.files = list(imports)
         self.imported: dict[str, Factory] = {}
         self.file_of: dict[str, str] = {}
+        self.callables: dict[str, Callable[..., Any]] = {}  # what training options may name
         for path in self.files:
             if not path.is_file():
                 raise UserError(f"imports: no such file: {path}")
-            for name, (factory, file) in _load(path.resolve(), code_digest(path)).items():
-                self.imported[name], self.file_of[name] = factory, file
+            for name, value in _load(path.resolve(), code_digest(path)).items():
+                self.callables[name] = value
+                is_own_function = inspect.isfunction(value) and value.__module__.startswith(_DROP_IN_PREFIX)
+                if _is_module_class(value) or is_own_function:
+                    self.imported[name], self.file_of[name] = value, Path(inspect.getfile(value)).name
         self.used: dict[str, str] = {}  # the drop-ins asked for so far, and their files' names
 
     def find(self, name: str) -> Factory | None:
@@ -98,9 +103,9 @@ def _library_class(path: str) -> Factory | None:
 
 
 @functools.cache
-def _load(path: Path, digest: str) -> dict[str, tuple[Factory, str]]:
-    """The modules that a Python file offers, and their files' names. `digest` makes an edited file load again."""
-    spec = importlib.util.spec_from_file_location(f"detr_yaml_drop_in_{zlib.crc32(bytes(path)):x}", path)
+def _load(path: Path, digest: str) -> dict[str, Callable[..., Any]]:
+    """The classes and functions that a Python file offers. `digest` makes an edited file load again."""
+    spec = importlib.util.spec_from_file_location(f"{_DROP_IN_PREFIX}{zlib.crc32(bytes(path)):x}", path)
     if spec is None:
         raise UserError(f"imports: {path} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -112,13 +117,7 @@ def _load(path: Path, digest: str) -> dict[str, tuple[Factory, str]]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = (lines[-1] if lines else getattr(error, "lineno", 1)) or 1
         raise Location(str(path), line).error(f"importing this file failed: {type(error).__name__}: {error}") from error
-    return {
-        name: (value, Path(inspect.getfile(value)).name)
-        for name, value in vars(module).items()
-        if not name.startswith("_")
-        and (_is_module_class(value) or (inspect.isfunction(value) and value.__module__ == spec.name))
-        and not value.__module__.startswith(("detr_yaml.", "torch."))
-    }
+    return {name: value for name, value in vars(module).items() if not name.startswith("_") and is_drop_in(value)}
 
 
 _neighbours: dict[str, tuple[Path, Path, bytes]] = {}  # by module name: its drop-in's folder, its file and its code

@@ -17,6 +17,11 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, int | float | str | None) else getattr(value, "__name__", str(value))
 
 
+def costs_of(graph: Graph) -> dict[str, Any]:
+    gflops = sum(graph.traces[step.position].flops for step in graph.steps) / 1e9
+    return {"model": graph.spec.name, "parameters": _count(graph), "gflops": gflops}
+
+
 def summarise(graph: Graph) -> dict[str, Any]:
     rows = []
     for trace, module in zip(graph.traces, graph.rows):
@@ -44,11 +49,10 @@ def summarise(graph: Graph) -> dict[str, Any]:
             }
         )
     return {
-        "model": graph.spec.name,
+        **costs_of(graph),
         "imgsz": graph.spec.imgsz,
-        "parameters": _count(graph),
-        "gflops": sum(graph.traces[step.position].flops for step in graph.steps) / 1e9,
         "rows": rows,
+        "train": graph.spec.train,
         "notes": graph.notes,
         "unread_rows": [row.index for row in graph.unread_rows()],
     }

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from detr_yaml import __version__
 from detr_yaml.errors import UserError, first_line, import_extra
-from detr_yaml.files import new_folder
 from detr_yaml.graph import Graph
 from detr_yaml.graph.reference import smooth_images
 from detr_yaml.hardware.device import Hardware
@@ -51,7 +50,7 @@ def export(graph: Graph, stem: str, options: ExportOptions) -> Path:
     name = stem + FORMATS[options.format]
     with tempfile.TemporaryDirectory() as draft:
         gap = write_checked(graph, Path(draft, name), options)
-        folder = new_folder(options.project, options.name or "export")
+        folder = options.new_folder("export")
         for file in Path(draft).iterdir():
             shutil.move(file, folder)
     log.info(f"exported {folder / name}; at batch 1, 2 and 5 it matches PyTorch to {gap:.0e}")

@@ -95,6 +95,7 @@ class ExportedRunner(Runner):
         except Exception as error:  # each runtime has its own exceptions
             raise UserError(f"{path} is damaged, or was not written by `detr-yaml export`") from error
         self.card = ModelCard(**{field.name: metadata[field.name] for field in fields(ModelCard)})
+        self.about = {"model": path.name}
         self.held_out = metadata["held_out_from"]
         self.hardware = Hardware(hardware.device, hardware.dtype if path.suffix == ".xml" else torch.float32)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from detr_yaml.data.frames import Frame
 from detr_yaml.errors import UserError
-from detr_yaml.files import atomic_write, distinct
+from detr_yaml.files import atomic_write, distinct, relative_names
 from detr_yaml.inference.results import Result
 from detr_yaml.opencv import cv2, write_image
 from detr_yaml.options import PredictOptions
@@ -27,9 +27,7 @@ class Outputs:
 
     def __init__(self, folder: Path, paths: list[str], names: list[str], options: PredictOptions) -> None:
         self.folder, self.names, self.options = folder, names, options
-        absolute = [Path(os.path.normpath(Path(path).absolute())) for path in paths]
-        root = os.path.commonpath([path.parent for path in absolute]) if paths else ""
-        self.relative = [path.relative_to(root) for path in absolute]
+        self.relative = list(map(Path, relative_names(paths)))
         self.stems = distinct([str(path.with_suffix("")) for path in self.relative])
         self.class_folders = distinct(list(map(_folder_name, names)))
         self.video: tuple[int, Any] | None = None

@@ -15,7 +15,6 @@ from tqdm import tqdm
 from detr_yaml.data.frames import Frame, Frames
 from detr_yaml.data.loader import prefetched
 from detr_yaml.errors import UserError, counted, did_you_mean, listing
-from detr_yaml.files import new_folder
 from detr_yaml.inference import tiling
 from detr_yaml.inference.outputs import Outputs
 from detr_yaml.inference.results import Boxes, Result
@@ -71,7 +70,7 @@ class Prediction:
         saves = options.save or options.save_txt or options.save_json or options.save_crop
         if not saves and "name" in options.given:
             raise UserError("name= says where to save, but nothing is to be saved")
-        self.folder = new_folder(options.project, options.name or "predict") if saves else None
+        self.folder = options.new_folder("predict") if saves else None
 
     def __iter__(self) -> Iterator[Result]:
         frames = self.frames
@@ -151,7 +150,7 @@ def predict_and_report(model: str, options: PredictOptions) -> None:
         for result in progress_bar(prediction, desc="predicting", total=total, unit="image"):
             found = Counter(result.names[label] for label in result.cls.int().tolist())
             counts, images = counts + found, images + 1
-            if result.frame is None:
+            if result.frame is None and options.verbose:
                 tqdm.write(f"{result.path}: {_listed(found)}")
     saved = f"; saved to {prediction.folder}" if prediction.folder else ""
     log.info(f"{counted(images, 'image')} in {time.perf_counter() - began:.1f} s: {_listed(counts)}{saved}")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from detr_yaml.losses.boxes import to_centres
 from detr_yaml.opencv import write_image
-from detr_yaml.report.pictures import draw_boxes
+from detr_yaml.report.pictures import captions_for, draw_boxes
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,11 @@ class Result:
     def cls(self) -> Tensor:
         return self.boxes.cls
 
-    def plot(self) -> np.ndarray:
-        """A BGR copy of the image, with the boxes drawn."""
+    def plot(self, conf: bool = True, line_width: int | None = None, labels: bool = True) -> np.ndarray:
+        """A BGR copy of the image, with the boxes drawn. `labels=False` leaves out all text, and `conf` the scores."""
         boxes = self.boxes.numpy()
-        return draw_boxes(self.orig_img.copy(), boxes.xyxy, boxes.cls, boxes.conf, list(self.names.values()))
+        captions = captions_for(boxes.cls, boxes.conf if conf else None, list(self.names.values())) if labels else []
+        return draw_boxes(self.orig_img.copy(), boxes.xyxy, boxes.cls, captions, line_width)
 
     def save(self, filename: str | Path) -> None:
         write_image(Path(filename), self.plot())

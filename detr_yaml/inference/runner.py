@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from detr_yaml.data.images import canvas_for, input_size, padding_mask, resize_i
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import HeldOut
+from detr_yaml.graph.summary import costs_of
 from detr_yaml.hardware.capture import Captured
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.repeatability import capture_obstacle
@@ -65,6 +66,7 @@ class Runner(ABC):
     card: ModelCard
     hardware: Hardware
     held_out: HeldOut = None
+    about: dict[str, Any]  # for tables: the model's name and, if they are known, its costs and its run
 
     def prepare(self, images: Iterable[np.ndarray], bgr: bool = False) -> Inputs:
         """Given a generator, it holds only one image at full size."""
@@ -94,6 +96,9 @@ class Runner(ABC):
 class TorchRunner(Runner):
     def __init__(self, graph: Graph, hardware: Hardware, layers: int | None = None, queries: int | None = None) -> None:
         self.card, self.hardware, self.held_out = ModelCard.of(graph), hardware, graph.held_out
+        self.about = costs_of(graph) | graph.run
+        if layers or queries:
+            self.about["gflops"] = None  # that of the whole model
         if hardware.cuda_graph and self.card.keep_aspect:
             raise UserError("cuda_graph=true needs one input size, and this model keeps each image's shape")
         self.network = Deployed(graph, layers, queries)

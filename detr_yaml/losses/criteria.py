@@ -1,95 +1,140 @@
-"""Set losses. Each returns weighted terms as (3, sets): GIoU, class and L1, for every supervised set of queries."""
+"""Set losses. Each returns weighted terms by name, with a value for every supervised set of queries."""
 
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from detr_yaml.losses.box_losses import BoxLoss
 from detr_yaml.losses.boxes import iou_and_giou
-from detr_yaml.losses.matcher import GIOU_WEIGHT, L1_WEIGHT, assign, box_cost, of_target_class
+from detr_yaml.losses.class_losses import ClassLoss, SigmoidLoss
+from detr_yaml.losses.matcher import assign, box_cost, of_target_class
+from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Output, Targets, TrainingOutput
 
-
-def _rows(values: Tensor, queries: Tensor) -> Tensor:
-    """(L, B, Q, N), (L, B, M) -> (L, B, M, N)."""
-    return values.gather(2, queries.clamp(min=0)[..., None].expand(-1, -1, -1, values.shape[-1]))
+Terms = dict[str, Tensor]
 
 
-def _per_set(values: Tensor, mask: Tensor) -> Tensor:
-    """(L, B, N) -> (L,)."""
-    return (values * mask).sum((1, 2))
+class Matches:
+    """Each of (L, B, M) box slots' query."""
+
+    def __init__(self, queries: Tensor) -> None:
+        self.found = queries >= 0  # false for padding, and for boxes left over
+        self.queries = queries.clamp(min=0)
+
+    def rows(self, values: Tensor) -> Tensor:
+        """(L, B, Q, N) -> (L, B, M, N)."""
+        return values.gather(2, self.queries[..., None].expand(-1, -1, -1, values.shape[-1]))
+
+    def total(self, values: Tensor) -> Tensor:
+        """(L, B, M) -> (L,)."""
+        return (values * self.found).sum((1, 2))
 
 
-def _box_terms(boxes: Tensor, queries: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
-    """The GIoU and L1 terms, (L,) each, and the (L, B, M) IoU of each matched pair."""
-    matched, found = _rows(boxes, queries), queries >= 0
+def _on_real_pairs(loss: BoxLoss, predicted: Tensor, target: Tensor, found: Tensor) -> Tensor:
+    """Empty slots are filled with copies of matched pairs, so that a loss which keeps statistics sees no padding."""
+    real = found.flatten()
+    slots = torch.arange(len(real), device=real.device)
+    stand_ins = real.byte().argsort(descending=True, stable=True)[slots % real.sum().clamp(min=1)]
+    chosen = torch.where(real, slots, stand_ins)
+    pairs = (boxes.expand_as(predicted).flatten(0, 2)[chosen] for boxes in (predicted, target))
+    return loss(*pairs).view_as(found)
+
+
+def box_terms(boxes: Tensor, matches: Matches, targets: Targets, settings: LossSettings) -> tuple[Terms, Tensor]:
+    """The box and L1 terms, and the (L, B, M) IoU of each matched pair."""
+    matched = matches.rows(boxes)
     iou, giou = iou_and_giou(matched, targets.boxes)
-    giou_term = GIOU_WEIGHT * _per_set(1 - giou, found) / targets.normalizer
-    l1_term = L1_WEIGHT * _per_set((matched - targets.boxes).abs().sum(-1), found) / targets.normalizer
-    return giou_term, l1_term, iou.detach()
+    if settings.box_loss is None:
+        name, loss = "giou", 1 - giou
+    else:
+        name, loss = "box", _on_real_pairs(settings.box_loss, matched, targets.boxes, matches.found)
+    terms = {
+        name: settings.box_gain * matches.total(loss) / targets.normalizer,
+        "l1": settings.l1_gain * matches.total((matched - targets.boxes).abs().sum(-1)) / targets.normalizer,
+    }
+    return terms, iou.detach()
+
+
+def _with_class_term(terms: Terms, class_term: Tensor, settings: LossSettings) -> Terms:
+    """In the order of Ultralytics' columns."""
+    box, l1 = terms.items()
+    return dict([box, ("cls", class_term if settings.cls_gain == 1 else settings.cls_gain * class_term), l1])
+
+
+def denoising_matches(output: TrainingOutput) -> Matches:
+    """Each positive slot answers for the box that it was made from."""
+    assert output.plan is not None and output.denoised is not None
+    mask = output.plan.targets.mask
+    slots = torch.arange(mask.shape[1], device=mask.device)
+    return Matches(torch.where(mask, slots, -1).expand(len(output.denoised.logits), -1, -1))
 
 
 @dataclass(frozen=True)
 class QualityCriterion:
     """RT-DETR's loss: a sigmoid for each class, which learns the IoU of its box."""
 
-    matchability: bool = False  # DEIM's MAL in place of the varifocal loss
-    triton: bool = False
+    settings: LossSettings
+    class_loss: ClassLoss
 
-    def __call__(self, output: TrainingOutput, targets: Targets) -> Tensor:
-        terms = self._terms(output.layers, self._match(output.layers, targets), targets)
+    def __call__(self, output: TrainingOutput, targets: Targets) -> Terms:
+        terms = self.terms(output.layers, Matches(self.match(output.layers, targets)), targets)
         if output.denoised is None or output.plan is None:
             return terms
-        sources = output.plan.targets
-        slots = torch.arange(sources.mask.shape[1], device=terms.device)
-        queries = torch.where(sources.mask, slots, -1).expand(len(output.denoised.logits), -1, -1)
-        return torch.cat([terms, self._terms(output.denoised, queries, sources, output.plan.live)], 1)
+        denoised = self.terms(output.denoised, denoising_matches(output), output.plan.targets, output.plan.live)
+        return {name: torch.cat([terms[name], denoised[name]]) for name in terms}
 
     @torch.no_grad()
-    def _match(self, layers: Output, targets: Targets) -> Tensor:
-        p = of_target_class(layers.logits, targets).sigmoid()
+    def match(self, layers: Output, targets: Targets) -> Tensor:
+        settings, p = self.settings, of_target_class(layers.logits, targets).sigmoid()
         focal = 0.75 * p**2 * (1 - p + 1e-8).log() - 0.25 * (1 - p) ** 2 * (p + 1e-8).log()
-        return assign(2 * focal + box_cost(layers.boxes, targets), targets.mask, triton=self.triton)
+        cls_cost = 2.0 if settings.cls_cost is None else settings.cls_cost
+        cost = cls_cost * focal + box_cost(layers.boxes, targets, settings)
+        return assign(cost, targets.mask, triton=settings.triton)
 
-    def _terms(self, layers: Output, queries: Tensor, targets: Targets, live: Tensor | None = None) -> Tensor:
-        giou_term, l1_term, iou = _box_terms(layers.boxes, queries, targets)
+    def terms(self, layers: Output, matches: Matches, targets: Targets, live: Tensor | None = None) -> Terms:
+        terms, iou = box_terms(layers.boxes, matches, targets, self.settings)
+        return _with_class_term(terms, self.class_term(layers.logits, matches, iou, targets, live), self.settings)
+
+    def class_term(
+        self, logits: Tensor, matches: Matches, iou: Tensor, targets: Targets, live: Tensor | None
+    ) -> Tensor:
+        loss, places = self.class_loss, matches.queries * logits.shape[-1] + targets.labels
+
+        def total(losses: Tensor) -> Tensor:
+            return (losses.sum(-1) if live is None else losses.sum(-1) * live).sum((1, 2))
+
+        if not isinstance(loss, SigmoidLoss):
+            quality, positive = (
+                torch.zeros_like(logits).flatten(2).scatter_add(2, places, values).view_as(logits)
+                for values in (iou * matches.found, matches.found.to(logits.dtype))
+            )
+            return total(loss(logits, quality, positive)) / targets.normalizer
         # Score every logit as background, then exchange that for the positive term at the few matched ones.
-        background = self._background(layers.logits).sum(-1)
-        background = (background if live is None else background * live).sum((1, 2))
-        flat = queries.clamp(min=0) * layers.logits.shape[-1] + targets.labels
-        logits = layers.logits.flatten(2).gather(2, flat)
-        exchange = _per_set(self._positive(logits, iou) - self._background(logits), queries >= 0)
-        return torch.stack([giou_term, (background + exchange) / targets.normalizer, l1_term])
-
-    def _background(self, logits: Tensor) -> Tensor:
-        p = logits.detach().sigmoid()
-        return (p * p.sqrt() if self.matchability else 0.75 * p * p) * F.softplus(logits)
-
-    def _positive(self, logits: Tensor, iou: Tensor) -> Tensor:
-        if self.matchability:
-            return F.binary_cross_entropy_with_logits(logits, iou**1.5, reduction="none")
-        return iou * F.binary_cross_entropy_with_logits(logits, iou, reduction="none")
+        background, matched = total(loss.background(logits)), logits.flatten(2).gather(2, places)
+        exchange = matches.total(loss.positive(matched, iou) - loss.background(matched))
+        return (background + exchange) / targets.normalizer
 
 
 @dataclass(frozen=True)
 class SoftmaxCriterion:
     """DETR's loss: one softmax for each query, whose last class means no object."""
 
+    settings: LossSettings
     no_object_weight: float = 0.1
-    triton: bool = False
 
-    def __call__(self, output: TrainingOutput, targets: Targets) -> Tensor:
-        logits, boxes = output.layers
+    def __call__(self, output: TrainingOutput, targets: Targets) -> Terms:
+        (logits, boxes), settings = output.layers, self.settings
         with torch.no_grad():
-            cost = box_cost(boxes, targets) - of_target_class(logits.softmax(-1), targets)
-            queries = assign(cost, targets.mask, triton=self.triton)
-        giou_term, l1_term, _ = _box_terms(boxes, queries, targets)
+            cls_cost = 1.0 if settings.cls_cost is None else settings.cls_cost
+            cost = box_cost(boxes, targets, settings).sub(of_target_class(logits.softmax(-1), targets), alpha=cls_cost)
+            matches = Matches(assign(cost, targets.mask, triton=settings.triton))
+        terms, _ = box_terms(boxes, matches, targets, settings)
 
         surprise = -logits.log_softmax(-1)
-        matched, found = _rows(surprise, queries), queries >= 0
+        matched = matches.rows(surprise)
         labelled = matched.gather(3, targets.labels[None, :, :, None].expand(len(logits), -1, -1, 1))[..., 0]
         weight = self.no_object_weight
-        total = weight * surprise[..., -1].sum((1, 2)) + _per_set(labelled - weight * matched[..., -1], found)
-        total_weight = weight * logits.shape[1] * logits.shape[2] + (1 - weight) * found.sum((1, 2))
-        return torch.stack([giou_term, total / total_weight, l1_term])
+        total = weight * surprise[..., -1].sum((1, 2)) + matches.total(labelled - weight * matched[..., -1])
+        total_weight = weight * logits.shape[1] * logits.shape[2] + (1 - weight) * matches.found.sum((1, 2))
+        return _with_class_term(terms, total / total_weight, settings)

@@ -5,9 +5,8 @@ import torch
 from torch import Tensor
 
 from detr_yaml.losses.boxes import coordinates, iou_and_giou
+from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Targets
-
-L1_WEIGHT, GIOU_WEIGHT = 5.0, 2.0
 
 
 def of_target_class(values: Tensor, targets: Targets) -> Tensor:
@@ -16,11 +15,11 @@ def of_target_class(values: Tensor, targets: Targets) -> Tensor:
     return values.transpose(2, 3).gather(2, targets.labels[None, :, :, None].expand(layers, -1, -1, queries))
 
 
-def box_cost(boxes: Tensor, targets: Targets) -> Tensor:
+def box_cost(boxes: Tensor, targets: Targets, settings: LossSettings) -> Tensor:
     """(L, B, Q, 4) -> (L, B, M, Q)."""
     predicted, wanted = boxes[:, :, None], targets.boxes[None, :, :, None]
     distance = sum((a - b).abs() for a, b in zip(coordinates(predicted), coordinates(wanted)))
-    return L1_WEIGHT * distance - GIOU_WEIGHT * iou_and_giou(predicted, wanted)[1]
+    return settings.l1_cost * distance - settings.giou_cost * iou_and_giou(predicted, wanted)[1]
 
 
 def assign(cost: Tensor, mask: Tensor, *, triton: bool = False) -> Tensor:

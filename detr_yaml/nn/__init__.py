@@ -1,12 +1,16 @@
-"""The built-in layers. Everything exported here can be named in a row, and imported by a drop-in module."""
+"""The built-in layers. Those in `__all__` can be named in a row. A drop-in may import anything here."""
 
 from torch.nn import MaxPool2d, Upsample
 
+from detr_yaml.losses.settings import LossSettings as LossSettings
+from detr_yaml.losses.structures import Targets as Targets
+from detr_yaml.losses.structures import TrainingOutput as TrainingOutput
 from detr_yaml.nn.backbones import Normalize, TorchVision
 from detr_yaml.nn.conv import ADown, Conv, ConvNormLayer, DWConv, RepConv, SPDConv
 from detr_yaml.nn.csp import C3, SPPF, Bottleneck, C2f, C3k2, RepC3, RepNCSPELAN4
 from detr_yaml.nn.detr import DETRDecoder, DETREncoder, LearnedPosition, SinePosition
 from detr_yaml.nn.dla import IDA, DLABasic, DLABottleneck, DLABottleneckX, Root, Tree
+from detr_yaml.nn.head import Criterion as Criterion
 from detr_yaml.nn.hgnet import HGBlock, HGStem
 from detr_yaml.nn.merge import Add, Concat, Fusion, Index, Multiply
 from detr_yaml.nn.resnet import BasicBlock, Blocks, BottleNeck, ResNetLayer

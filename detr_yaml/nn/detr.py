@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detr_yaml.losses.criteria import SoftmaxCriterion
+from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Output, Targets, TrainingOutput
 from detr_yaml.nn.head import Criterion, Heritage, check_cut, inherit_classes
 from detr_yaml.nn.transformer import MLP, Attention, DecoderLayer, EncoderLayer, PreciseLinear, to_map, to_tokens
@@ -132,10 +133,10 @@ class DETRDecoder(nn.Module):
         output = Output(self.class_head(content), self.box_head(content).sigmoid())
         return TrainingOutput(output.logits[-1], output.boxes[-1], output) if supervised else output
 
-    def criterion(self, class_loss: str | None, triton: bool) -> Criterion:
-        if class_loss:
-            raise ValueError(f"class_loss={class_loss} does not apply to DETRDecoder, which has a softmax loss")
-        return SoftmaxCriterion(triton=triton)
+    def criterion(self, settings: LossSettings) -> Criterion:
+        if settings.class_loss:
+            raise ValueError("class_loss= does not apply to DETRDecoder, which has a softmax loss")
+        return SoftmaxCriterion(settings)
 
     def probabilities(self, output: Output) -> Tensor:
         return output.logits.softmax(-1)[..., :-1]

@@ -7,9 +7,10 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Output, Targets, TrainingOutput
 
-Criterion = Callable[[TrainingOutput, Targets], Tensor]
+Criterion = Callable[[TrainingOutput, Targets], dict[str, Tensor]]
 
 
 @runtime_checkable
@@ -21,8 +22,8 @@ class Head(Protocol):
     depth: int  # decoder layers
     one_class_per_query: bool  # whether evaluation takes each query's best class, or the best of query x class
 
-    def criterion(self, class_loss: str | None, triton: bool) -> Criterion:
-        """The loss, as weighted (3, sets) terms."""
+    def criterion(self, settings: LossSettings) -> Criterion:
+        """The loss, as weighted terms by name. Each is summed, and has a column in results.csv."""
 
     def probabilities(self, output: Output) -> Tensor:
         """(B, Q, nc)."""

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml.losses.boxes import inverse_sigmoid
+from detr_yaml.losses.class_losses import Matchability
 from detr_yaml.losses.criteria import QualityCriterion
+from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Output, Targets, TrainingOutput
 from detr_yaml.nn.activations import Activation
 from detr_yaml.nn.constants import shape_constant
@@ -171,8 +173,8 @@ class RTDETRDecoder(nn.Module):
         layers = Output._make(torch.cat([decoded, proposed[None]]) for decoded, proposed in zip(matching, proposals))
         return TrainingOutput(matching.logits[-1], matching.boxes[-1], layers, denoised if plan else None, plan)
 
-    def criterion(self, class_loss: str | None, triton: bool) -> Criterion:
-        return QualityCriterion(matchability=class_loss != "varifocal", triton=triton)
+    def criterion(self, settings: LossSettings) -> Criterion:
+        return QualityCriterion(settings, settings.class_loss or Matchability())
 
     def probabilities(self, output: Output) -> Tensor:
         return output.logits.sigmoid()

@@ -1,5 +1,6 @@
 """Curves and matrices. Users' names are drawn by `lettering`: matplotlib lacks their scripts, and reads $ as maths."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +27,22 @@ def style(axes: Any, title: str = "", x: str = "", y: str = "") -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def save_history(path: Path, history: list[dict[str, float]]) -> None:
-    columns = ["train/giou_loss", "train/cls_loss", "train/l1_loss", "lr/pg0"]
-    columns += ["metrics/precision(B)", "metrics/recall(B)", "metrics/mAP50(B)", "metrics/mAP50-95(B)"]
-    figure = new_figure(12, 5.5)
-    for axes, column in zip(figure.subplots(2, 4).flat, columns):
+def save_history(path: Path, history: list[dict[str, float]], losses: list[str]) -> None:
+    columns = [
+        *losses,
+        "lr/pg0",
+        "metrics/precision(B)",
+        "metrics/recall(B)",
+        "metrics/mAP50(B)",
+        "metrics/mAP50-95(B)",
+    ]
+    lines = math.ceil(len(columns) / 4)
+    figure = new_figure(12, 2.75 * lines)
+    for place, column in enumerate(columns, start=1):
+        axes = figure.add_subplot(lines, 4, place)
         axes.plot(*zip(*((row["epoch"], row[column]) for row in history if column in row)), marker=".")
         axes.xaxis.get_major_locator().set_params(integer=True)
-        style(axes, column, "epoch")
+        style(axes, column.replace("$", r"\$"), "epoch")
     figure.savefig(path)
 
 
@@ -48,6 +57,7 @@ def _save_with_legend(path: Path, figure: Any, entries: list[tuple[str, Any]]) -
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     chart = cv2.cvtColor(np.asarray(canvas.buffer_rgba()), cv2.COLOR_RGBA2BGR)
+    chart = np.pad(chart, ((0, max(22 * len(entries) + 40 - len(chart), 0)), (0, 0), (0, 0)), constant_values=255)
     legend = np.full((len(chart), max(text_width(text, 16) for text, _ in entries) + 55, 3), 255, np.uint8)
     for line, (text, colour) in enumerate(entries):
         cv2.line(legend, (8, 35 + 22 * line), (32, 35 + 22 * line), [255 * float(part) for part in colour[::-1]], 3)
@@ -55,19 +65,31 @@ def _save_with_legend(path: Path, figure: Any, entries: list[tuple[str, Any]]) -
     write_image(path, np.hstack([chart, legend]))
 
 
-def save_pr_curves(path: Path, curves: np.ndarray, box_counts: np.ndarray, names: list[str]) -> None:
-    """`curves` is (classes, recalls). The classes with the most boxes are drawn."""
+def _save_class_curves(
+    path: Path, curves: np.ndarray, figures: np.ndarray, box_counts: np.ndarray, names: list[str], *words: str
+) -> None:
+    """`curves` is (classes, points from 0 to 1). The classes with the most boxes are drawn, each with its figure."""
     present = np.flatnonzero(box_counts)
     named = sorted(present[np.argsort(-box_counts[present], kind="stable")[:_MOST_IN_LEGEND]].tolist())
-    figure, recalls = new_figure(6, 5), np.linspace(0, 1, curves.shape[1])
+    figure, points = new_figure(6, 5), np.linspace(0, 1, curves.shape[1])
     axes = figure.subplots()
     for label in named:
-        axes.plot(recalls, curves[label], color=_ink(label), linewidth=1.2)
-    axes.plot(recalls, curves[present].mean(0), color="black", linewidth=2.5)
+        axes.plot(points, curves[label], color=_ink(label), linewidth=1.2)
+    axes.plot(points, curves[present].mean(0), color="black", linewidth=2.5)
     axes.set(xlim=(0, 1), ylim=(0, 1.02))
-    style(axes, "Precision against recall at IoU 0.5", "recall", "precision")
-    entries = [(f"{names[label][:40]}  {curves[label].mean():.3f}", _ink(label)) for label in named]
-    _save_with_legend(path, figure, [(f"all classes  {curves[present].mean():.3f}", BLACK), *entries])
+    style(axes, *words)
+    entries = [(f"{names[label][:40]}  {figures[label]:.3f}", _ink(label)) for label in named]
+    _save_with_legend(path, figure, [(f"all classes  {figures[present].mean():.3f}", BLACK), *entries])
+
+
+def save_pr_curves(path: Path, curves: np.ndarray, box_counts: np.ndarray, names: list[str]) -> None:
+    words = ("Precision against recall at IoU 0.5", "recall", "precision")
+    _save_class_curves(path, curves, curves.mean(1), box_counts, names, *words)
+
+
+def save_f1_curves(path: Path, curves: np.ndarray, box_counts: np.ndarray, names: list[str], best: float) -> None:
+    words = (f"F1 at IoU 0.5; the mean peaks at {best}", "confidence", "F1")
+    _save_class_curves(path, curves, curves[:, round(best * (curves.shape[1] - 1))], box_counts, names, *words)
 
 
 def save_curves(path: Path, variants: list[dict[str, Any]]) -> None:
@@ -76,24 +98,32 @@ def save_curves(path: Path, variants: list[dict[str, Any]]) -> None:
     axes = figure.subplots()
     for place, variant in enumerate(variants):
         for curve in variant["curves"]:
-            axes.plot(*(np.array(curve) * (1, 100)).T, color=_ink(place), marker=".", linewidth=1.2, alpha=0.8)
+            axes.plot(*np.array(curve).T, color=_ink(place), marker=".", linewidth=1.2, alpha=0.8)
     axes.xaxis.get_major_locator().set_params(integer=True)
-    style(axes, "Each run", "epoch", "AP")
-    _save_with_legend(path, figure, [(variant["name"], _ink(place)) for place, variant in enumerate(variants)])
+    style(axes, "Each run", "epoch", "AP on val")
+    _save_with_legend(
+        path, figure, [(variant["name"], _ink(place)) for place, variant in enumerate(variants) if variant["curves"]]
+    )
 
 
 def save_trade_off(path: Path, variants: list[dict[str, Any]]) -> None:
-    figure, timed = new_figure(5.5, 4.2), variants[0]["latency_ms"] is not None
+    """A model whose cost is not known is a level line."""
+    cost = "latency_ms" if any(variant["latency_ms"] for variant in variants) else "gflops"
+    figure, entries = new_figure(5.5, 4.2), []
     axes = figure.subplots()
     for place, variant in enumerate(variants):
-        cost, ap = variant["latency_ms" if timed else "gflops"], variant["map"]
-        axes.errorbar(cost, 100 * ap["mean"], 100 * (ap["deviation"] or 0), color=_ink(place), marker="o", capsize=4)
-        axes.scatter(
-            [cost] * len(ap["values"]), 100 * np.array(ap["values"]), 14, color=_ink(place), marker="x", alpha=0.6
-        )
+        ap, ink = variant["map"], _ink(place)
+        if variant[cost]:
+            axes.errorbar(variant[cost], ap["mean"], ap["deviation"] or 0, color=ink, marker="o", capsize=4)
+            axes.scatter([variant[cost]] * len(ap["values"]), ap["values"], 14, color=ink, marker="x", alpha=0.6)
+        else:
+            axes.axhline(ap["mean"], color=ink, linestyle="--")
+        entries.append((variant["name"], ink))
     axes.margins(0.15)
-    style(axes, "Mean, deviation and each seed", "milliseconds for one image" if timed else "GFLOPs", "AP")
-    _save_with_legend(path, figure, [(variant["name"], _ink(place)) for place, variant in enumerate(variants)])
+    style(
+        axes, "Mean, deviation and each seed", "milliseconds for one image" if cost == "latency_ms" else "GFLOPs", "AP"
+    )
+    _save_with_legend(path, figure, entries)
 
 
 def save_benchmark(path: Path, result: dict[str, Any]) -> None:
@@ -113,8 +143,8 @@ def save_benchmark(path: Path, result: dict[str, Any]) -> None:
     _save_with_legend(path, figure, [(" ".join(setup), _ink(place)) for place, setup in enumerate(setups)])
 
 
-def save_confusion(path: Path, matrix: np.ndarray, names: list[str]) -> None:
-    """Counts, shaded by their share of the row. Classes that are neither true nor predicted are left out."""
+def save_confusion(path: Path, matrix: np.ndarray, names: list[str], normalised: bool = False) -> None:
+    """Counts or shares of the row, shaded by the share. Classes that are never true nor predicted are left out."""
     shown = np.flatnonzero(matrix.any(0) | matrix.any(1) | (np.arange(len(matrix)) == len(names)))
     labels, matrix = [[*names, "background"][index][:40] for index in shown], matrix[np.ix_(shown, shown)]
     cell = int(np.clip(900 // len(labels), 26, 90))
@@ -134,7 +164,7 @@ def save_confusion(path: Path, matrix: np.ndarray, names: list[str]) -> None:
     shades = (250 - shares[..., None] * np.array([110, 180, 235])).astype(np.uint8)
     grid = np.ascontiguousarray(shades.repeat(cell, 0).repeat(cell, 1))
     for row, column in zip(*np.nonzero(matrix)):
-        text = str(matrix[row, column])
+        text = f"{shares[row, column]:.2f}".removeprefix("0") if normalised else str(matrix[row, column])
         x, y = column * cell + (cell - text_width(text, size)) // 2, row * cell + (cell + size) // 2 - 2
         put_text(grid, text, int(x), int(y), size, WHITE if shares[row, column] > 0.5 else BLACK)
     corner = np.full((margin, margin, 3), 255, np.uint8)

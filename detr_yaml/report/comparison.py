@@ -8,110 +8,150 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from detr_yaml.option_parsing import plain_text
 from detr_yaml.report import charts
-from detr_yaml.report.text import table
+from detr_yaml.report.text import as_csv_text, table
 
-METRICS = {"map": "AP", "map50": "AP50", "map_small": "APs", "map_medium": "APm", "map_large": "APl"}
+METRICS = {
+    "precision": "P",
+    "recall": "R",
+    "map": "AP",
+    "map50": "AP50",
+    "map_small": "APs",
+    "map_medium": "APm",
+    "map_large": "APl",
+}
+_TICK = "✓"
+_MOST_CLASSES_SHOWN = 12  # in the terminal
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+_LATEX |= {_TICK: r"$\surd$"}  # \checkmark would need a package
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
 _LATEX |= {letter: "\\" + letter for letter in "&%$#_{}"}
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c22; max-width: 1280px; margin: 2rem auto; padding: 0 1rem }
+body { font: 14px/1.5 system-ui, sans-serif; color: #1c1c22; max-width: 1500px; margin: 2rem auto; padding: 0 1rem }
 div { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .35rem .6rem; border-bottom: 1px solid #ddd; text-align: left; white-space: nowrap }
 th { border-bottom-color: #555 } img { max-width: 100%; width: 620px } p { color: #55555e; max-width: 60rem }
 """
 
 
-def _spread(metric: dict[str, Any] | None) -> str:
+def _spread(metric: dict[str, Any] | None, deviation: bool = True) -> str:
     if metric is None:
         return "-"
-    return f"{100 * metric['mean']:.1f}" + (
-        "" if metric["deviation"] is None else f" ± {100 * metric['deviation']:.1f}"
+    return f"{metric['mean']:.3f}" + (
+        f" ± {metric['deviation']:.3f}" if deviation and metric["deviation"] is not None else ""
     )
 
 
 def _change(change: dict[str, Any] | None) -> str:
     if change is None:
         return ""
-    interval = "" if change["low"] is None else f" [{100 * change['low']:+.1f}, {100 * change['high']:+.1f}]"
-    return f"{100 * change['mean']:+.1f}{interval}"
+    interval = "" if change["low"] is None else f" [{change['low']:+.3f}, {change['high']:+.3f}]"
+    return f"{change['mean']:+.3f}{interval}"
+
+
+def _ideas(comparison: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(idea for variant in comparison["variants"] for idea in variant["ideas"] or []))
+
+
+def _class_names(comparison: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(name for variant in comparison["variants"] for name in variant["classes"]))
 
 
 def _results(comparison: dict[str, Any]) -> list[list[str]]:
-    rows = [["model", "seeds", *METRICS.values(), "AP change", "params (M)", "GFLOPs", "ms", "verdict"]]
+    ideas = _ideas(comparison)
+    rows = [["model", *ideas, "seeds", *METRICS.values(), "AP change", "params (M)", "GFLOPs", "ms", "FPS", "verdict"]]
     for variant in comparison["variants"]:
-        milliseconds = "-" if variant["latency_ms"] is None else f"{variant['latency_ms']:.1f}"
-        costs = [f"{variant['parameters'] / 1e6:.2f}", f"{variant['gflops']:.2f}", milliseconds]
-        scores = [_spread(variant[key]) for key in METRICS]
-        rows.append(
-            [
-                variant["name"],
-                str(len(variant["seeds"])),
-                *scores,
-                _change(variant["difference"]),
-                *costs,
-                variant["verdict"],
-            ]
-        )
+        ticks = [_TICK if idea in (variant["ideas"] or []) else "" for idea in ideas]
+        scores = [_spread(variant[key], deviation=key in ("map", "map50")) for key in METRICS]
+        costs = [
+            "-" if variant[key] is None else f"{variant[key] / unit:.{digits}f}"
+            for key, unit, digits in (("parameters", 1e6, 2), ("gflops", 1, 2), ("latency_ms", 1, 1), ("fps", 1, 1))
+        ]
+        seeds, change = str(len(variant["seeds"])), _change(variant["difference"])
+        rows.append([variant["name"], *ticks, seeds, *scores, change, *costs, variant["verdict"]])
     return rows
 
 
+def _by_class(comparison: dict[str, Any]) -> list[list[str]]:
+    names = _class_names(comparison)
+    lines = ([each["name"], *(_spread(each["classes"].get(name)) for name in names)] for each in comparison["variants"])
+    return [["AP by class", *names], *lines]
+
+
 def _settings(comparison: dict[str, Any]) -> list[list[str]]:
-    heading = ["setting", *(variant["name"] for variant in comparison["variants"])]
-    return [heading, *([key, *map(str, values)] for key, values in comparison["settings"].items())]
+    settings = comparison["settings"]
+    lines = (
+        [variant["name"], *(plain_text(values[place]) for values in settings.values())]
+        for place, variant in enumerate(comparison["variants"])
+    )
+    return [["model", *settings], *lines]
 
 
 def _method(comparison: dict[str, Any]) -> str:
+    splits = " and ".join(dict.fromkeys(variant["split"] for variant in comparison["variants"]))
     return (
-        f"AP in points, as mean ± deviation over seeds; its change from the first model with a "
-        f"{comparison['level']:.0%} Welch interval; ms for one image on {comparison['hardware']}."
+        f"Scored on {splits}, with each run's epoch chosen on val. Figures are means, ± the deviation over seeds. "
+        f"P and R are at IoU 0.5 where F1 peaks. The change from the first model has a {comparison['level']:.0%} Welch "
+        f"interval. ms and FPS are for one image on {comparison['hardware']}."
     )
 
 
 def comparison_text(comparison: dict[str, Any]) -> str:
-    lines = [table(_results(comparison), "<" + ">" * 10 + "<"), "", _method(comparison)]
+    results, classes = _results(comparison), _by_class(comparison)
+    lines = [table(results, "<" + ">" * (len(results[0]) - 2) + "<"), ""]
+    if 2 < len(classes[0]) <= _MOST_CLASSES_SHOWN + 1:
+        lines += [table(classes, "<" + ">" * (len(classes[0]) - 1)), ""]
+    lines.append(_method(comparison))
     if comparison["settings"]:
-        lines += [
-            "",
-            "These settings differ too:",
-            table(_settings(comparison), "<" * (len(comparison["variants"]) + 1)),
-        ]
+        settings = _settings(comparison)
+        lines += ["", "These settings differ too:", table(settings, "<" * len(settings[0]))]
     return "\n".join([*lines, f"report: {Path(comparison['folder'], 'report.html')}"])
 
 
 def write_comparison(folder: Path, comparison: dict[str, Any]) -> None:
-    rows, variants = _results(comparison), comparison["variants"]
-    pictures = [folder / "curves.png", folder / "latency.png"]
-    charts.save_curves(pictures[0], variants)
-    charts.save_trade_off(pictures[1], variants)
-    texts = {"compare.md": _markdown(rows), "compare.tex": _latex(rows), "report.html": _page(comparison, pictures)}
-    for name, text in (texts | {"compare.json": json.dumps(comparison, indent=2)}).items():
+    tables, variants = (_results(comparison), _by_class(comparison)), comparison["variants"]
+    pictures = [folder / "latency.png"]
+    charts.save_trade_off(pictures[0], variants)
+    if any(variant["curves"] for variant in variants):
+        pictures.insert(0, folder / "curves.png")
+        charts.save_curves(pictures[0], variants)
+    texts = {
+        "compare.md": "\n".join(map(_markdown, tables)),
+        "compare.tex": "\n".join(map(_latex, tables)),
+        "compare.json": json.dumps(comparison, indent=2),
+        "report.html": _page(comparison, pictures),
+    }
+    for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
     with (folder / "compare.csv").open("w", newline="", encoding="utf-8") as file:
-        records = list(map(_record, variants))
+        records = [_record(variant, comparison) for variant in variants]
         writer = csv.DictWriter(file, list(records[0]))
         writer.writeheader()
         writer.writerows(records)
 
 
-def _record(variant: dict[str, Any]) -> dict[str, Any]:
-    """Unrounded. A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    record = {"model": re.sub(r"^(?=[=+\-@\t\r])", "'", variant["name"]), "seeds": len(variant["seeds"])}
+def _record(variant: dict[str, Any], comparison: dict[str, Any]) -> dict[str, Any]:
+    """Unrounded."""
+    record = {"model": as_csv_text(variant["name"]), "seeds": len(variant["seeds"])}
     record |= {f"{key}_{part}": (variant[key] or {}).get(part) for key in METRICS for part in ("mean", "deviation")}
     record |= {f"change_{part}": (variant["difference"] or {}).get(part) for part in ("mean", "low", "high")}
-    return record | {key: variant[key] for key in ("parameters", "gflops", "latency_ms", "verdict")}
+    record |= {key: variant[key] for key in ("parameters", "gflops", "latency_ms", "fps", "verdict", "split")}
+    record |= {f"with {idea}": int(idea in (variant["ideas"] or [])) for idea in _ideas(comparison)}
+    return record | {
+        f"map of {name}": variant["classes"].get(name, {}).get("mean") for name in _class_names(comparison)
+    }
 
 
 def _markdown(rows: list[list[str]]) -> str:
     heading, *body = ([re.sub(r"([\\|*_`<>&])", r"\\\1", cell).replace("](", "]\\(") for cell in row] for row in rows)
-    rule = ["---", *["--:"] * (len(heading) - 2), "---"]
+    rule = ["---" if place == 0 or title == "verdict" else "--:" for place, title in enumerate(heading)]
     return "".join(f"| {' | '.join(row)} |\n" for row in (heading, rule, *body))
 
 
 def _latex(rows: list[list[str]]) -> str:
     heading, *body = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows)
-    columns = "l" + "r" * (len(rows[0]) - 2) + "l"
+    columns = "".join("l" if place == 0 or title == "verdict" else "r" for place, title in enumerate(rows[0]))
     return "\n".join(
         [rf"\begin{{tabular}}{{{columns}}}", r"\hline", heading, r"\hline", *body, r"\hline", "\\end{tabular}\n"]
     )
@@ -128,7 +168,10 @@ def _page(comparison: dict[str, Any], pictures: list[Path]) -> str:
     runs = [["model", "seed", "AP", "AP50"]]
     for variant in comparison["variants"]:
         scores = zip(variant["seeds"], variant["map"]["values"], variant["map50"]["values"])
-        runs += [[variant["name"], str(seed), f"{100 * ap:.2f}", f"{100 * ap50:.2f}"] for seed, ap, ap50 in scores]
+        runs += [
+            [variant["name"], "-" if seed is None else str(seed), f"{ap:.4f}", f"{ap50:.4f}"]
+            for seed, ap, ap50 in scores
+        ]
     images = (
         f'<img alt="{path.stem}" src="data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}">'
         for path in pictures
@@ -140,6 +183,8 @@ def _page(comparison: dict[str, Any], pictures: list[Path]) -> str:
             _html_table(_results(comparison)),
             f"<p>{escape(_method(comparison))} A variant is better or worse only if its interval leaves out zero.</p>",
             *images,
+            "<h2>Classes</h2>",
+            _html_table(_by_class(comparison)),
             "<h2>Settings that differ</h2>",
             _html_table(_settings(comparison)) if comparison["settings"] else "<p>None.</p>",
             "<h2>Runs</h2>",

@@ -7,7 +7,7 @@ import numpy as np
 
 from detr_yaml.opencv import cv2, write_image
 from detr_yaml.report.lettering import WHITE
-from detr_yaml.report.pictures import Cell, draw_boxes, save_sheet
+from detr_yaml.report.pictures import Cell, captions_for, draw_boxes, save_sheet
 
 _SIDE = 800  # pixels, the longer one
 _MOST_PANELS = 25
@@ -35,7 +35,9 @@ def save_heat_map(path: Path, bgr: np.ndarray, heat: np.ndarray, found: Found) -
     heat = (heat / max(np.percentile(heat, 99.5), 1e-30)).clip(0, 1)
     colours = cv2.applyColorMap((heat * 255).astype(np.uint8), cv2.COLORMAP_INFERNO)
     grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY), cv2.COLOR_GRAY2BGR)
-    boxed = draw_boxes(image, found.corners * (size * 2), found.labels, found.scores, found.names)
+    boxed = draw_boxes(
+        image, found.corners * (size * 2), found.labels, captions_for(found.labels, found.scores, found.names)
+    )
     write_image(path, np.hstack([boxed, cv2.addWeighted(colours, 0.7, grey, 0.35, 0)]))
     return path
 

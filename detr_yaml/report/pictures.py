@@ -10,8 +10,10 @@ import numpy as np
 from detr_yaml.opencv import cv2, write_image
 from detr_yaml.report.lettering import BLACK, WHITE, Colour, put_text, text_width
 
-_CELL = 480  # pixels, on a sheet
+_CELL, _GAP, _LINE, _TEXT = 480, 6, 22, 14  # pixels, on a sheet
 _MOST_CAPTIONS = 60  # more would hide the image
+_MOST_HIDDEN = 0.2  # of any box, by a caption
+_MOST_IN_LEGEND = 40
 
 
 def class_colour(label: int) -> Colour:
@@ -20,33 +22,50 @@ def class_colour(label: int) -> Colour:
     return int(255 * blue), int(255 * green), int(255 * red)
 
 
-def _tag(image: np.ndarray, text: str, x: int, y: int, size: int, colour: Colour) -> None:
-    """Text on a coloured plate whose lower left corner is at (x, y), moved to stay in the image."""
-    width, height = text_width(text, size) + 4, round(size * 1.3)
-    x, y = max(min(x, image.shape[1] - width), 0), max(y, height)
-    cv2.rectangle(image, (x, y - height), (x + width, y), colour, -1)
+def _plate_size(text: str, size: int) -> tuple[int, int]:
+    return text_width(text, size) + 4, round(size * 1.3)
+
+
+def _plate(image: np.ndarray, text: str, left: int, top: int, size: int, colour: Colour) -> None:
+    width, height = _plate_size(text, size)
+    cv2.rectangle(image, (left, top), (left + width, top + height), colour, -1)
     light = 0.114 * colour[0] + 0.587 * colour[1] + 0.299 * colour[2] > 140
-    put_text(image, text, x + 2, y - round(size * 0.3), size, BLACK if light else WHITE)
+    put_text(image, text, left + 2, top + height - round(size * 0.3), size, BLACK if light else WHITE)
+
+
+def _free_place(box: np.ndarray, size: tuple[int, int], taken: np.ndarray, image: np.ndarray) -> np.ndarray | None:
+    """The corners of a plate at the box, where it hides little of any of the (N, 4) `taken` rectangles."""
+    (left, top, right, bottom), (width, height) = box, size
+    starts = np.array([(left, top - height), (left, bottom), (right, top), (left - width, top), (left, top)])
+    starts = np.minimum(starts, np.subtract(image.shape[1::-1], size)).clip(0)
+    plates = np.hstack([starts, starts + size])
+    shared = np.minimum(plates[:, None, 2:], taken[:, 2:]) - np.maximum(plates[:, None, :2], taken[:, :2])
+    hidden = shared.clip(0).prod(2) / (taken[:, 2:] - taken[:, :2]).prod(1).clip(1)
+    free = np.flatnonzero(hidden.max(1) <= _MOST_HIDDEN)
+    return plates[free[0]] if len(free) else None
+
+
+def captions_for(labels: np.ndarray, scores: np.ndarray | None, names: list[str] | None) -> list[str]:
+    words = [[names[int(label)]] if names else [] for label in labels]
+    if scores is not None:
+        words = [[*own, f"{score:.2f}"] for own, score in zip(words, scores)]
+    return [" ".join(own) for own in words]
 
 
 def draw_boxes(
-    image: np.ndarray, corners: np.ndarray, labels: np.ndarray, scores: np.ndarray | None, names: list[str]
+    image: np.ndarray, corners: np.ndarray, labels: np.ndarray, captions: list[str], line_width: int | None = None
 ) -> np.ndarray:
-    """In place, on a BGR image. The first boxes end up on top."""
+    """In place, on a BGR image. The first boxes end up on top. A caption that would hide an object is left out."""
     side = sum(image.shape[:2]) / 2
-    size, thickness = max(round(side / 45), 11), max(round(side / 320), 1)
-    boxes = list(enumerate(zip(corners.round().astype(int).tolist(), labels.astype(int).tolist())))[::-1]
-    for _, ((left, top, right, bottom), label) in boxes:
-        cv2.rectangle(image, (left, top), (right, bottom), class_colour(label), thickness)
-    for place, ((left, top, _, _), label) in boxes if len(boxes) <= _MOST_CAPTIONS else []:
-        _tag(
-            image,
-            names[label] + ("" if scores is None else f" {scores[place]:.2f}"),
-            left,
-            top,
-            size,
-            class_colour(label),
-        )
+    size, line_width = max(round(side / 45), 11), line_width or max(round(side / 320), 1)
+    boxes, colours = corners.round().astype(int), [class_colour(int(label)) for label in labels]
+    for (left, top, right, bottom), colour in zip(boxes.tolist()[::-1], colours[::-1]):
+        cv2.rectangle(image, (left, top), (right, bottom), colour, line_width)
+    taken = np.add(boxes, (0, 0, 1, 1))  # so that even a box of no area can be hidden
+    for place in [place for place, caption in enumerate(captions) if caption][:_MOST_CAPTIONS]:
+        if (plate := _free_place(boxes[place], _plate_size(captions[place], size), taken, image)) is not None:
+            _plate(image, captions[place], int(plate[0]), int(plate[1]), size, colours[place])
+            taken = np.vstack([taken, plate])
     return image
 
 
@@ -56,21 +75,45 @@ class Cell(NamedTuple):
     labels: np.ndarray
     scores: np.ndarray | None = None
     title: str = ""
+    remarks: list[str] | None = None  # in place of the class names. Boxes that have one are drawn bold
 
 
-def save_sheet(path: Path, cells: list[Cell], names: list[str]) -> None:
-    """A grid of images with their boxes."""
-    columns, gap = math.ceil(math.sqrt(len(cells))), 6
-    scales = [_CELL / max(cell.rgb.shape[:2]) for cell in cells]
-    sizes = [[max(round(side * scale), 1) for side in cell.rgb.shape[1::-1]] for cell, scale in zip(cells, scales)]
-    across, down = (max(sides) + gap for sides in zip(*sizes))
-    sheet = np.full((math.ceil(len(cells) / columns) * down + gap, columns * across + gap, 3), 255, np.uint8)
-    for place, (cell, scale, (width, height)) in enumerate(zip(cells, scales, sizes)):
-        method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
-        image = cv2.cvtColor(cv2.resize(cell.rgb, (width, height), interpolation=method), cv2.COLOR_RGB2BGR)
-        draw_boxes(image, cell.corners * scale, cell.labels, cell.scores, names)
+def _drawn(cell: Cell, names: list[str]) -> np.ndarray:
+    scale = _CELL / max(cell.rgb.shape[:2])
+    size = [max(round(side * scale), 1) for side in cell.rgb.shape[1::-1]]
+    method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
+    image = cv2.cvtColor(cv2.resize(cell.rgb, size, interpolation=method), cv2.COLOR_RGB2BGR)
+    corners = cell.corners * scale
+    if cell.remarks is None:
+        return draw_boxes(image, corners, cell.labels, captions_for(cell.labels, cell.scores, names))
+    bold = np.array(list(map(bool, cell.remarks)), bool)
+    draw_boxes(image, corners[bold], cell.labels[bold], [], line_width=2)
+    return draw_boxes(image, corners, cell.labels, cell.remarks, line_width=1)
+
+
+def _legend(labels: list[int], names: list[str], width: int) -> np.ndarray:
+    """Each class's colour, since not every box has a caption."""
+    strip, left, top = np.full((_LINE * (len(labels) + 1), width, 3), 255, np.uint8), _GAP, 0
+    for label in labels:
+        needed = _plate_size(names[label], _TEXT)[0] + _GAP
+        if left + needed > width:
+            left, top = _GAP, top + _LINE
+        _plate(strip, names[label], left, top, _TEXT, class_colour(label))
+        left += needed
+    return strip[: top + _LINE]
+
+
+def save_sheet(path: Path, cells: list[Cell], names: list[str], columns: int | None = None) -> None:
+    """A grid of images with their boxes, each under its title."""
+    columns, images = columns or math.ceil(math.sqrt(len(cells))), [_drawn(cell, names) for cell in cells]
+    heading = _LINE if any(cell.title for cell in cells) else 0
+    across = max(image.shape[1] for image in images) + _GAP
+    down = max(len(image) for image in images) + heading + _GAP
+    sheet = np.full((math.ceil(len(cells) / columns) * down + _GAP, columns * across + _GAP, 3), 255, np.uint8)
+    for place, (cell, image) in enumerate(zip(cells, images)):
+        top, left = place // columns * down + _GAP, place % columns * across + _GAP
         if cell.title:
-            _tag(image, cell.title, 0, height - 1, 14, BLACK)
-        top, left = place // columns * down + gap, place % columns * across + gap
-        sheet[top : top + height, left : left + width] = image
-    write_image(path, sheet)
+            put_text(sheet[top : top + heading, left : left + across - _GAP], cell.title, 0, _TEXT + 2, _TEXT)
+        sheet[top + heading : top + heading + len(image), left : left + image.shape[1]] = image
+    shown = sorted({int(label) for cell in cells for label in cell.labels})[:_MOST_IN_LEGEND]
+    write_image(path, np.vstack([sheet, _legend(shown, names, sheet.shape[1])]))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from detr_yaml.errors import counted, listing
+from detr_yaml.option_parsing import plain_text
 
 _HEADINGS = ("row", "from", "module", "output", "stride", "params", "GFLOPs")
 
@@ -22,6 +23,11 @@ def table(rows: Sequence[Sequence[Any]], align: str) -> str:
         return cell + " " * (width - _width(cell)) if side == "<" else " " * (width - _width(cell)) + cell
 
     return "\n".join("  ".join(map(padded, row, widths, align)).rstrip() for row in cells)
+
+
+def as_csv_text(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    return f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text
 
 
 def shape_text(shape: Sequence[int]) -> str:
@@ -69,6 +75,8 @@ def model_text(summary: dict[str, Any]) -> str:
     ]
     size, parameters = summary["imgsz"], summary["parameters"]
     lines.append(f"{summary['model']}: {parameters:,} parameters, {summary['gflops']:.1f} GFLOPs at {size}x{size}")
+    if summary["train"]:
+        lines.append("train: " + " ".join(f"{name}={plain_text(value)}" for name, value in summary["train"].items()))
     if measured:
         time, saved = (sum(row[key] for row in summary["rows"]) for key in ("ms", "saved_mb"))
         lines.append(f"one image on {summary['hardware']}: {time:.1f} ms; {saved:.0f} MB saved for a backward pass")
@@ -91,6 +99,11 @@ def contrast_text(contrast: dict[str, Any]) -> str:
             [title, f"{first[key]:{form}}", f"{second[key]:{form}}", f"{change:+{form}}", f"{change / first[key]:+.1%}"]
         )
     changes = table(rows, "<><<<>>><") if contrast["rows"] else "no row differs"
+    if contrast["train"]:
+        options = [["train:", *totals[0][1:3]]]
+        for name, values in contrast["train"].items():
+            options.append([name, *("default" if value is None else plain_text(value) for value in values)])
+        changes += f"\n\n{table(options, '<<<')}"
     return f"{changes}\n\n{table(totals, '<>>>>')}\n\nlatency is the median for one image on {contrast['hardware']}"
 
 
@@ -145,11 +158,13 @@ def metrics_text(metrics: dict[str, Any]) -> str:
         table([list(average), [figure(metrics[key]) for key in average.values()]], ">" * 12),
         "",
     ]
+    errors = [["error", "AP50 lost", "count"]]
+    errors += [[kind, figure(error["map50_lost"]), error["count"]] for kind, error in metrics["errors"].items()]
+    size = f" at {metrics['imgsz']} px" if metrics["imgsz"] else ""
+    lines += [table(errors, "<>>"), ""]
+    lines.append("{images} images ({split}){0}; up to {max_det} detections a class an image".format(size, **metrics))
     lines.append(
-        "{images} images ({split}) at {imgsz} px; up to {max_det} detections a class an image".format(**metrics)
-    )
-    lines.append(
-        "precision and recall are at IoU 0.5 and conf={best_conf}, where F1 peaks at {f1:.4f}".format(**metrics)
+        "precision, recall and counts are at IoU 0.5 and conf={best_conf}, where F1 peaks at {f1:.4f}".format(**metrics)
     )
     if "folder" in metrics:
         lines.append(f"saved to {metrics['folder']}")

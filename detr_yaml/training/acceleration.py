@@ -18,13 +18,14 @@ class Accelerated:
 
     def __init__(self, step: Step, compiled: bool = False) -> None:
         self.step, self.hardware = step, step.hardware
-        self._compiled_loss: Callable[[Batch], Tensor] | None = None
+        self._compiled_loss: Callable[[Batch], dict[str, Tensor]] | None = None
         if compiled:
             log.info("compiling the model, which takes a few minutes; compile=false skips it")
             self._compiled_loss = torch.compile(step.loss_terms, dynamic=False)
         self.captured_accumulate = self.captured_update = None
         if self.hardware.cuda_graph:
             self.captured_accumulate = Captured(self._accumulate, self.hardware.device)
+        if self.hardware.cuda_graph and step.optimizer.can_be_captured:
             self.captured_update = Captured(step.update, self.hardware.device)
 
     def accumulate(self, batch: Batch) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from detr_yaml.errors import import_extra
+from detr_yaml.evaluation.habits import BoxMetrics, Metrics
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,18 @@ class TrainResult:
     metrics: dict[str, Any]  # of the best epoch, as `val` gives them
     finished: bool  # false if a signal stopped the run
     signal: int | None = None  # its number, if one came
+
+    @property
+    def box(self) -> BoxMetrics:
+        return Metrics(self.metrics).box
+
+    @property
+    def results_dict(self) -> dict[str, float]:
+        return Metrics(self.metrics).results_dict
+
+    @property
+    def save_dir(self) -> Path:
+        return self.folder
 
     @property
     def best(self) -> Path:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from detr_yaml.config import Row
@@ -14,7 +15,7 @@ def _finite(value: Any) -> bool:
     return all(bool(leaf.isfinite().all()) for leaf in tensors_in(value))
 
 
-def first_bad_row(graph: Graph, loss: Callable[[], Tensor]) -> str:
+def first_bad_row(graph: Graph, loss: Callable[[], dict[str, Tensor]]) -> str:
     """Where NaN or infinity first appears, going forward and then backward."""
     bad: list[str] = []
     spoilt_rows: list[int] = []
@@ -27,10 +28,11 @@ def first_bad_row(graph: Graph, loss: Callable[[], Tensor]) -> str:
                 leaf.register_hook(lambda gradient: None if _finite(gradient) else spoilt_rows.append(row.numbers[-1]))
 
     with graph.watching(seen):
-        total = loss().sum()
-    if bad or not _finite(total):
-        return bad[0] if bad else "the loss"
-    total.backward()
+        terms = loss()
+    bad += [f"the {name} loss" for name, term in terms.items() if not _finite(term)]
+    if bad:
+        return bad[0]
+    torch.stack(list(terms.values())).sum().backward()
     spoilt = max(spoilt_rows, default=-2)
     later = [(row, module) for row, module in zip(graph.spec.rows, graph.rows) if row.index > spoilt]
     # Every later row received a finite gradient, so the fault lies in its own parameters' or in what it passed back.

@@ -73,12 +73,17 @@ def _trained_parameters(graph: Graph) -> Iterator[tuple[str, nn.Module, Tensor]]
 class FlatModel:
     """`weights` holds the trained parameters, ordered by kind; `statistics` and `counters` are the batch norms'."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, losses: nn.Module | None = None) -> None:
         self.kinds: dict[str, Kind] = {}  # by the parameter's name, in the model's order
+        found: dict[str, Tensor] = {}
         for name, owner, parameter in _trained_parameters(graph):
             section = graph.spec.rows[int(name.split(".")[1])].section
             self.kinds[name] = _kind(Group(section, graph.origin_of(name)), owner, parameter)
-        self.parameters = {name: graph.get_parameter(name) for name in sorted(self.kinds, key=self.kinds.__getitem__)}
+            found[name] = parameter
+        for name, parameter in losses.named_parameters("losses") if losses else []:
+            if parameter.requires_grad:
+                self.kinds[name], found[name] = Kind(Group("head", "new"), Role.VECTOR), parameter
+        self.parameters = {name: found[name] for name in sorted(self.kinds, key=self.kinds.__getitem__)}
         self.spans: dict[Kind, slice] = {}
         self.counts: dict[Kind, int] = {}
         end = 0

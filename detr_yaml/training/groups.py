@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import Origin
+from detr_yaml.option_parsing import Choice
 from detr_yaml.options import OptimizerOptions, StepOptions
 from detr_yaml.report.text import table
 from detr_yaml.weights.stored import batch_norms
@@ -35,8 +36,12 @@ class Group:
     origin: Origin
 
 
+def uses_muon(options: OptimizerOptions) -> bool:
+    return options.optimizer == Choice("muon")
+
+
 def _lr0(origin: Origin, options: OptimizerOptions) -> float:
-    return DEFAULT_LR[options.optimizer][origin] if options.lr0 is None else options.lr0
+    return DEFAULT_LR["muon" if uses_muon(options) else "adamw"][origin] if options.lr0 is None else options.lr0
 
 
 def peak_lr(group: Group, options: OptimizerOptions) -> float:
@@ -51,7 +56,7 @@ def origins_after_training(graph: Graph, options: OptimizerOptions) -> dict[str,
     origins: dict[str, Origin] = dict.fromkeys(graph.state_dict(), "detector")
     for name, parameter in graph.named_parameters():
         origin = graph.origin_of(name)
-        at_a_high_rate = options.optimizer == "muon" and _lr0(origin, options) >= DEFAULT_LR["muon"]["muon"]
+        at_a_high_rate = uses_muon(options) and _lr0(origin, options) >= DEFAULT_LR["muon"]["muon"]
         if origin == "muon" or (parameter.requires_grad and at_a_high_rate):
             origins[name] = "muon"
     return origins

@@ -1,15 +1,16 @@
 """What makes a run the run that it is. Resuming, `ablate`, `compare` and a folder's ownership all go by this."""
 
-import hashlib
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 from detr_yaml.config.code import code_digest
 from detr_yaml.data.table import Split
+from detr_yaml.files import digest
 from detr_yaml.graph import Graph
+from detr_yaml.option_parsing import plain_text
 from detr_yaml.options import TrainOptions
+from detr_yaml.training.parts import Parts
 from detr_yaml.weights.source import ModelSource
 
 MODEL, CODE, START = "model", "drop-in code", "starting weights"
@@ -27,9 +28,10 @@ class Identity:
     def of(
         cls, graph: Graph, source: ModelSource, options: TrainOptions, names: list[str], train: Split, val: Split
     ) -> "Identity":
+        runs_imports = graph.drop_ins or Parts(graph.spec.imports).any_imported(options)
         parts = {
             MODEL: model_digest(graph.spec.to_dict()),
-            CODE: list(map(code_digest, graph.spec.imports)) if graph.drop_ins else [],
+            CODE: list(map(code_digest, graph.spec.imports)) if runs_imports else [],
             START: source.weights[0].digest() if source.weights else "its library's" if graph.origins else "random",
             "frozen parameters": digest(sorted(source.frozen)) if source.frozen else None,
             "classes": digest(names),
@@ -40,6 +42,11 @@ class Identity:
         }
         start_name = PurePath(source.weights[0].origin).name if source.weights else ""
         return cls(parts | options.affecting_result(), start_name)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Identity":
+        """An option that a run does not record came later, with a default that does what that run did."""
+        return cls(TrainOptions().affecting_result() | stored["parts"], stored["start_name"])
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -57,15 +64,13 @@ class Identity:
             if name not in earlier.parts or value == earlier.parts[name]:
                 continue
             if name in options:
-                phrases.append(f"{name}={value} differs from the run's {name}={earlier.parts[name]}")
+                phrases.append(
+                    f"{name}={plain_text(value)} differs from the run's {name}={plain_text(earlier.parts[name])}"
+                )
             else:
                 phrases.append(f"the {name} changed")
         return phrases
 
 
 def model_digest(flat_file: dict[str, Any]) -> str:
-    return digest({key: value for key, value in flat_file.items() if key not in ("imports", "pretrained")})
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return digest({key: value for key, value in flat_file.items() if key not in ("imports", "pretrained", "train")})

@@ -22,11 +22,13 @@ from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton
 from detr_yaml.hardware.memory import memory_bytes
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.log import log
-from detr_yaml.options import AugmentOptions, StepOptions, TrainOptions
-from detr_yaml.training import trial
+from detr_yaml.options import AugmentOptions, LossOptions, StepOptions, TrainingDataOptions, TrainOptions
+from detr_yaml.training import other_optimizers, trial
 from detr_yaml.training.batch_size import largest_batch
 from detr_yaml.training.identity import MODEL, START, Identity
-from detr_yaml.training.recipe import cannot_resume
+from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
+from detr_yaml.training.recipe import cannot_resume, completed, stored_recipe
+from detr_yaml.training.step import criterion_of
 from detr_yaml.weights.source import ModelSource, check_usable
 from detr_yaml.weights.stored import batch_norms
 
@@ -80,7 +82,7 @@ def with_demo(source: ModelSource, options: TrainOptions) -> tuple[ModelSource, 
     return source, options
 
 
-def load_data(options: TrainOptions) -> TrainingData:
+def load_data(options: TrainingDataOptions) -> TrainingData:
     assert options.data is not None
     layout = discover(options.data)
     learnt = next((name for name in ("train", UNSPLIT, layout.pointed_at) if name in layout.readers), None)
@@ -126,8 +128,11 @@ def settle(
     """The job, and its model as it starts. `neighbours` such jobs share this machine."""
     if options.queries:
         source = replace(source, spec=replace(source.spec, head_arguments={"queries": options.queries}))
+    parts = Parts(source.spec.imports)
+    options = completed(options, parts)
     source = source.with_default_weights()
     graph = build_model(source, options, data)
+    _check_parts(graph, options, parts)
     if options.multi_scale:
         _check_smallest_size(graph)
     if warning := crowding(data.train, graph.head.queries):
@@ -143,9 +148,11 @@ def settle(
         epochs=options.epochs or (None if options.time else DEFAULT_EPOCHS),
         batch=_batch(graph, options, data, hardware, ranks),
     )
+    _check_mixing(options)
+    graph.spec = replace(graph.spec, train=stored_recipe(graph.spec.train, options))
     identity = Identity.of(graph, source, options, data.names, data.train, data.val)
     if options.resume:
-        stored = Identity(**source.checkpoint["identity"])
+        stored = Identity.from_dict(source.checkpoint["identity"])
         identity = Identity(identity.parts | {START: stored.parts.get(START, "unknown")}, stored.start_name)
         if source.checkpoint["format_version"] == 1:  # its rows may since have been rewritten without ambiguity
             stored = stored.without(MODEL)
@@ -165,6 +172,24 @@ def settle(
         cache=fits if options.cache is None else bool(options.cache),
     )
     return job, graph
+
+
+def _check_parts(graph: Graph, options: TrainOptions, parts: Parts) -> None:
+    criterion_of(graph, parts.loss_settings(options.part(LossOptions)))
+    parts.transform(options.transform)
+    if options.optimizer not in OWN_OPTIMIZERS:
+        other_optimizers.rehearse(options, parts)
+    for note in parts.notes(options):
+        log.info(note)
+
+
+def _check_mixing(options: TrainOptions) -> None:
+    if options.close_mosaic and not (options.mosaic or options.mixup):
+        log.warning("close_mosaic has nothing to close: mosaic and mixup are off unless mosaic= or mixup= is given")
+    elif options.epochs and options.close_mosaic >= options.epochs:
+        raise UserError(
+            f"close_mosaic={options.close_mosaic} leaves none of epochs={options.epochs} for mosaic or mixup"
+        )
 
 
 def _batch(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware, ranks: Ranks) -> int:

@@ -1,4 +1,4 @@
-"""Runs that release 0.1.0 began: its last.pt (checkpoint format 1), and its run folders."""
+"""Runs that earlier releases began: their last.pt (checkpoint formats 1 and 2), and 0.1.0's run folders."""
 
 import json
 import math
@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.config.document import plain, read_yaml
+from detr_yaml.document import plain, read_yaml
+from detr_yaml.files import digest
 from detr_yaml.options import TrainOptions
-from detr_yaml.training.identity import MODEL, START, Identity, digest, model_digest
+from detr_yaml.training.identity import MODEL, START, Identity, model_digest
 from detr_yaml.training.step import Step
 
 _ALIGNMENT = 64
@@ -61,7 +62,13 @@ def folder_identity(folder: Path) -> Identity:
     return _identity(arguments, parts, PurePath(start).name if start else "")
 
 
-def step_state(tensors: list[Tensor], step: Step) -> dict[str, Any]:
+def step_state(stored: list[Tensor] | dict[str, Any], step: Step) -> dict[str, Any]:
+    """Before format 3, every loss had the same three terms and no state."""
+    state = _unpacked(stored, step) if isinstance(stored, list) else stored
+    return {"term_names": ["giou", "cls", "l1"], "losses": {}} | state
+
+
+def _unpacked(tensors: list[Tensor], step: Step) -> dict[str, Any]:
     """Format 1 stored a few long tensors, in which parameters lay by section, then role, then shape."""
     weights, statistics, counters, _, _, loss_scale, totals, skipped, momentum, *rest = tensors
     variances, adam_steps = rest[: len(rest) // 2], rest[len(rest) // 2 :]

@@ -11,7 +11,7 @@ from detr_yaml.hardware.device import true_fp32
 from detr_yaml.options import OptimizerOptions
 from detr_yaml.training import muon
 from detr_yaml.training.flat import FlatModel, Role
-from detr_yaml.training.groups import peak_lr
+from detr_yaml.training.groups import peak_lr, uses_muon
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,11 @@ class _Span:
 class Optimizer:
     """Muon takes the hidden matrices, unless `optimizer=adamw`; AdamW takes the rest."""
 
+    can_be_captured = True
+
     def __init__(self, flat: FlatModel, gradient: Tensor, options: OptimizerOptions, dtype: torch.dtype) -> None:
         self.flat, self.momentum = flat, torch.zeros_like(flat.weights)
-        muon_role = Role.HIDDEN if options.optimizer == "muon" else None
+        muon_role = Role.HIDDEN if uses_muon(options) else None
         self.adam_spans: list[_Span] = []
         self.muon_spans: list[_Span] = []
         for (role, group), span in flat.spans_by_role().items():

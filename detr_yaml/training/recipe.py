@@ -1,35 +1,79 @@
-"""A run's options, from the command line over a `cfg=` file or a stopped run's own."""
+"""A run's options: the command line, over a `cfg=` file, over the model file's `train:`. Or a stopped run's own."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from detr_yaml.config import find_config
-from detr_yaml.config.document import plain, read_yaml
+from detr_yaml.config.recipes import read_recipe
+from detr_yaml.document import plain
 from detr_yaml.errors import UserError
 from detr_yaml.log import log
-from detr_yaml.options import TrainOptions
+from detr_yaml.options import ModelOptions, TrainOptions
+from detr_yaml.training import other_optimizers
+from detr_yaml.training.parts import NAMED_PARTS, OWN_OPTIMIZERS, Parts
+from detr_yaml.weights.source import ModelSource, names_a_checkpoint
 
 Recipe = TypeVar("Recipe", bound=TrainOptions)
-
 _CHOOSE_THE_START = ("pretrained", "backbone_only", "scale", "swap")
+
+
+def open_for_training(model: str | tuple[str, ...], options: Recipe) -> tuple[ModelSource, Recipe]:
+    """MODEL, and the options with every recipe applied."""
+    start = model if isinstance(model, str) and names_a_checkpoint(model) else None
+    options = with_recipe(options, start)
+    source = ModelSource.open(model, ModelOptions(imports=options.imports, scale=options.scale, swap=options.swap))
+    options = with_model_recipe(options, source, start)
+    return source.revised(options), options
 
 
 def with_recipe(options: Recipe, start: str | None = None) -> Recipe:
     """What was given outright, over what the `cfg=` file says. So are the weights named by `start`, if any are."""
     if not options.cfg:
         return options
-    recipe = read_yaml(find_config(options.cfg))
-    values = {key: value for key, value in plain(recipe).items() if key not in ("model", "cfg")}  # as in args.yaml
-    for key, value in values.items():
-        try:
-            TrainOptions.parse({key: value})
-        except UserError as error:
-            raise recipe.locations[key].error(str(error)) from None
+    return _over(options, plain(read_recipe(find_config(options.cfg))), options.cfg, start)
+
+
+def with_model_recipe(options: Recipe, source: ModelSource, start: str | None = None) -> Recipe:
+    if options.resume or not source.spec.train:
+        return options
+    values = {key: value for key, value in source.spec.train.items() if key != "imgsz" or not source.size_given}
+    return _over(options, values, Path(source.path).name, start)
+
+
+def _over(options: Recipe, values: dict[str, Any], file: str, start: str | None) -> Recipe:
     if start:
         defaults = TrainOptions().values()
         for key in _CHOOSE_THE_START:
-            if values.pop(key, defaults[key]) != defaults[key] and key not in options.given:
-                log.info(f"starting from {start}, so {key}={recipe[key]} in {options.cfg} does not apply")
+            value = values.pop(key, defaults[key])
+            if value != defaults[key] and key not in options.given:
+                log.info(f"starting from {start}, so {key}={value} in {file} does not apply")
     return type(options).parse(values | options.values(only_given=True))
+
+
+def completed(options: Recipe, parts: Parts) -> Recipe:
+    """With each part under its one name, and with the defaults that follow from other options."""
+    choices: dict[str, Any] = {
+        name: parts.spelt(name, choice) for name in NAMED_PARTS if (choice := getattr(options, name))
+    }
+    options = replace(options, **choices)
+    defaults: dict[str, Any] = {"decay": 1.0} if options.cos_lr else {}
+    if options.optimizer not in OWN_OPTIMIZERS:
+        optimizer, as_options = other_optimizers.split_arguments(options.optimizer, parts)
+        if not options.resume and (twice := options.given & as_options.keys()):
+            raise UserError(f"{min(twice)} is given twice: as an option, and among the optimiser's arguments")
+        options = replace(options, optimizer=optimizer)
+        defaults |= other_optimizers.defaults_for(optimizer, parts) | as_options
+    if options.resume:  # the run's own options hold them already
+        return options
+    defaults = TrainOptions.parse(defaults).values(only_given=True)
+    return replace(options, **{name: value for name, value in defaults.items() if name not in options.given})
+
+
+def stored_recipe(written: dict[str, Any], options: TrainOptions) -> dict[str, Any]:
+    """A model file's `train:` as a run's checkpoints keep it: with the values that were used, and with no paths."""
+    used = options.affecting_result()
+    return {name: used[name] for name in written if name in used and name != "backbone_only"}
 
 
 def resumed_options(checkpoint: dict[str, Any], options: TrainOptions) -> TrainOptions:
@@ -38,7 +82,7 @@ def resumed_options(checkpoint: dict[str, Any], options: TrainOptions) -> TrainO
     for name in options.given.intersection(_CHOOSE_THE_START):
         if given[name] != stored[name]:
             raise cannot_resume([f"{name}={given[name]} differs from the run's {name}={stored[name]}"])
-    stored |= {"data": checkpoint["training"].get("data"), "project": TrainOptions.project}
+    stored |= {"data": checkpoint["training"].get("data"), "project": TrainOptions.project, "exist_ok": False}
     return TrainOptions.parse(stored | options.values(only_given=True))
 
 

@@ -10,8 +10,7 @@ from typing import Any
 from detr_yaml.errors import UserError
 from detr_yaml.evaluation.metrics import Detections, Scores
 from detr_yaml.evaluation.plots import draw_results
-from detr_yaml.files import new_folder
-from detr_yaml.graph.summary import summarise
+from detr_yaml.graph.summary import costs_of
 from detr_yaml.log import log
 from detr_yaml.report import charts
 from detr_yaml.tensors import map_tensors
@@ -19,7 +18,7 @@ from detr_yaml.training.identity import Identity
 from detr_yaml.training.job import Job
 from detr_yaml.training.migration import upgraded_checkpoint
 from detr_yaml.training.progress import Progress
-from detr_yaml.training.run_folder import RunFolder, locked
+from detr_yaml.training.run_folder import RunFolder, locked, loss_columns
 from detr_yaml.training.step import Step
 from detr_yaml.weights.checkpoint import checkpoint_of, read_checkpoint
 
@@ -29,13 +28,15 @@ class Recorder:
         self.job, self.step, self.progress = job, step, progress
         own = _folder_to_resume(job)
         self.is_new = own is None
-        self.folder = own or RunFolder(new_folder(job.options.project, job.options.name or "train"))
+        self.folder = own or RunFolder(job.options.new_folder("train"))
 
     @contextmanager
     def recording(self, steps_per_epoch: int) -> Iterator[None]:
         job, folder = self.job, self.folder
         with locked(folder.path, f"another process is already training in {folder.path}"):
             try:
+                if self.is_new:
+                    folder.clear()
                 folder.write_identity(job.identity)
                 if job.resumed:
                     self._recover_best(self.progress.best_epoch * steps_per_epoch)
@@ -52,7 +53,7 @@ class Recorder:
             log.info(
                 f"{job.source.path} is not in its own run's folder, or another was named: going on in {folder.path}"
             )
-        folder.write_arguments({"model": job.source.path} | job.options.values() | {"resume": False})
+        folder.write_arguments({"model": job.source.path} | job.options.values() | {"resume": False, "exist_ok": False})
         folder.write_text("model.yaml", self.step.graph.spec.to_yaml())
         if job.data.held_out:
             folder.write_text("holdout.txt", "".join(f"{path}\n" for path in job.data.val.samples.paths))
@@ -64,13 +65,13 @@ class Recorder:
             return
         with suppress(UserError, KeyError):
             best = upgraded_checkpoint(read_checkpoint(beside))
-            is_this_runs = not Identity(**self.job.source.checkpoint["identity"]).differences(
-                Identity(**best["identity"])
+            is_this_runs = not Identity.from_dict(self.job.source.checkpoint["identity"]).differences(
+                Identity.from_dict(best["identity"])
             )
             # In its own folder it may be newer than the checkpoint, whose steps will then be taken again.
             if is_this_runs and (best_step <= best["step"] <= progress.step or not self.is_new):
                 if self.is_new:
-                    self.folder.best.parent.mkdir()
+                    self.folder.best.parent.mkdir(exist_ok=True)
                     shutil.copyfile(beside, self.folder.best)
                 return
         log.warning(
@@ -107,11 +108,10 @@ class Recorder:
         """last.pt says that the run has finished only after all else is written, so resuming makes up for a kill."""
         folder, progress, data = self.folder, self.progress, self.job.data
         if best_found:
-            charts.save_history(folder.path / "results.png", progress.history)
+            charts.save_history(folder.path / "results.png", progress.history, loss_columns(progress.history))
             draw_results(folder.path, data.val, *best_found, data.names)
-        model = summarise(self.step.graph)
-        summary = progress.best | {key: model[key] for key in ("model", "parameters", "gflops")}
-        summary["epoch"] = progress.best_epoch
+        summary = progress.best | costs_of(self.step.graph)
+        summary |= {"epoch": progress.best_epoch, "drop_ins": self.step.graph.drop_ins}
         folder.wait()
         folder.write_summary(summary)
         folder.save({folder.last: self._model() | {"training": {"finished": True, "summary": summary}}})

@@ -13,20 +13,22 @@ import yaml
 from filelock import FileLock, Timeout
 
 from detr_yaml.errors import UserError
+from detr_yaml.evaluation.habits import METRIC_COLUMNS
 from detr_yaml.files import atomic_write
 from detr_yaml.log import warn_once
 from detr_yaml.training import migration
 from detr_yaml.training.identity import Identity
 from detr_yaml.weights.checkpoint import save_checkpoint
 
-LOSS_COLUMNS = ("train/giou_loss", "train/cls_loss", "train/l1_loss")
-METRIC_COLUMNS = {
-    "metrics/precision(B)": "precision",
-    "metrics/recall(B)": "recall",
-    "metrics/mAP50(B)": "map50",
-    "metrics/mAP50-95(B)": "map",
-}
-COLUMNS = ("epoch", "time", *LOSS_COLUMNS, *METRIC_COLUMNS, "lr/pg0", "train/images_per_second", "train/skipped_steps")
+_CLOSING_COLUMNS = (*METRIC_COLUMNS, "lr/pg0", "train/images_per_second", "train/skipped_steps")
+
+
+def loss_column(term: str) -> str:
+    return f"train/{term.removesuffix('_loss')}_loss"
+
+
+def loss_columns(history: list[dict[str, float]]) -> list[str]:
+    return list(dict.fromkeys(column for row in history for column in row if column.endswith("_loss")))
 
 
 @contextmanager
@@ -56,13 +58,13 @@ class RunFolder:
         file = Path(path).expanduser().absolute()
         folder = cls(file.parent.parent)
         identity = folder.identity() if file == folder.last else None
-        return folder if identity and not Identity(**checkpoint["identity"]).differences(identity) else None
+        return folder if identity and not Identity.from_dict(checkpoint["identity"]).differences(identity) else None
 
     def identity(self) -> Identity | None:
         """None if no run has begun here."""
         try:
             if (self.path / "identity.json").is_file():
-                return Identity(**json.loads((self.path / "identity.json").read_bytes()))
+                return Identity.from_dict(json.loads((self.path / "identity.json").read_bytes()))
             return migration.folder_identity(self.path)
         except (OSError, ValueError, KeyError, TypeError, UserError):
             return None
@@ -70,6 +72,14 @@ class RunFolder:
     @property
     def is_finished(self) -> bool:
         return (self.path / "metrics.json").is_file()
+
+    def clear(self) -> None:
+        """Of an earlier run's results, which could be taken for this one's. Other files stay."""
+        pictures = ("results.png", "*_curve.png", "confusion_matrix*.png", "train_batch0.jpg", "val_*.jpg")
+        records = ("metrics.json", "results.csv", "holdout.txt", "images.csv")
+        for pattern in (*records, *pictures, "weights/best.pt", "weights/epoch[0-9]*.pt"):
+            for file in self.path.glob(pattern):
+                file.unlink()
 
     def write_text(self, name: str, text: str) -> None:
         with atomic_write(self.path / name) as file:
@@ -88,7 +98,7 @@ class RunFolder:
     def write_history(self, history: list[dict[str, float]]) -> None:
         """Epochs that were not validated have empty metrics."""
         text = io.StringIO()
-        writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+        writer = csv.DictWriter(text, ("epoch", "time", *loss_columns(history), *_CLOSING_COLUMNS), lineterminator="\n")
         writer.writeheader()
         writer.writerows({column: f"{value:.6g}" for column, value in row.items()} for row in history)
         spare = self.path / "results-newer.csv"

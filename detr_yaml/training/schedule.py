@@ -12,7 +12,10 @@ def lr_share(options: ScheduleOptions, step: int, progress: float) -> float:
     """A share of the peak rate, for the `step`-th step (from 1), which falls at `progress` (from 0 to 1) of the run."""
     rising = max(progress / options.warmup, step / _LONGEST_WARMUP) if options.warmup else 1.0
     remaining = min((1 - progress) / options.decay, 1.0) if options.decay else 1.0
-    return min(rising, options.lrf + (1 - options.lrf) * max(remaining, 0.0))
+    remaining = max(remaining, 0.0)
+    if options.cos_lr:
+        remaining = (1 - math.cos(math.pi * remaining)) / 2
+    return min(rising, options.lrf + (1 - options.lrf) * remaining)
 
 
 def ema_share(options: ScheduleOptions, step: int) -> float:

@@ -1,6 +1,7 @@
 """One training step, from uint8 pixels to the averaged weights. Nothing here reads a value back from the device."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,12 +13,18 @@ from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.probing import probe_training_layout
 from detr_yaml.hardware.device import Hardware
+from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Targets
-from detr_yaml.options import OptimizerOptions, StepOptions
+from detr_yaml.nn.head import Criterion
+from detr_yaml.nn.protocol import optional_method
+from detr_yaml.options import LossOptions, OptimizerOptions, StepOptions
 from detr_yaml.torch_private import add_each
 from detr_yaml.training.flat import FlatModel
 from detr_yaml.training.groups import freeze, origins_after_training
+from detr_yaml.training.loss_state import LossState
 from detr_yaml.training.optimizer import Optimizer
+from detr_yaml.training.other_optimizers import OtherOptimizer
+from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.weights.stored import batch_norms
 
 _FIRST_LOSS_SCALE = 1024.0
@@ -30,15 +37,31 @@ def _ask_for_dense_gradient(norm: nn.Module, inputs: object, output: Tensor) -> 
         output.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
 
 
+def criterion_of(graph: Graph, settings: LossSettings) -> Criterion:
+    if not (make := optional_method(graph.rows[-1], "criterion", settings)):
+        raise graph.spec.rows[-1].error("its `criterion` must take one argument, a LossSettings")
+    try:
+        return make()
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def _modules_among(**candidates: Any) -> nn.Module:
+    return nn.ModuleDict({name: value for name, value in candidates.items() if isinstance(value, nn.Module)})
+
+
 class Step:
     """Call `accumulate` for each batch, then `update`. A step that is not finite changes nothing but the counts."""
 
     def __init__(self, graph: Graph, options: StepOptions, hardware: Hardware, compiled: bool = False) -> None:
         self.graph, self.options, self.hardware = graph, options, hardware
-        try:
-            self.criterion = graph.head.criterion(options.class_loss, hardware.kernels)
-        except ValueError as error:
-            raise UserError(str(error)) from None
+        parts = Parts(graph.spec.imports)
+        settings = parts.loss_settings(options.part(LossOptions), hardware.kernels)
+        self.criterion = criterion_of(graph, settings)
+        losses = _modules_among(box=settings.box_loss, cls=settings.class_loss, criterion=self.criterion)
+        self.loss_state = LossState(losses)
+        losses.to(hardware.device)
+        self.loss_state.remember()
         probe_training_layout(graph)
         hardware.prepare(graph)
         freeze(graph, options)
@@ -46,35 +69,48 @@ class Step:
         if hardware.is_cpu and not compiled:
             for norm in batch_norms(graph).values():
                 norm.register_forward_hook(_ask_for_dense_gradient)
-        self.flat, self.ema = FlatModel(graph), FlatModel(self._ema_graph)
+        self.flat, self.ema = FlatModel(graph, losses), FlatModel(self._ema_graph, copy.deepcopy(losses))
         self._ema_graph.origins = origins_after_training(graph, options)
 
         self.gradient = torch.zeros_like(self.flat.weights)
         self.gradients = self.flat.by_name(self.gradient)
-        self.optimizer = Optimizer(self.flat, self.gradient, options.part(OptimizerOptions), hardware.dtype)
+        self.optimizer: Optimizer | OtherOptimizer
+        if options.optimizer in OWN_OPTIMIZERS:
+            self.optimizer = Optimizer(self.flat, self.gradient, options.part(OptimizerOptions), hardware.dtype)
+        else:
+            self.optimizer = OtherOptimizer(self.flat, self.gradient, options.part(OptimizerOptions), parts)
         self._finite_statistics, self._finite_counters = self.flat.statistics.clone(), self.flat.counters.clone()
         self.scales_loss = hardware.dtype == torch.float16
         self.loss_scale = self.gradient.new_full((), _FIRST_LOSS_SCALE if self.scales_loss else 1.0)
-        self.terms = self.gradient.new_zeros(3)  # of the step under way
-        self.totals = self.gradient.new_zeros(4)  # since last cleared: the terms' sums, and the number of finite steps
+        self.term_names: list[str] = []  # as the criterion comes to give them
+        self.terms = self.gradient.new_zeros(0)  # of the step under way
+        self.totals = self.gradient.new_zeros(1)  # since last cleared: the terms' sums, and the number of finite steps
         self.skipped = self.gradient.new_zeros(2)  # steps: in all, and in a row
 
-    def loss_terms(self, batch: Batch) -> Tensor:
+    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         targets = Targets(batch.labels, batch.boxes, batch.mask, batch.normalizer)
         images = to_network_input(batch.pixels, self.graph.spec.ch)
         if not self.hardware.channels_last:
             images = images.contiguous()
         with self.hardware.autocast():
             output = self.graph(images, targets, batch.padding_mask)
-        return self.criterion(output, targets).sum(1)
+        terms = self.criterion(output, targets)
+        if not (isinstance(terms, dict) and terms and all(isinstance(term, Tensor) for term in terms.values())):
+            raise self.graph.spec.rows[-1].error(
+                "its criterion must return a dict of tensors, with a name for each term"
+            )
+        return {name: term.sum() for name, term in terms.items()}
 
     def accumulate(self, batch: Batch) -> None:
         self.backward(self.loss_terms(batch))
 
-    def backward(self, terms: Tensor) -> None:
-        terms = terms / self.options.accumulate
+    def backward(self, named: dict[str, Tensor]) -> None:
+        self._make_room_for(named)
+        terms = torch.stack([named[name] if name in named else self.terms.new_zeros(()) for name in self.term_names])
+        if self.options.accumulate > 1:
+            terms = terms / self.options.accumulate
         try:
-            (terms.sum() * self.loss_scale).backward()
+            (terms.sum() * self.loss_scale if self.scales_loss else terms.sum()).backward()
             found = {name: p.grad for name, p in self.flat.parameters.items() if p.grad is not None}
             add_each([self.gradients[name] for name in found], list(found.values()))
             self.terms += terms.detach()
@@ -82,9 +118,18 @@ class Step:
             for parameter in self.flat.parameters.values():
                 parameter.grad = None
 
+    def _make_room_for(self, names: Iterable[str]) -> None:
+        if new := [name for name in names if name not in self.term_names]:
+            self.term_names += new
+            room = self.terms.new_zeros(len(new))
+            self.terms, self.totals = (
+                torch.cat([self.terms, room]),
+                torch.cat([self.totals[:-1], room, self.totals[-1:]]),
+            )
+
     def shared(self) -> list[Tensor]:
         """What ranks must average between `accumulate` and `update`."""
-        return [self.gradient, self.flat.statistics, self.terms]
+        return [self.gradient, self.flat.statistics, self.terms, *self.loss_state.tensors()]
 
     @torch.no_grad()
     def update(self, schedule: Tensor) -> None:
@@ -99,6 +144,7 @@ class Step:
         self.optimizer.step(lr_share, finite)
         for current, kept in ((flat.statistics, self._finite_statistics), (flat.counters, self._finite_counters)):
             current.copy_(torch.where(is_finite, current, kept, out=kept))
+        self.loss_state.end_step(is_finite)
         self.ema.weights.lerp_(flat.weights, ema_share * finite)
         self.ema.statistics.lerp_(flat.statistics, ema_share * finite)
 
@@ -129,6 +175,8 @@ class Step:
             "weights": {name: parameter.detach() for name, parameter in self.flat.parameters.items()},
             "statistics": self.flat.norm_buffers,
             "optimizer": self.optimizer.state_dict(),
+            "losses": self.loss_state.state_dict(),
+            "term_names": self.term_names,
             "totals": self.totals,
             "skipped": self.skipped,
             "loss_scale": self.loss_scale if self.scales_loss else None,
@@ -140,6 +188,8 @@ class Step:
             for name, tensor in own[part].items():
                 tensor.copy_(state[part][name])
         self.optimizer.load_state_dict(state["optimizer"])
+        self.loss_state.load_state_dict(state["losses"], self.hardware.device)
+        self._make_room_for(state["term_names"])
         self.totals.copy_(state["totals"])
         self.skipped.copy_(state["skipped"])
         if self.scales_loss and state["loss_scale"] is not None:  # a run that was in another precision has none

@@ -13,6 +13,7 @@ import torch
 
 from detr_yaml.data.loader import Batch, InputShape, Loader, prefetched
 from detr_yaml.errors import UserError, first_line, shell_command
+from detr_yaml.evaluation.habits import METRIC_COLUMNS
 from detr_yaml.evaluation.metrics import Detections, Scores, score
 from detr_yaml.evaluation.plots import draw_batch
 from detr_yaml.evaluation.val import default_batch, detect_all
@@ -23,6 +24,7 @@ from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.log import log, progress_bar
 from detr_yaml.options import AugmentOptions, ModelOptions, ScheduleOptions, StepOptions
+from detr_yaml.tensors import tensors_in
 from detr_yaml.training import migration, schedule
 from detr_yaml.training.acceleration import Accelerated
 from detr_yaml.training.callbacks import Callback, TrainResult
@@ -30,9 +32,10 @@ from detr_yaml.training.clock import Budget, Pace
 from detr_yaml.training.diagnosis import first_bad_row
 from detr_yaml.training.groups import groups_text
 from detr_yaml.training.job import Job
+from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.progress import Progress
 from detr_yaml.training.recorder import Recorder
-from detr_yaml.training.run_folder import LOSS_COLUMNS, METRIC_COLUMNS
+from detr_yaml.training.run_folder import loss_column, loss_columns
 from detr_yaml.training.signals import StopRequest
 from detr_yaml.training.step import Step
 from detr_yaml.weights.source import ModelSource
@@ -42,6 +45,7 @@ _MOST_SKIPPED = 20  # in a row; an fp16 scale needs a few to come down
 _SAVE_WITHIN_EPOCH, _SAVE_BETWEEN_EPOCHS = 600, 60  # seconds
 _OVERHEAD_SHARE = 0.05  # of a time budget, for validating and saving
 _PLOTTING_SECONDS = 3
+_REHEARSED_BATCHES = 3
 
 
 class Trainer:
@@ -60,7 +64,13 @@ class Trainer:
             rank=ranks.rank,
             ranks=ranks.count,
             pinned=hardware.is_cuda,
+            transform=Parts(graph.spec.imports).transform(options.transform),
+            class_count=len(job.data.names),
         )
+        if options.close_mosaic and options.epochs:
+            self.loader.mixes_until = options.epochs - options.close_mosaic
+        if options.transform:
+            self._rehearse_transform()
         self.steps_per_epoch = self.loader.batches_per_epoch // options.accumulate
         self.images_per_step = job.batch * options.accumulate
         self.schedule = options.part(ScheduleOptions)
@@ -69,7 +79,7 @@ class Trainer:
         self.fast = Accelerated(self.step, job.compiled)
         self.progress = Progress(**job.resumed.get("progress", {}))
         if state := job.resumed.get("step"):
-            self.step.load_state_dict(migration.step_state(state, self.step) if isinstance(state, list) else state)
+            self.step.load_state_dict(migration.step_state(state, self.step))
         ranks.all_reduce_sum([0.0])  # NCCL would wait for ever for a rank that has died before its first use
         ranks.broadcast(self.step.tensors())
         self._rehearse_validation()
@@ -109,6 +119,8 @@ class Trainer:
         options, progress = self.options, self.progress
         epoch, done = divmod(progress.step, self.steps_per_epoch)
         title = f"epoch {epoch + 1}" + (f"/{options.epochs}" if options.epochs else "")
+        if options.close_mosaic and options.time:
+            self._close_mosaic_in_time(epoch)
         pace = Pace()
         with progress_bar(
             shown=self.ranks.leads, desc=title, total=self.steps_per_epoch, initial=done, unit="step"
@@ -119,7 +131,7 @@ class Trainer:
                 self._take_step(batches)
                 bar.update()
                 if progress.step % _LOOK_EVERY == 0:
-                    bar.set_postfix_str(f"loss {sum(self._mean_losses(batches[-1])):.2f}", refresh=False)
+                    bar.set_postfix_str(f"loss {sum(self._mean_losses(batches[-1]).values()):.2f}", refresh=False)
                 self.budget.note_step(pace.seconds - began)
                 if progress.complete or progress.step % self.steps_per_epoch == 0:
                     break
@@ -130,7 +142,7 @@ class Trainer:
 
         progress.unvalidated = {
             "epoch": epoch + 1,
-            **dict(zip(LOSS_COLUMNS, self._mean_losses(batches[-1], whole_epoch=True))),
+            **self._mean_losses(batches[-1], whole_epoch=True),
             "lr/pg0": self.lr_share * self.step.optimizer.highest_lr,
             "train/images_per_second": pace.steps * self.images_per_step / pace.seconds,
             "train/skipped_steps": self.step.skipped[0].item(),
@@ -141,6 +153,12 @@ class Trainer:
                 f"the device waited for images for {pace.waited / pace.seconds:.0%} of that epoch, with "
                 f"workers={self.job.workers}: more cores, cache=true or smaller image files would speed training up"
             )
+
+    def _close_mosaic_in_time(self, epoch: int) -> None:
+        """Under a time budget, the last epochs are known only from the pace so far."""
+        needed = (self.options.close_mosaic + 0.5) * self.steps_per_epoch * self.budget.step_seconds
+        if time.time() + needed > self.budget.deadline:
+            self.loader.mixes_until = min(self.loader.mixes_until, epoch)
 
     def _take_step(self, batches: list[Batch]) -> None:
         options, progress, ranks = self.options, self.progress, self.ranks
@@ -180,7 +198,7 @@ class Trainer:
             needed += _PLOTTING_SECONDS
         return min(needed, (self.budget.deadline - self.began) / 4)
 
-    def _mean_losses(self, batch: Batch, whole_epoch: bool = False) -> list[float]:
+    def _mean_losses(self, batch: Batch, whole_epoch: bool = False) -> dict[str, float]:
         """Since the epoch began. Stops the run if its steps keep being skipped."""
         *sums, finite_steps, _, in_a_row = torch.cat([self.step.totals, self.step.skipped]).tolist()
         lost_epoch = whole_epoch and in_a_row >= max(self.steps_per_epoch, 3) and not self.step.scales_loss
@@ -194,7 +212,7 @@ class Trainer:
                 f"{in_a_row:.0f} steps in a row were not finite; NaN or infinity first appears in {where}\n"
                 f"hint: the saved weights are finite. To start a new run from them:\n  {command}"
             )
-        return [value / max(finite_steps, 1) for value in sums]
+        return {loss_column(name): value / max(finite_steps, 1) for name, value in zip(self.step.term_names, sums)}
 
     def _end_epoch(self) -> None:
         """Save, validate and record, in that order, so that no failure in validation loses the epoch."""
@@ -204,7 +222,7 @@ class Trainer:
         epoch, due = int(row["epoch"]), self._validation_is_due(int(row["epoch"]))
         if due or began - self.saved_at > _SAVE_BETWEEN_EPOCHS:
             self._save()
-        loss = sum(row[column] for column in LOSS_COLUMNS)
+        loss = sum(row[column] for column in loss_columns([row]))
         line = f"epoch {epoch}: loss {loss:.3f}, {row['train/images_per_second']:.1f} images/s"
         if skipped := row["train/skipped_steps"]:
             line += f", {skipped:.0f} non-finite steps skipped so far"
@@ -242,6 +260,16 @@ class Trainer:
     def _runner(self, graph: Graph) -> TorchRunner:
         return TorchRunner(graph, replace(self.hardware, cuda_graph=False))
 
+    def _rehearse_transform(self) -> None:
+        for number in range(_REHEARSED_BATCHES):
+            first, second = self.loader.make(number), self.loader.make(number)
+            if not all(map(torch.equal, tensors_in(first), tensors_in(second))):
+                log.warning(
+                    f"transform={self.options.transform} draws random numbers of its own, so this run can be neither "
+                    "repeated nor resumed exactly; take them from its `random` argument"
+                )
+                return
+
     def _rehearse_validation(self) -> None:
         """Whatever it would trip on shows now, and not after an epoch."""
         graph = self.step.ema_model()
@@ -276,6 +304,10 @@ class Trainer:
         devices = f"{self.ranks.count} x {self.hardware}" if self.ranks.count > 1 else str(self.hardware)
         doing = f"resuming at step {self.progress.step} of" if job.resumed else "training"
         log.info(f"{doing} {self.step.graph.spec.name} on {devices}: {shown}")
+        if job.options.optimizer not in OWN_OPTIMIZERS:
+            log.info(
+                f"optimizer={job.options.optimizer} weight_decay={job.options.weight_decay} clip={job.options.clip}"
+            )
         log.info(groups_text(self.step.graph, self.step.options))
         for callback in self.callbacks:
             callback.on_train_start(self.folder, settings)

@@ -12,9 +12,10 @@ from detr_yaml.config import ModelSpec
 from detr_yaml.errors import UserError
 from detr_yaml.files import atomic_write
 from detr_yaml.graph import Graph
+from detr_yaml.options import TrainOptions
 from detr_yaml.weights.stored import StoredRow, Weights, rows_of
 
-FORMAT, FORMAT_VERSION = "detr-yaml", 2
+FORMAT, FORMAT_VERSION = "detr-yaml", 3
 _ROW_FIELDS = [field.name for field in fields(StoredRow) if field.name != "inserted"]
 
 
@@ -23,12 +24,16 @@ def checkpoint_of(graph: Graph) -> dict[str, Any]:
     rows = [{name: getattr(row, name) for name in _ROW_FIELDS} for row in rows_of(graph)]
     for row in rows:
         row["tensors"] = {key: value.to("cpu", copy=True).contiguous() for key, value in row["tensors"].items()}
+    config = {key: value for key, value in graph.spec.to_dict().items() if key not in ("imports", "pretrained")}
+    if "train" in config:
+        paths = [option.name for option in TrainOptions.described() if option.metadata["path"]]
+        config["train"] = {name: value for name, value in config["train"].items() if name not in paths}
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "written_by": __version__,
         "model": graph.spec.name,
-        "config": {key: value for key, value in graph.spec.to_dict().items() if key not in ("imports", "pretrained")},
+        "config": config,
         "drop_ins": graph.drop_ins,
         "names": graph.class_names,
         "held_out": graph.held_out,

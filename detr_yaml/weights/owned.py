@@ -59,6 +59,8 @@ class OwnedModel:
         if self.source.lacks_default_weights:
             self._fetch_weights()
         self.graph.hand_edited = bool(self.snapshot and self.snapshot.changed_modules(self.graph))
+        if self.snapshot:  # it may no longer be what its run made
+            self.graph.run = {}
         if self._user_filled_the_head():
             check_usable(self.graph)
         else:

@@ -6,6 +6,7 @@ from typing import Any
 
 from detr_yaml.config import ModelSpec, load_spec, spec_from_dict
 from detr_yaml.errors import UserError
+from detr_yaml.files import digest
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.registry import Registry
 from detr_yaml.log import log
@@ -37,16 +38,16 @@ class ModelSource:
     given: dict[str, Any] = field(default_factory=dict)  # the options that made it what it is
 
     @classmethod
-    def open(cls, model: str | Path, options: ModelOptions) -> "ModelSource":
+    def open(cls, model: str | Path | tuple[str, ...], options: ModelOptions) -> "ModelSource":
         imports = tuple(Path(file).expanduser() for file in options.imports)
-        swap, path = _pairs(options.swap), Path(model).expanduser()
+        swap = _pairs(options.swap)
         given = {name: value for name in ("imports", "scale", "swap") if (value := getattr(options, name))}
-        if not names_a_checkpoint(path):
+        if isinstance(model, tuple) or not names_a_checkpoint(model):
             spec = load_spec(model, scale=options.scale, swap=swap, imports=imports)
-            return cls(str(model), spec, given=given).revised(options)
+            return cls("+".join(model) if isinstance(model, tuple) else str(model), spec, given=given).revised(options)
         if options.scale:
             raise UserError(f"scale={options.scale} applies to model files, and {model} is a checkpoint")
-        checkpoint = read_checkpoint(path)
+        checkpoint = read_checkpoint(path := Path(model).expanduser())
         offered = Registry(imports).imported
         if needed := {name: file for name, file in checkpoint["drop_ins"].items() if name not in {*offered, *swap}}:
             raise UserError(
@@ -112,6 +113,9 @@ class ModelSource:
             return graph, None
 
         if self.same_rows:
+            if "identity" in self.checkpoint and not names:
+                parts = dict(self.checkpoint["identity"]["parts"])
+                graph.run = {"seed": parts.pop("seed"), "group": digest(parts)}
             report = restore(self.weights[0], graph, backbone_only=self.backbone_only)
         else:
             report = transfer(self.weights, graph, backbone_only=self.backbone_only)

@@ -1,14 +1,20 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms.v2 import functional as transforms
 
+from detr_yaml.data import geometry
+from detr_yaml.data.augmentation import Augmenter, Sample
 from detr_yaml.data.colour import distort_colours, to_network_input
 from detr_yaml.data.loader import InputShape, Loader, prefetched
 from detr_yaml.data.table import Samples
 from detr_yaml.losses.boxes import to_corners
-from detr_yaml.options import TrainOptions
+from detr_yaml.options import AugmentOptions, TrainOptions
 
 
 @pytest.fixture
@@ -94,3 +100,62 @@ def test_colour_maps_follow_torchvision(amounts, name, factor):
     assert (to_network_input(pixels) - expected).abs().mean() < (
         0.012 if name in ("hue", "contrast") else 0.003
     )  # a rotation only approximates HSV, and the mean grey is sampled
+
+
+def painted(boxes, size):
+    """A sample in which class c is a rectangle in colour channel c."""
+    image = np.zeros((size[1], size[0], 3), np.uint8)
+    corners = (np.array(boxes) * (size * 2)).round()
+    for channel, (left, top, right, bottom) in enumerate(corners.astype(int)):
+        image[top:bottom, left:right, channel] = 255
+    return Sample(image, np.arange(len(boxes)), corners / (size * 2))
+
+
+SHARE, SIDE = st.floats(0, 0.5), st.floats(0.15, 0.5)
+BOXES = st.lists(
+    st.tuples(SHARE, SHARE, SIDE, SIDE).map(lambda b: (*b[:2], b[0] + b[2], b[1] + b[3])), min_size=1, max_size=3
+)
+SIZE = st.tuples(st.integers(100, 300), st.integers(100, 300))
+
+
+@given(
+    st.lists(st.builds(painted, BOXES, SIZE), min_size=4, max_size=4), st.booleans(), st.booleans(), st.integers(0, 999)
+)
+def test_boxes_follow_pixels_through_mosaic_and_mixup(samples, mosaic, mixup, seed):
+    options, canvas = (
+        AugmentOptions(photometric=0, mosaic=mosaic, mixup=mixup, flipud=0.5),
+        np.zeros((128, 160, 3), np.uint8),
+    )
+    with mock.patch.object(geometry, "_LEAST_VISIBLE", 0):
+        labels, boxes = Augmenter(options).draw(
+            samples[0], canvas, np.random.default_rng(seed), lambda n, _: samples[-n:]
+        )
+    lit, covered = canvas > 60, np.zeros(canvas.shape, bool)
+    for label, (left, top, right, bottom) in zip(labels, (boxes * (160, 128, 160, 128)).round().astype(int)):
+        assert lit[top + 2 : max(bottom - 2, 0), left + 2 : max(right - 2, 0), label].all()
+        covered[max(top - 2, 0) : bottom + 2, max(left - 2, 0) : right + 2, label] = True
+    assert (lit & ~covered).sum() <= 160  # an edge's blur may show where its box does not
+
+
+@given(st.floats(-180, 180), st.floats(0.7, 1.5), st.tuples(*[st.floats(0.33, 0.45)] * 2, *[st.floats(0.55, 0.67)] * 2))
+def test_boxes_follow_pixels_through_rotation(degrees, aspect, box):
+    canvas, _, boxes = painted([box], (200, 160))
+    [box], [kept] = geometry.rotate(canvas, boxes, degrees, aspect)
+    rows, columns = np.nonzero(canvas[..., 0] > 64)
+    assert kept
+    np.testing.assert_allclose(
+        box * (200, 160, 200, 160), (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1), atol=2
+    )
+
+
+def test_a_stretched_scene_is_turned_and_not_sheared():
+    canvas, _, boxes = painted([(0.45, 0.3, 0.55, 0.7)], (100, 100))  # 20 x 40 pixels, in a scene of 200 x 100
+    np.testing.assert_allclose(geometry.rotate(canvas, boxes, 90, 2)[0], [(0.4, 0.4, 0.6, 0.6)])
+
+
+def test_mosaic_closes(samples):
+    mixing, plain = (
+        Loader(samples, AugmentOptions(mosaic=chance, mixup=chance), InputShape(64), 1) for chance in (1, 0)
+    )
+    mixing.mixes_until = 1
+    assert [torch.equal(mixing.make(number).pixels, plain.make(number).pixels) for number in (2, 3)] == [False, True]

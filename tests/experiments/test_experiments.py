@@ -83,7 +83,7 @@ def test_differing_settings_are_shown_and_names_stay_text(cli, fake_run):
     ]
     said = cli("compare", *runs).out
     texts = {path.suffix: path.read_text("utf-8") for path in Path("runs/compare").iterdir() if path.suffix != ".png"}
-    assert all(part in said for part in ("+20.0 [+17.7, +22.3]", "better", "lr0"))
+    assert all(part in said for part in ("+0.200 [+0.177, +0.223]", "better", "lr0"))
     assert list(csv.DictReader(texts[".csv"].splitlines()))[1]["model"] == f"'{name}"
     assert r"=a\_b,\textless{}i\textgreater{}\textbar{}50\%" in texts[".tex"]
     assert r"\|50%" in texts[".md"]

@@ -36,7 +36,7 @@ def test_a_step_a_validation_and_a_checkpoint(model, dtype):
         step = Step(graph, StepOptions(), hardware)
         first = next(module for module in graph.modules() if isinstance(module, torch.nn.Conv2d))
         first.register_forward_hook(lambda module, inputs, output: convolved.append(output))
-        terms = step.loss_terms(batch.to(CUDA))
+        terms = torch.stack(list(step.loss_terms(batch.to(CUDA)).values()))
         terms.sum().backward()
         assert (convolved[0].dtype, terms.dtype, first.weight.grad.device) == (dtype, torch.float32, CUDA)
         step.accumulate(batch.to(CUDA))

@@ -7,7 +7,9 @@ from scipy.optimize import linear_sum_assignment
 from torchvision import ops
 
 from detr_yaml.losses.boxes import inverse_sigmoid, iou_and_giou, to_centres, to_corners
+from detr_yaml.losses.class_losses import Matchability, Varifocal
 from detr_yaml.losses.criteria import QualityCriterion, SoftmaxCriterion
+from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Output, TrainingOutput
 from detr_yaml.nn.denoising import noised_queries
 from tests.helpers import built, padded, random_targets
@@ -41,7 +43,9 @@ def test_softmax_loss_against_a_plain_loop():
         )
         classes[image, queries] = labels[matched]
     expected = F.cross_entropy(layers.logits[0].mT, classes, torch.tensor([1, 1, 1, 0.1]))
-    torch.testing.assert_close(SoftmaxCriterion()(TrainingOutput(None, None, layers), targets)[1, 0], expected)
+    torch.testing.assert_close(
+        SoftmaxCriterion(LossSettings())(TrainingOutput(None, None, layers), targets)["cls"][0], expected
+    )
 
 
 @pytest.mark.parametrize("matchability", [False, True])
@@ -62,8 +66,10 @@ def test_denoising_loss_against_the_dense_formula(matchability):
         else (quality, torch.where(positive, quality, 0.75 * p**2))
     )
     dense = F.binary_cross_entropy_with_logits(denoised.logits[0], aim, weight, reduction="none")
-    terms = QualityCriterion(matchability)(TrainingOutput(None, None, prediction(1, 2, 10, 3), denoised, plan), targets)
-    torch.testing.assert_close(terms[1, 1], dense[:, [*range(9), *range(10, 19)]].sum() / (4 * 3))
+    terms = QualityCriterion(LossSettings(), Matchability() if matchability else Varifocal())(
+        TrainingOutput(None, None, prediction(1, 2, 10, 3), denoised, plan), targets
+    )
+    torch.testing.assert_close(terms["cls"][1], dense[:, [*range(9), *range(10, 19)]].sum() / (4 * 3))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +81,7 @@ def test_hard_batches_are_finite_in_half_precision(tiny, boxes):
     model, targets = built(tiny).train(), padded([([0] * len(boxes), boxes), ([], [])], slots=30)
     with torch.autocast("cpu", torch.bfloat16):
         output = model(torch.rand(2, 3, 96, 96), targets)
-    terms = model.head.criterion(None, False)(output, targets)
+    terms = torch.stack(list(model.head.criterion(LossSettings())(output, targets).values()))
     terms.sum().backward()
     assert output.boxes.dtype == output.logits.dtype == torch.float32
     assert terms.isfinite().all()

@@ -9,6 +9,8 @@ import torch
 
 from detr_yaml import DETR
 from detr_yaml.inference.deploy import Deployed
+from detr_yaml.losses.class_losses import Varifocal
+from detr_yaml.losses.settings import LossSettings
 from detr_yaml.weights.layouts import read_layout
 from tests.helpers import distance, padded
 
@@ -58,7 +60,8 @@ def test_losses_and_gradients(official, shared):
     expected = json.loads((shared / "reference/expected/rtdetr_r18vd_train.json").read_text())
     targets = padded([(target["labels"], target["boxes"]) for target in expected["targets"]])
     model.train().head.denoising = 0
-    terms = model.head.criterion("varifocal", False)(model(images, targets), targets)
+    terms = model.head.criterion(LossSettings(class_loss=Varifocal()))(model(images, targets), targets)
+    terms = torch.stack(list(terms.values()))
     names = [
         [f"loss_{term}{suffix}" for suffix in ("_aux_0", "_aux_1", "", "_aux_2")] for term in ("giou", "vfl", "bbox")
     ]

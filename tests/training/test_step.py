@@ -8,6 +8,7 @@ import torch
 from detr_yaml import DETR
 from detr_yaml.data.loader import Batch
 from detr_yaml.hardware.device import Hardware
+from detr_yaml.option_parsing import Choice
 from detr_yaml.options import TrainOptions
 from detr_yaml.tensors import tensors_in
 from detr_yaml.torch_private import watch_operations
@@ -32,7 +33,7 @@ def snapshot(module):
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_every_model_takes_a_step_and_survives_a_checkpoint(path, tmp_path):
     graph = built(path, imgsz=128, nc=3)
-    before, step = snapshot(graph.rows[-1]), Step(graph, TrainOptions(optimizer="adamw"), CPU)
+    before, step = snapshot(graph.rows[-1]), Step(graph, TrainOptions(optimizer=Choice("adamw")), CPU)
     step.accumulate(batch_of([2, 1], 128))
     assert step.gradients[next(iter(step.flat.kinds))].any()  # it reaches the backbone
     step.update(FULL_RATE)
@@ -44,7 +45,7 @@ def test_every_model_takes_a_step_and_survives_a_checkpoint(path, tmp_path):
 
 
 def test_adamw_equals_torchs_with_clipping_and_groups(tiny):
-    options, ours = TrainOptions(optimizer="adamw", lr0=1e-3, backbone_lr=0.1, weight_decay=0.5), built(tiny)
+    options, ours = TrainOptions(optimizer=Choice("adamw"), lr0=1e-3, backbone_lr=0.1, weight_decay=0.5), built(tiny)
     theirs, step = copy.deepcopy(ours), Step(ours, options, CPU)
     groups = [
         {"params": [p], "lr": options.lr0 * (0.1 if row < 4 else 1), "weight_decay": 0.5 * (p.dim() > 1)}
@@ -151,7 +152,7 @@ def test_the_decoder_survives_an_overflow_in_fp16(tiny):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_step_that_is_not_finite_changes_nothing(tiny, optimizer):
-    step = Step(built(tiny), TrainOptions(optimizer=optimizer), CPU)
+    step = Step(built(tiny), TrainOptions(optimizer=Choice(optimizer)), CPU)
     step.accumulate(batch_of([2, 1]))
     step.update(FULL_RATE)
     before = snapshot(step.graph), snapshot(step.ema_model()), copy.deepcopy(tensors_in(step.optimizer.state_dict()))
@@ -185,7 +186,7 @@ def test_the_step_reads_nothing_back(model, monkeypatch):
     step.accumulate(batch_of([2, 0])._replace(padding_mask=torch.zeros(2, 96, 96, dtype=torch.bool)).to(meta))
     step.update(FULL_RATE.to(meta))
     assert step.totals.is_meta
-    step.criterion = replace(step.criterion, triton=False)
+    step.criterion = replace(step.criterion, settings=replace(step.criterion.settings, triton=False))
     with pytest.raises(NotImplementedError, match="meta"):  # whereas scipy's round trip is caught
         step.accumulate(batch_of([2, 0]).to(meta))
 

@@ -138,7 +138,7 @@ def test_detr_trains_on_padded_batches(train):
     model = write("detr.yaml", "keep_aspect: true\n" + TINY.partition("head:")[0] + "head:\n" + head)
     first, last = history(train(model, epochs=6))[::5]
     assert float(last["train/cls_loss"]) < float(first["train/cls_loss"])
-    with pytest.raises(UserError, match="class_loss=mal does not apply"):
+    with pytest.raises(UserError, match="class_loss= does not apply"):
         train(model, class_loss="mal")
 
 
@@ -253,7 +253,7 @@ def test_what_validation_would_trip_on_shows_before_the_first_step(train):
 def test_the_advice_after_nan_can_be_followed(cli, tiny, shapes, monkeypatch):
     real = Step.loss_terms
     with monkeypatch.context() as patch:
-        patch.setattr(Step, "loss_terms", lambda step, batch: real(step, batch) * torch.nan)
+        patch.setattr(Step, "loss_terms", lambda step, batch: {"cls": real(step, batch)["cls"] * torch.nan})
         advice = cli("train", tiny, f"data={shapes}", "epochs=1", "plots=false", status=2).err.splitlines()[-1]
     assert "done in" in cli(*shlex.split(advice)[1:]).err
 

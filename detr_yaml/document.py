@@ -78,7 +78,7 @@ class _Reader(yaml.SafeLoader):
 
     def locate(self, mark: Any) -> Location:
         line = min(mark.line, len(self.lines) - 1)
-        return Location(self.file, line + 1, self.lines[line])
+        return Location(self.file, line + 1, self.lines[line], mark.column)
 
     def check_size(self, depth: int, mark: Any) -> None:
         if depth > limits.YAML_DEPTH:

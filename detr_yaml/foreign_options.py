@@ -1,0 +1,46 @@
+"""What to do in place of options that people bring from other tools, Ultralytics above all."""
+
+_ANSWERS = {
+    "weights": "use pretrained=",
+    "lr": "use lr0=",
+    "nc": "the class count comes from the data, the weights or the model file",
+    "nbs": "use accumulate=",
+    "momentum": 'give it to the optimiser, as in optimizer="[SGD, {momentum: 0.937}]"',
+    "warmup_epochs": "use warmup=, a share of the run",
+    "warmup_momentum warmup_bias_lr": "warm-up raises every learning rate from 0, and changes nothing else",
+    "box": "use box_gain= and l1_gain=",
+    "cls": "use cls_gain=",
+    "dfl": "the loss's gains are box_gain=, l1_gain= and cls_gain=",
+    "cls_pw label_smoothing": "write such a class loss, and name it with class_loss=",
+    "cls_remap": "classes are always matched by name",
+    "dropout": "it is an argument of the rows that have it, such as AIFI and RTDETRDecoder",
+    "hsv_h hsv_s hsv_v": "use photometric=",
+    "bgr": "use channel_shuffle=",
+    "shear perspective cutmix copy_paste copy_paste_mode auto_augment erasing crop_fraction augmentations": (
+        "it is not built in; write it as a function, and name it with transform="
+    ),
+    "val": "validation chooses best.pt; val_period= makes it rarer",
+    "save": "train always saves its checkpoints, and val has plots= and save_json=",
+    "profile": "use `detr-yaml info MODEL --profile` or `detr-yaml benchmark`",
+    "channels_last": "it is always used where it is faster",
+    "half": "the best precision is the default, and amp=false is fp32",
+    "quantize": "use amp= to run a model, and half= or int8= to export one",
+    "iou agnostic_nms nms end2end": "there is no NMS",
+    "conf max_det": "AP is taken over all of a model's detections",
+    "augment": "there is no test-time augmentation; tile= helps with small objects",
+    "dnn": "ONNX files run on ONNX Runtime",
+    "visualize": "use `detr-yaml explain`",
+    "embed": "put a forward hook on one of `DETR.model.rows`",
+    "show": "nothing opens a window; drawn images are saved, and `result.plot()` gives an array",
+    "show_labels show_conf show_boxes line_width": "in Python, `result.plot()` takes labels=, conf= and line_width=",
+    "save_frames": "a video is saved as a video; in Python, `result.save(PATH)` writes a frame",
+    "stream_buffer": "a live source always gives its newest frame",
+    "tracker": "tracking is not built in; docs/deploy.md shows it with another library",
+    "dynamic": "an export takes any batch size unless batch= fixes one",
+    "simplify optimize": "exports are always simplified",
+    "workspace keras": "the formats are onnx, openvino and torch",
+    "distill_model dis": "use teacher=",
+    "overlap_mask mask_ratio retina_masks pose kobj rle angle dlog dgrad dlam": "only boxes are detected",
+}
+
+ANSWERS = {name: answer for names, answer in _ANSWERS.items() for name in names.split()}

@@ -1,0 +1,117 @@
+"""The built-in box losses. Each maps (..., 4) predicted and true boxes, as (cx, cy, w, h), to a (...) loss."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from detr_yaml.losses.boxes import iou_and_giou, to_corners
+
+BoxLoss = Callable[[Tensor, Tensor], Tensor]
+
+_TINY = 1e-12  # far below the square of one pixel of the largest image
+
+
+def _hull_sides(predicted: Tensor, target: Tensor) -> Tensor:
+    """(..., 2): the width and height of the smallest box that holds both."""
+    first, second = to_corners(predicted), to_corners(target)
+    return (first[..., 2:].maximum(second[..., 2:]) - first[..., :2].minimum(second[..., :2])).clamp(min=_TINY**0.5)
+
+
+def _centre_distance(predicted: Tensor, target: Tensor, hull: Tensor) -> Tensor:
+    """Squared, as a share of the hull's squared diagonal."""
+    return (predicted - target)[..., :2].square().sum(-1) / hull.square().sum(-1)
+
+
+def iou(predicted: Tensor, target: Tensor) -> Tensor:
+    return 1 - iou_and_giou(predicted, target)[0]
+
+
+def giou(predicted: Tensor, target: Tensor) -> Tensor:
+    """Rezatofighi et al., 2019."""
+    return 1 - iou_and_giou(predicted, target)[1]
+
+
+def diou(predicted: Tensor, target: Tensor) -> Tensor:
+    """Zheng et al., 2020."""
+    return iou(predicted, target) + _centre_distance(predicted, target, _hull_sides(predicted, target))
+
+
+def ciou(predicted: Tensor, target: Tensor) -> Tensor:
+    """DIoU, and a term for the aspect ratio whose weight takes no gradient (Zheng et al., 2020)."""
+    own, wanted = (torch.atan(boxes[..., 2] / boxes[..., 3].clamp(min=_TINY**0.5)) for boxes in (predicted, target))
+    aspect = 4 / math.pi**2 * (wanted - own).square()
+    with torch.no_grad():
+        weight = aspect / (iou(predicted, target) + aspect).clamp(min=_TINY)
+    return diou(predicted, target) + weight * aspect
+
+
+def eiou(predicted: Tensor, target: Tensor) -> Tensor:
+    """DIoU, and a term for each side (Zhang et al., 2022)."""
+    sides = (predicted - target)[..., 2:] / _hull_sides(predicted, target)
+    return diou(predicted, target) + sides.square().sum(-1)
+
+
+def siou(predicted: Tensor, target: Tensor, theta: float = 4.0) -> Tensor:
+    """Angle, distance and shape costs (Gevorgyan, 2022)."""
+    offset, resizing = (predicted - target).abs().split(2, -1)
+    # The paper's 1 - 2 sin^2(arcsin(x) - pi / 4) is sin(2 alpha), and this form of it has a gradient everywhere.
+    angle = 2 * offset[..., 0] * offset[..., 1] / (offset.square().sum(-1) + _TINY)
+    distances = (offset / _hull_sides(predicted, target)).square()
+    distance = (1 - torch.exp((angle[..., None] - 2) * distances)).sum(-1)
+    changes = resizing / predicted[..., 2:].maximum(target[..., 2:]).clamp(min=_TINY)
+    shape = (1 - torch.exp(-changes)).pow(theta).sum(-1)
+    return iou(predicted, target) + (distance + shape) / 2
+
+
+def nwd(predicted: Tensor, target: Tensor, constant: float = 0.02) -> Tensor:
+    """The normalised Wasserstein distance (Wang et al., 2021). Its constant of 12.8 pixels is 0.02 of 640."""
+    centres, sides = (predicted - target).split(2, -1)
+    squared = centres.square().sum(-1) + sides.square().sum(-1) / 4
+    return 1 - torch.exp(-(squared + _TINY).sqrt() / constant)
+
+
+class WIoU(nn.Module):
+    """Wise-IoU v3 (Tong et al., 2023), which attends most to boxes of ordinary quality."""
+
+    mean: Tensor
+
+    def __init__(self, alpha: float = 1.9, delta: float = 3.0, momentum: float = 0.01) -> None:
+        super().__init__()
+        self.alpha, self.delta, self.momentum = alpha, delta, momentum
+        self.register_buffer("mean", torch.ones(()))  # of the IoU loss
+
+    def forward(self, predicted: Tensor, target: Tensor) -> Tensor:
+        loss = iou(predicted, target)
+        with torch.no_grad():
+            self.mean.lerp_(loss.mean(), self.momentum)
+            outlier_degree = loss / self.mean.clamp(min=_TINY)
+            gain = outlier_degree / (self.delta * self.alpha ** (outlier_degree - self.delta))
+            hull = _hull_sides(predicted, target)
+        return gain * _centre_distance(predicted, target, hull).exp() * loss
+
+
+class Inner(nn.Module):
+    """Inner-IoU (Zhang et al., 2023): another loss, with its IoU taken between boxes scaled by `ratio`."""
+
+    def __init__(self, loss: BoxLoss, ratio: float) -> None:
+        super().__init__()
+        self.loss, self.ratio = loss, ratio
+
+    def forward(self, predicted: Tensor, target: Tensor) -> Tensor:
+        scaled = (torch.cat([boxes[..., :2], boxes[..., 2:] * self.ratio], -1) for boxes in (predicted, target))
+        return self.loss(predicted, target) - iou(predicted, target) + iou(*scaled)
+
+
+BOX_LOSSES: dict[str, Callable[..., Tensor] | type[nn.Module]] = {
+    "iou": iou,
+    "giou": giou,
+    "diou": diou,
+    "ciou": ciou,
+    "eiou": eiou,
+    "siou": siou,
+    "wiou": WIoU,
+    "nwd": nwd,
+}
+INNER_RATIO = 0.7

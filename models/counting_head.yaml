@@ -1,0 +1,4 @@
+extends: rtdetr-nano.yaml
+imports: [counting_head.py]
+
+swap: {RTDETRDecoder: CountingDecoder}

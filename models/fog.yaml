@@ -1,0 +1,5 @@
+extends: rtdetr-nano.yaml
+imports: [fog.py]
+
+train:
+  transform: add_fog

@@ -1,0 +1,74 @@
+"""Ablations of recipes and combinations, other splits, and other tools' rows."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import detr_yaml
+from detr_yaml import DETR
+from detr_yaml.data.demo import write_demo
+from tests.helpers import write
+
+
+def test_combinations_on_the_test_split_beside_another_tool(cli, tiny):
+    data = write_demo(Path("set"), train=8, val=3)
+    shutil.copytree(write_demo(Path("other"), train=20, val=4) / "val", data / "test")
+    write(data / "data.yaml", (data / "data.yaml").read_text() + "test: test/images")
+    write("a.yaml", f"extends: {tiny}\nremove: [4]"), write("b.yaml", "box_loss: ciou")
+    write(
+        "yolo/predictions.json",
+        json.dumps([{"image_id": 3, "file_name": "0003.jpg", "category_id": 3, "bbox": [9, 9, 30, 30], "score": 1}]),
+    )
+    settings = ["data=set", "epochs=1", "seeds=1", "split=test", "combine=true", "plots=false"]
+    printed = cli("ablate", tiny, "a.yaml", "b.yaml", "yolo/predictions.json", *settings).out
+    result = json.loads(Path("runs/ablate/compare.json").read_text())
+    assert [(each["name"], each["ideas"], each["split"]) for each in result["variants"]] == [
+        ("tiny", [], "test"),
+        ("a", ["a"], "test"),
+        ("b", ["b"], "test"),
+        ("a+b", ["a", "b"], "test"),
+        ("yolo", None, "test"),
+    ]
+    assert result["settings"] == {"box_loss": ["giou", "giou", "ciou", "ciou", "-"]}
+    assert (printed.count("✓"), "other images" in printed) == (4, False)
+    both = DETR("runs/ablate/a+b/seed0/weights/best.pt")
+    assert len(both.model.rows) == 8
+    assert result["variants"][3]["recall"]["mean"] == both.val("set", split="test", plots=False)["recall"]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("", [], "would train just what tiny does"),
+        ("replace: {0: [-1, 1, Conv, [16, 3, 2, None, 1]]}\ntrain: {box_loss: GIoU, class_loss: mal}", [], "just what"),
+        ("train: {lr0: 0.01}", ["lr0=0.1"], "lr0 is given for all models, as 0.1, which would override v's 0.01"),
+        ("train: {seed: 5}", [], "its own seed"),
+        ("train: {box_loss: nonsense}", [], "unknown name 'nonsense'"),
+        ("remove: [4]", ["split=test"], "has no test split"),
+    ],
+)
+def test_ablate_refuses_before_training(cli, tiny, shapes, text, options, message):
+    assert (
+        message
+        in cli("ablate", tiny, write("v.yaml", f"extends: {tiny}\n{text}"), f"data={shapes}", *options, status=2).err
+    )
+    assert not Path("runs").exists()
+
+
+def test_val_folders_are_rows_and_group_by_seed(train, shapes):
+    runs = [train(seed=seed, epochs=1) for seed in (0, 1)]
+    ours = [DETR(run.best).val(shapes, plots=False).save_dir for run in runs]
+    theirs = [detr_yaml.val(folder / "predictions.json", shapes, name="yolo", plots=False).save_dir for folder in ours]
+    elsewhere = DETR(runs[0].best).val(shapes, split="train", plots=False).save_dir
+    variants = detr_yaml.compare(*(run.folder for run in runs), *ours, *theirs, elsewhere)["variants"]
+    assert [(each["name"], each["seeds"]) for each in variants] == [
+        ("tiny", [0, 1]),
+        ("tiny-2", [0, 1]),
+        ("yolo", [None, None]),
+        ("tiny-3", [0]),
+    ]
+    assert variants[1]["map"] == variants[2]["map"]
+    assert [each["verdict"] for each in variants[2:]] == ["no clear difference", "no verdict: scored on other images"]
+    assert variants[0]["fps"] == 1000 / variants[0]["latency_ms"]
