@@ -136,7 +136,8 @@ class DETR:
         owned = self._own()
         chosen = with_recipe(kinds.TrainOptions.parse(options | ({"data": data} if data else {})), owned.start)
         chosen = with_model_recipe(chosen, owned.source, owned.start)
-        _refuse_late_options(chosen, owned.source)
+        # Training builds its model afresh, so it alone can change the channels.
+        _refuse_late_options(replace(chosen, ch=None), owned.source)
         if not all(isinstance(callback, Callback) for callback in callbacks):
             raise UserError("callbacks must be instances of detr_yaml.Callback's subclasses")
         source = owned.for_training(chosen)
@@ -150,7 +151,7 @@ class DETR:
     def val(self, data: str | Path | None = None, **options: Any) -> Metrics:
         """What `detr-yaml val --json` prints."""
         chosen = kinds.ValOptions.parse(options | {"data": data})
-        return Metrics(validate(self._runner_for(chosen), chosen))
+        return Metrics(validate(self._runner_for, chosen))
 
     @_as_verbose_as_asked
     def predict(self, source: Any = None, *, stream: bool = False, **options: Any) -> Any:
@@ -221,6 +222,8 @@ def _refuse_late_options(options: kinds.ModelOptions, source: ModelSource) -> No
         for name in ("scale", "swap")
         if getattr(options, name) and getattr(options, name) != source.given.get(name)
     ]
+    if options.ch not in (None, source.spec.ch):
+        late.append("ch")
     if {Path(file).expanduser().resolve() for file in options.imports} - {
         file.resolve() for file in source.spec.imports
     }:

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+from detr_yaml.errors import UserError, did_you_mean
+
 COCO = [
     "person", "bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat", "traffic light",
     "fire hydrant", "stop sign", "parking meter", "bench", "bird", "cat", "dog", "horse", "sheep", "cow", "elephant",
@@ -33,10 +35,24 @@ def are_numbers(names: list[str]) -> bool:
     return names == [str(index) for index in range(len(names))]
 
 
-def match_classes(wanted: list[str], offered: list[str]) -> list[int | None]:
-    """Each wanted class's place among the offered ones. Lists of one length pair in order if one has no real names."""
-    if wanted == offered or (len(wanted) == len(offered) and (are_numbers(wanted) or are_numbers(offered))):
+def pairs_in_order(wanted: list[str], offered: list[str], offered_are_named: bool = True) -> bool:
+    """Lists of one length do if one has no names, or has only the numbers that stand in for them and the other none."""
+    only_numbers = (are_numbers(wanted) or are_numbers(offered)) and not set(wanted) & set(offered)
+    return len(wanted) == len(offered) and (only_numbers or not offered_are_named)
+
+
+def match_classes(wanted: list[str], offered: list[str], offered_are_named: bool = True) -> list[int | None]:
+    """Each wanted class's place among the offered ones."""
+    if wanted == offered or pairs_in_order(wanted, offered, offered_are_named):
         return list(range(len(wanted)))
     exact = {name: place for place, name in enumerate(offered)}
     loose = {_loosely(name): place for place, name in enumerate(offered) if name not in wanted}
     return [exact.get(name, loose.get(_loosely(name))) for name in wanted]
+
+
+def places_of(chosen: tuple[str, ...], names: list[str], owner: str) -> list[int]:
+    """Of the classes that a user has given by name or by number, in the owner's order."""
+    for name in chosen:
+        if name not in names and not (name.isdecimal() and int(name) < len(names)):
+            raise UserError(f"{owner} has no class {name!r}{did_you_mean(name, names) or f'; it has {len(names)}'}")
+    return sorted({names.index(name) if name in names else int(name) for name in chosen})

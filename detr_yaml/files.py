@@ -11,6 +11,8 @@ from typing import Any, BinaryIO
 
 from detr_yaml.errors import UserError
 
+OUTPUT_MARK = ".detr-yaml"  # an empty file in each folder of results, so that they are never taken for data
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
@@ -35,10 +37,12 @@ def new_folder(project: str | Path, name: str, exist_ok: bool = False) -> Path:
     for number in itertools.count(1):
         folder = first if number == 1 else first.with_name(f"{first.name}{number}")
         try:
-            folder.mkdir(exist_ok=exist_ok)
+            folder.mkdir()
+            (folder / OUTPUT_MARK).touch()
             break
         except FileExistsError:
-            continue
+            if exist_ok and folder.is_dir():
+                break
     return folder
 
 

@@ -14,6 +14,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from detr_yaml.errors import UserError, did_you_mean
 from detr_yaml.foreign_options import ANSWERS
+from detr_yaml.sizes import as_size
 
 Part = TypeVar("Part", bound="Options")
 
@@ -168,6 +169,10 @@ def _convert(kind: Any, value: Any) -> Any:
         return {"None": None, "null": None}[text]
     if kind is Choice:
         return Choice.parse(value)
+    if kind == tuple[int, int]:
+        return as_size([int(part) for part in text.strip("[]()").split(",")])
+    if kind == tuple[float, ...]:
+        return _ranges([float(part) for part in text.strip("[]()").split(",")])
     if kind is bool:
         return _WORDS[text.lower()]
     if origin is Literal:
@@ -184,9 +189,17 @@ def _convert(kind: Any, value: Any) -> Any:
     return os.fspath(value) if kind is str and isinstance(value, os.PathLike) else kind(text)
 
 
+def _ranges(ends: list[float]) -> tuple[float, ...]:
+    if len(ends) % 2 or not all(-math.inf < low < high < math.inf for low, high in zip(ends[::2], ends[1::2])):
+        raise ValueError
+    return tuple(ends)
+
+
 def _expected(kind: Any) -> str:
     if typing.get_origin(kind) is Literal:
         return " or ".join(map(str, typing.get_args(kind)))
+    if kind in (tuple[int, int], tuple[float, ...]):
+        return "HEIGHT,WIDTH" if kind == tuple[int, int] else "LOW,HIGH"
     if kind is Choice:
         return "a name, or one with arguments such as [NAME, {key: value}]"
     return {bool: "true or false", int: "a whole number", float: "a number", str: "text"}.get(kind, "a list")

@@ -5,7 +5,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from detr_yaml import files, limits
+from detr_yaml.errors import UserError
 from detr_yaml.option_parsing import Choice, Options, option
+from detr_yaml.sizes import Size
+
+_SMALLEST_TILE = 32
+PixelRange = Literal["each_image", "top_byte"] | tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,12 @@ class ModelOptions(ImportOptions):
         True, "weights: a file, a folder or a hub name; true for the model's own, false for none", path=True
     )
     backbone_only: bool = option(False, "load only the backbone's rows from the weights")
-    imgsz: int | None = option(None, "image size (default: the model's, else 640)", 1, limits.IMAGE_SIZE)
+    imgsz: Size | None = option(
+        None, "a square's side, or HEIGHT,WIDTH (default: the model's, else 640)", 1, limits.IMAGE_SIZE
+    )
+    ch: int | None = option(
+        None, "the images' channels (default: the model's, else 3)", 1, limits.CHANNELS, incidental=True
+    )
     scale: str | None = option(None, "which of the model file's `scales` to build", incidental=True)
     swap: tuple[str, ...] = option((), "modules to exchange, such as RepC3:C2f", incidental=True)
 
@@ -51,7 +61,47 @@ class DataOptions(Options):
 
 
 @dataclass(frozen=True)
-class TrainingDataOptions(DataOptions):
+class ClassOptions(Options):
+    classes: tuple[str, ...] = option((), "use only these of the data's classes, by name or number")
+    single_cls: bool = option(False, "count all classes as one")
+
+
+@dataclass(frozen=True)
+class PixelOptions(Options):
+    pixel_range: PixelRange | None = option(
+        None,
+        "the values that are black and white in 16-bit and floating-point images: LOW,HIGH, each_image or top_byte "
+        "(default: as measured on the training split)",
+        incidental=True,
+    )
+
+
+@dataclass(frozen=True)
+class RectOptions(Options):
+    rect: bool = option(False, "take the images' usual shape, at the area of imgsz", incidental=True)
+
+
+@dataclass(frozen=True)
+class TileOptions(Options):
+    tile: int | None = option(
+        None,
+        "work on tiles of this many source pixels; 0 takes whole images (default: as the model was trained)",
+        0,
+        incidental=True,
+    )
+
+    def __post_init__(self) -> None:
+        if self.tile and self.tile < _SMALLEST_TILE:
+            raise UserError(f"tile must be at least {_SMALLEST_TILE}, or 0 for whole images, not {self.tile}")
+
+
+@dataclass(frozen=True)
+class MergingOptions(TileOptions):
+    overlap: float = option(0.2, "the share by which tiles overlap", 0, 0.9)
+
+
+@dataclass(frozen=True)
+class TrainingDataOptions(DataOptions, ClassOptions):
     fraction: float = option(1.0, "the share of the training images to use", 1e-9, 1)
 
 
@@ -91,7 +141,7 @@ class InfoOptions(JsonOptions, VerboseOptions, ModelOptions, HardwareOptions):
 
 
 @dataclass(frozen=True)
-class CheckOptions(JsonOptions, OutputOptions):
+class CheckOptions(JsonOptions, OutputOptions, PixelOptions):
     data: str | None = option(None, "a data set's folder, data.yaml or COCO JSON")
     queries: int = option(300, "the query count to compare crowded images with", 1)
 
@@ -181,6 +231,9 @@ class TrainOptions(
     TrainingDataOptions,
     OutputOptions,
     ModelOptions,
+    RectOptions,
+    TileOptions,
+    PixelOptions,
     StepOptions,
     ScheduleOptions,
     AugmentOptions,
@@ -217,12 +270,12 @@ class TrainOptions(
 
 
 @dataclass(frozen=True)
-class InferenceOptions(OutputOptions, CutOptions, HardwareOptions):
+class InferenceOptions(OutputOptions, CutOptions, PixelOptions, HardwareOptions):
     """What decides how a trained model is run."""
 
 
 @dataclass(frozen=True)
-class ValOptions(DataOptions, JsonOptions, InferenceOptions, LoadingOptions):
+class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectOptions, MergingOptions, LoadingOptions):
     split: str | None = option(None, "train, val or test (default: val)")
     batch: int | None = option(None, "images in a batch (default: 32, or 4 on a CPU)", 1, 65536)
     plots: bool = option(True, "draw curves, confusion matrices, predictions and the worst images")
@@ -234,14 +287,12 @@ class ValOptions(DataOptions, JsonOptions, InferenceOptions, LoadingOptions):
 
 
 @dataclass(frozen=True)
-class PredictOptions(InferenceOptions, LoadingOptions):
+class PredictOptions(InferenceOptions, MergingOptions, LoadingOptions):
     source: Any = option(None, "an image, a video, a folder, a glob or a camera's number")
     conf: float = option(0.25, "the lowest confidence to keep", 0, 1)
     classes: tuple[str, ...] = option((), "keep only these classes, by name or number")
-    max_det: int = option(300, "the most boxes to keep in an image", 1)
+    max_det: int | None = option(None, "the most boxes to keep in an image (default: all)", 1)
     batch: int | None = option(None, "images in a batch (default: 16, or 1 on a CPU)", 1, 65536)
-    tile: int | None = option(None, "also predict on overlapping tiles of this many pixels, and merge", 32)
-    overlap: float = option(0.2, "the share by which tiles overlap", 0, 0.9)
     vid_stride: int = option(1, "take every Nth frame of a video", 1)
     save: bool | None = option(None, "save drawn images and videos (default: true for the command, false in Python)")
     save_txt: bool = option(False, "save YOLO labels")
@@ -251,7 +302,7 @@ class PredictOptions(InferenceOptions, LoadingOptions):
 
 
 @dataclass(frozen=True)
-class ExportOptions(OutputOptions, CutOptions):
+class ExportOptions(OutputOptions, CutOptions, PixelOptions):
     format: Literal["onnx", "openvino", "torch"] = option("onnx", "onnx, openvino, or torch for a torch.export program")
     opset: int = option(18, "the ONNX opset", 17, 30)
 
@@ -284,7 +335,7 @@ class DoctorOptions(JsonOptions):
 
 
 @dataclass(frozen=True)
-class ExplainOptions(OutputOptions, ModelOptions):
+class ExplainOptions(OutputOptions, ModelOptions, PixelOptions):
     source: Any = option(None, "an image")
     rows: tuple[str, ...] = option((), "the rows to draw heat maps of, by number or name (default: the head's inputs)")
     conf: float = option(0.5, "explain the detections of at least this confidence", 0, 1)

@@ -185,7 +185,7 @@ def _find_row(base: list[Row], key: Any, location: Location) -> int:
             if type(key) is int and key not in (row.index, row.numbers[-1]):
                 raise location.error(f"{key} is one of the outputs of {row.label}, which is edited as a whole")
             return row.index
-    hint = did_you_mean(key, numbers_by_name(base)) or f"; its rows are 0 to {base[-1].numbers[-1]}"
+    hint = did_you_mean(key, (row.name for row in base if row.name)) or f"; its rows are 0 to {base[-1].numbers[-1]}"
     raise location.error(f"the base file has no row {key!r}{hint}")
 
 

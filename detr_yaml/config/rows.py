@@ -111,7 +111,7 @@ def number(rows: list[Row]) -> list[Row]:
 
 
 def numbers_by_name(rows: list[Row]) -> dict[str, int]:
-    return {row.name: row.numbers[-1] for row in rows if row.name}
+    return {"image": IMAGE} | {row.name: row.numbers[-1] for row in rows if row.name}
 
 
 def link(row: Row, names: dict[str, int]) -> Row:

@@ -15,19 +15,33 @@ from detr_yaml.config.lineage import ModelFile, find_config, last_words, read_li
 from detr_yaml.config.recipes import train_options
 from detr_yaml.config.rows import Row
 from detr_yaml.config.scaling import Scale, choose_scale, is_positive
-from detr_yaml.document import Mapping, parse_yaml
+from detr_yaml.document import Mapping, parse_yaml, plain
 from detr_yaml.errors import Location, UserError, nearest
-from detr_yaml.options import TrainOptions
+from detr_yaml.options import PixelRange, TrainOptions
+from detr_yaml.sizes import Size
 
 
 def _whole(most: int) -> tuple[Callable[[Any], bool], str]:
     return lambda value: type(value) is int and 1 <= value <= most, f"a whole number from 1 to {most:,}"
 
 
+def _is_option(name: str) -> Callable[[Any], bool]:
+    def is_valid(value: Any) -> bool:
+        try:
+            TrainOptions.parse({name: value})
+        except UserError:
+            return False
+        return True
+
+    return is_valid
+
+
 _SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "nc": _whole(limits.CLASSES),
-    "ch": _whole(64),
-    "imgsz": _whole(limits.IMAGE_SIZE),
+    "ch": _whole(limits.CHANNELS),
+    "imgsz": (_is_option("imgsz"), f"a whole number from 1 to {limits.IMAGE_SIZE:,}, or [height, width]"),
+    "tile": (_is_option("tile"), "a whole number from 32"),
+    "pixel_range": (_is_option("pixel_range"), "[low, high], each_image or top_byte"),
     "keep_aspect": (lambda value: isinstance(value, bool), "true or false"),
     "activation": (lambda value: isinstance(value, str), "an activation such as nn.ReLU()"),
     "pretrained": (lambda value: value is False or isinstance(value, str), "a path, a hub name or false"),
@@ -46,7 +60,9 @@ class ModelSpec:
     scale: Scale
     nc: int | None = None
     ch: int = 3
-    imgsz: int = 640
+    imgsz: Size = 640
+    tile: int | None = None  # the source pixels that it was trained to see at a time
+    pixel_range: PixelRange | None = None
     keep_aspect: bool = False
     activation: str | None = None
     pretrained: str | None = None
@@ -63,7 +79,9 @@ class ModelSpec:
         settings: dict[str, tuple[Any, Any]] = {
             "nc": (self.nc, None),
             "ch": (self.ch, 3),
-            "imgsz": (self.imgsz, 640),
+            "imgsz": (plain(self.imgsz), 640),
+            "tile": (self.tile, None),
+            "pixel_range": (plain(self.pixel_range), None),
             "keep_aspect": (self.keep_aspect, False),
             "activation": (self.activation, None),
             "pretrained": (self.pretrained, None),
@@ -118,8 +136,11 @@ def _flatten(
     values = last_words({file: file.document for file in files}, ignored=_MERGED_APART)
     locations = values.locations
     variables = {key: value for key, value in values.items() if key not in _KEYS}
-    if not isinstance(values.get("train"), dict | None):  # not a block of options, so a variable like any other
-        variables["train"] = values["train"]
+    # A file may have had a variable by one of these names before they meant anything.
+    for key in ("train", "tile", "pixel_range"):
+        is_ours = isinstance(values.get(key), dict | None) if key == "train" else key not in _words(documents)
+        if key in values and not is_ours:
+            variables[key] = values.pop(key)
     notes = _unused_variables(variables, documents, locations)
     settings = {key: values[key] for key in _SETTINGS if values.get(key) is not None}
     for key, value in settings.items():
@@ -129,6 +150,8 @@ def _flatten(
         if not valid(value):
             raise locations[key].error(f"`{key}` must be {expected}, not {value!r}")
 
+    for key in settings.keys() & {"imgsz", "tile", "pixel_range"}:
+        settings[key] = getattr(TrainOptions.parse({key: settings[key]}), key) or None
     imports = tuple(dict.fromkeys((*(path for document in documents for path in _imports(document)), *imports)))
     assembler = Assembler(variables, bool(imports))
     rows = assembler.rows(files)
@@ -159,17 +182,16 @@ def _flatten(
     return ModelSpec(name, rows, multipliers, imports=imports, notes=tuple(notes), locations=locations, **settings)
 
 
+def _words(value: Any) -> set[str]:
+    if isinstance(value, list | dict):
+        return set().union(*map(_words, value.values() if isinstance(value, dict) else value))
+    return {value} if isinstance(value, str) else set()
+
+
 def _unused_variables(variables: dict[Any, Any], documents: list[Mapping], locations: dict[Any, Location]) -> list[str]:
     """Notes on the keys that no row uses. One that looks like a key of ours is a typing mistake."""
 
-    def words(value: Any) -> Iterator[str]:
-        if isinstance(value, list | dict):
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from words(item)
-        elif isinstance(value, str):
-            yield value
-
-    used = set(words(documents))
+    used = _words(documents)
     for key, value in variables.items():
         # A lone value beside the real key, such as `heads: 8`, is somebody's own note.
         absent = [

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detr_yaml.data.colour import distort_colours
-from detr_yaml.data.geometry import choose_window, draw_window, flip, mosaic_window, rotate
+from detr_yaml.data.geometry import WHOLE, Window, choose_window, draw_window, flip, mosaic_window, rotate, within
 from detr_yaml.data.transform import Transform, apply_transform
 from detr_yaml.opencv import cv2
 from detr_yaml.options import AugmentOptions
@@ -19,6 +19,19 @@ class Sample(NamedTuple):
     image: np.ndarray
     labels: np.ndarray
     boxes: np.ndarray  # corners, in shares of the image
+    view: Window = WHOLE  # the tile that stands for the image; zooming out shows what is around it
+
+    @property
+    def aspect(self) -> float:
+        left, top, right, bottom = self.view
+        return self.image.shape[1] * (right - left) / (self.image.shape[0] * (bottom - top))
+
+    @property
+    def boxes_in_view(self) -> np.ndarray:
+        if self.view is WHOLE:
+            return self.boxes
+        origin, end = np.split(np.array(self.view), 2)
+        return (self.boxes - np.tile(origin, 2)) / np.tile(end - origin, 2)
 
 
 Labelled = tuple[np.ndarray, np.ndarray]  # labels, and corners in shares of the canvas
@@ -50,12 +63,12 @@ class Augmenter:
         self, sample: Sample, canvas: np.ndarray, random: np.random.Generator, partners: Partners | None
     ) -> Labelled:
         options, (height, width) = self.options, canvas.shape[:2]
-        aspect = sample.image.shape[1] / sample.image.shape[0]
+        aspect = sample.aspect
         if partners and _happens(options.mosaic, random):
             labels, boxes = self._mosaic([sample, *partners(3, random)], canvas, random)
         else:
-            window, cropped = choose_window(sample.boxes, aspect, options, random)
-            covered, boxes, kept = draw_window(sample.image, sample.boxes, window, canvas, cropped)
+            window, cropped = choose_window(sample.boxes_in_view, aspect, options, random)
+            covered, boxes, kept = draw_window(sample.image, sample.boxes, within(sample.view, window), canvas, cropped)
             distort_colours(covered, options.photometric, options.channel_shuffle, random)
             labels, boxes = sample.labels[kept], boxes[kept]
         boxes = boxes / (width, height, width, height)
@@ -76,7 +89,9 @@ class Augmenter:
         for sample, quarter in zip(samples, random.permutation(4).tolist()):
             left, top, right, bottom = quarters[quarter]
             window = mosaic_window((right - left) / width, (bottom - top) / height, options.zoom, random)
-            covered, boxes, kept = draw_window(sample.image, sample.boxes, window, canvas[top:bottom, left:right])
+            covered, boxes, kept = draw_window(
+                sample.image, sample.boxes, within(sample.view, window), canvas[top:bottom, left:right]
+            )
             distort_colours(covered, options.photometric, options.channel_shuffle, random)
             all_labels.append(sample.labels[kept])
             all_boxes.append(np.add(boxes[kept], (left, top, left, top)))

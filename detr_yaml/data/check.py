@@ -1,14 +1,17 @@
 """What a data set holds, and what is wrong with it."""
 
 import itertools
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from detr_yaml.data.advice import advise, most_boxes, nearly_blank
 from detr_yaml.data.dataset import faults, load_dataset, shared_images
+from detr_yaml.data.depth import check_channels, measure_range, range_text, usual_channels
 from detr_yaml.data.discovery import discover
-from detr_yaml.data.images import read_image
+from detr_yaml.data.pixels import ImageFormat, viewable
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.errors import UserError, counted, listing
 from detr_yaml.log import log
@@ -43,14 +46,14 @@ def approve(dataset: DataSet, skip_bad: bool) -> None:
         log.warning(f"{len(pairs)} images of {other} are also in {one}, and the overlap inflates AP:{lines}")
 
 
-def crowding(split: Split, queries: int) -> str | None:
-    counts = split.samples.counts()
+def crowding(split: Split, queries: int, tile: int | None = None) -> str | None:
+    counts = most_boxes(split.samples, tile)
     if counts.max(initial=0) <= queries:
         return None
     return (
-        f"{split.name} has {counted((counts > queries).sum(), 'image')} with more boxes than the {queries} queries "
-        f"(up to {counts.max()}), so some must be missed, and denoising is capped. To raise the limit, train with "
-        f"queries={-(-counts.max() // 100) * 100}"
+        f"{split.name} has {counted((counts > queries).sum(), 'image')} with more boxes than the {queries} queries"
+        f"{' in a tile' if tile else ''} (up to {counts.max()}), so some must be missed, and denoising is capped. "
+        f"To raise the limit, train with queries={-(-counts.max() // 100) * 100}"
     )
 
 
@@ -64,23 +67,44 @@ def check(options: CheckOptions) -> dict[str, Any]:
         for path, count in zip(split.samples.paths, split.samples.counts().tolist())
     }
     sheet = options.new_folder("check") / "labels.jpg"
-    _draw_labels(sheet, dataset)
+    learnt = next(iter(dataset.splits.values()))
+    channels = usual_channels(dataset, learnt)
+    image_format = ImageFormat.of(channels, options.pixel_range or measure_range(learnt, channels))
+    _draw_labels(sheet, dataset, image_format)
     warnings = [crowding(split, options.queries) for split in dataset.splits.values()]
+    if image_format.pixel_range:
+        warnings.append(range_text(image_format.pixel_range))
+    mismatches = [_mismatch(split, image_format, dataset.channels) for split in dataset.splits.values()]
     return {
         "data": options.data,
         "format": dataset.format,
+        "channels": image_format.channels,
+        "pixel_range": image_format.pixel_range,
         "names": dataset.names,
         "images": len(distinct),
         "boxes": sum(distinct.values()),
-        "splits": {name: _describe(split, dataset.names, options.queries) for name, split in dataset.splits.items()},
+        "splits": {
+            name: _describe(split, dataset.names, options.queries) | {"nearly_blank": nearly_blank(split, image_format)}
+            for name, split in dataset.splits.items()
+        },
+        "advice": advise(learnt.samples) if learnt.samples.counts().any() else None,
+        "left_out": dataset.left_out,
         "shared": [
             {"splits": list(names), "images": [list(pair) for pair in pairs]}
             for names, pairs in _shared(dataset).items()
         ],
         "notes": dataset.notes + list(filter(None, warnings)),
-        "faults": faults(dataset),
+        "faults": faults(dataset) + list(filter(None, mismatches)),
         "contact_sheet": str(sheet) if sheet.exists() else None,
     }
+
+
+def _mismatch(split: Split, image_format: ImageFormat, stated: int | None) -> str | None:
+    try:
+        check_channels(split, image_format, stated)
+    except UserError as error:
+        return str(error)
+    return None
 
 
 def _describe(split: Split, names: list[str], queries: int) -> dict[str, Any]:
@@ -103,16 +127,14 @@ def _describe(split: Split, names: list[str], queries: int) -> dict[str, Any]:
     }
 
 
-def _draw_labels(path: Path, dataset: DataSet) -> None:
+def _draw_labels(path: Path, dataset: DataSet, image_format: ImageFormat) -> None:
     cells = []
     for split in dataset.splits.values():
         samples, labelled = split.samples, np.flatnonzero(split.samples.counts())
         for image in np.random.default_rng(0).permutation(labelled)[: 12 // len(dataset.splits)]:
             own = (samples.owners == image) & ~samples.crowd
-            cells.append(
-                pictures.Cell(
-                    read_image(samples.paths[image]), samples.boxes[own], samples.labels[own], title=split.name
-                )
-            )
+            with suppress(UserError):  # one with other channels is among the faults
+                pixels = viewable(image_format.read(samples.paths[image]))
+                cells.append(pictures.Cell(pixels, samples.boxes[own], samples.labels[own], title=split.name))
     if cells:
         pictures.save_sheet(path, cells, dataset.names)

@@ -13,17 +13,18 @@ import numpy as np
 
 from detr_yaml.data.paths import ImageFinder, split_named
 from detr_yaml.data.table import Annotations, turned
-from detr_yaml.errors import Location, UserError
+from detr_yaml.errors import Location, UserError, nearest
+
+_LISTS = ("images", "annotations", "categories")
 
 
-def looks_like_coco(path: Path) -> bool:
+def has_keys(path: Path, *keys: str) -> bool:
     """Without parsing what may be half a gigabyte. JSON may be UTF-8 or UTF-16."""
     if not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
         return any(
-            all(text.rfind(f'"{key}"'.encode(encoding)) >= 0 for key in ("categories", "annotations"))
-            for encoding in ("utf-8", "utf-16-le")
+            all(text.rfind(f'"{key}"'.encode(encoding)) >= 0 for key in keys) for encoding in ("utf-8", "utf-16-le")
         )
 
 
@@ -36,6 +37,19 @@ def read_json(file: Path, object_hook: Callable[[dict[str, Any]], Any] | None = 
         raise UserError(f"{file} is not Unicode text: save it as UTF-8") from None
     except RecursionError:
         raise UserError(f"{file} is nested too deeply to hold annotations") from None
+
+
+def check_keys(file: Path, document: Any) -> None:
+    def lacking(entry: Any, key: str, what: str) -> str:
+        near = nearest(key, map(str, entry), 0.8) if isinstance(entry, dict) and key not in entry else []
+        return f"{what} `{key}`" + (f" (it has `{near[0]}`)" if near else "")
+
+    lists = document if isinstance(document, dict) else {}
+    lacks = [lacking(lists, key, "a list of") for key in _LISTS if not isinstance(lists.get(key), list)]
+    if isinstance(images := lists.get("images"), list) and images and isinstance(images[0], dict):
+        lacks += [lacking(images[0], key, "each image's") for key in ("id", "file_name") if key not in images[0]]
+    if lacks:
+        raise UserError(f"{file} is not a COCO detection file: it lacks {', and '.join(lacks)}")
 
 
 def id_key(identifier: Any) -> str:
@@ -72,9 +86,7 @@ class CocoReader:
             return entry.get("id"), entry["image_id"], entry["category_id"], box, *extras
 
         document = read_json(self.file, slim)
-        for key in ("images", "annotations", "categories"):
-            if not isinstance(document, dict) or not isinstance(document.get(key), list):
-                raise UserError(f"{self.file} is not a COCO detection file: it has no list of {key}")
+        check_keys(self.file, document)
         return document
 
     def _annotations(self, document: dict[str, Any]) -> Annotations:

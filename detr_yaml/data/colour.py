@@ -19,6 +19,10 @@ def distort_colours(rgb: np.ndarray, chance: float, shuffle: float, random: np.r
     if not any(amounts) and order is None:
         return
     brightness, contrast, saturation = 1 + 0.125 * amounts[0], 1 + 0.5 * amounts[1], 1 + 0.5 * amounts[2]
+    if rgb.shape[2] != 3:  # such channels are no colours
+        offset = (1 - contrast) * brightness * float(rgb[::32, ::32].mean()) if rgb.size else 0.0
+        cv2.addWeighted(rgb, brightness * contrast, rgb, 0, offset, dst=rgb)
+        return
     angle, gain = 0.05 * 2 * math.pi * amounts[3], brightness * contrast
     offset = (1 - contrast) * brightness * _luma(cv2.mean(rgb[::32, ::32])) if amounts[1] else 0.0
     # Hue is a rotation about the grey axis, which leaves the grey that saturation mixes in as it is. The nine numbers
@@ -40,14 +44,14 @@ def _luma(colour: Sequence[float]) -> float:
     return sum(share * value for share, value in zip(_LUMA, colour))
 
 
-def to_network_input(pixels: Tensor, channels: int = 3) -> Tensor:
-    """(B, H, W, 3) uint8 -> (B, channels, H, W) in [0, 1], channels-last."""
-    return as_channels(pixels.float().div_(255).permute(0, 3, 1, 2), channels)
+def to_network_input(pixels: Tensor) -> Tensor:
+    """(B, H, W, C) uint8 -> (B, C, H, W) in [0, 1], channels-last."""
+    return pixels.float().div_(255).permute(0, 3, 1, 2)
 
 
 def as_channels(images: Tensor, channels: int) -> Tensor:
-    """(B, 3, H, W) RGB, or its grey for a model with `ch: 1`."""
-    if channels == 3:
+    """(B, C, H, W) as it is or, for a model with `ch: 1`, the grey of its RGB."""
+    if channels != 1:
         return images
     red, green, blue = images.split(1, 1)
     return 0.299 * red + 0.587 * green + 0.114 * blue

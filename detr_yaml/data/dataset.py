@@ -9,11 +9,14 @@ import numpy as np
 
 from detr_yaml import limits
 from detr_yaml.classes import clean_name
+from detr_yaml.data.accounting import left_out
 from detr_yaml.data.cache import read_split
-from detr_yaml.data.discovery import UNSPLIT, Layout
+from detr_yaml.data.coco import CocoReader
+from detr_yaml.data.discovery import Layout
+from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.repair import place_boxes, repair
 from detr_yaml.data.table import Annotations, DataSet, Split
-from detr_yaml.errors import UserError, listing
+from detr_yaml.errors import UserError, counted, listing
 
 _ORDER = ("train", UNSPLIT, "val", "test")
 
@@ -29,18 +32,24 @@ def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) ->
         names.sort()
     if len(names) > limits.CLASSES:
         raise UserError(f"{origin} has {len(names):,} classes, past the limit of {limits.CLASSES:,}")
-    notes = layout.notes + [note for annotations, _ in read.values() for note in annotations.notes]
+    unused = left_out(layout, {name: annotations for name, (annotations, _) in read.items()})
+    notes = list(layout.notes)
+    notes += [f"{name} is {reader.file}" for name in read if isinstance(reader := layout.readers[name], CocoReader)]
+    notes += [
+        f"leaving out {counted(len(files), 'file')}, since {why}:{listing(files, 5)}" for why, files in unused.items()
+    ]
     for annotations, _ in read.values():
         listed = Counter(name for _, name in annotations.categories)
         notes += [
             f"{count} classes are named {name!r}; they count as one" for name, count in listed.items() if count > 1
         ]
     built = {name: _split(name, *found, names) for name, found in read.items()}
-    return DataSet(origin, next(iter(layout.readers.values())).format, names, built, list(dict.fromkeys(notes)))
+    kind = next(iter(layout.readers.values())).format
+    return DataSet(origin, kind, names, built, list(dict.fromkeys(notes)), layout.channels, unused)
 
 
 def _split(name: str, annotations: Annotations, facts: np.ndarray, names: list[str]) -> Split:
-    repairs: Counter[str] = Counter()
+    repairs = Counter(annotations.skipped)
     classes = {name: place for place, name in enumerate(names)}
     written = place_boxes(annotations, facts, repairs)
     to_class = np.array([classes[name] for _, name in annotations.categories], np.int32)
@@ -51,7 +60,7 @@ def _split(name: str, annotations: Annotations, facts: np.ndarray, names: list[s
     ids = {name: classes[name] if identifier is None else identifier for identifier, name in annotations.categories}
     problems = [annotations.problems[place] for place in sorted(annotations.problems)]
     truth = written if annotations.scored_as_written else samples
-    return Split(name, samples, truth, [ids.get(name) for name in names], facts[usable, 3], repairs, problems)
+    return Split(name, samples, truth, [ids.get(name) for name in names], facts[usable], repairs, problems)
 
 
 def faults(dataset: DataSet, skip_bad: bool = False) -> list[str]:

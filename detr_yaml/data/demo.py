@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from detr_yaml.files import OUTPUT_MARK
 from detr_yaml.opencv import cv2, write_image
 
 NAMES = ("circle", "square", "triangle")
@@ -27,6 +28,7 @@ def write_demo(folder: Path, train: int = 288, val: int = 48) -> Path:
             write_image(draft / split / "images" / f"{index:04}.jpg", image)
             (draft / split / "labels" / f"{index:04}.txt").write_text("".join(lines))
     (draft / "data.yaml").write_text(f"train: train/images\nval: val/images\nnames: [{', '.join(NAMES)}]\n")
+    (draft / OUTPUT_MARK).touch()
     draft.chmod(0o755)
     try:
         draft.rename(folder)

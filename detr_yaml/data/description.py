@@ -7,7 +7,7 @@ from typing import Any
 
 from detr_yaml.data.paths import parts_of, split_named
 from detr_yaml.document import Mapping, read_yaml
-from detr_yaml.errors import Location, nearest
+from detr_yaml.errors import Location, UserError, listing, nearest
 
 _ABSENT = ("", "null", "None", "~")
 
@@ -17,7 +17,19 @@ class Description:
     root: Path
     places: dict[str, list[Path]]  # by split: folders, lists of images, or a COCO file
     names: dict[int, str] | None
-    has_keypoints: bool
+    boxes_first: bool | None  # whether long lines are a box and keypoints, or outlines; None if it does not say
+    channels: int | None
+
+
+def description_in(folder: Path) -> Path | None:
+    files = [file for file in sorted(folder.glob("[!.]*")) if file.suffix.lower() in (".yaml", ".yml")]
+    files = [
+        file for file in files if file.stem.lower() in ("data", "dataset") or b"\nnames" in b"\n" + file.read_bytes()
+    ]
+    files = [file for file in files if file.name.lower() == "data.yaml"] or files
+    if len(files) > 1:
+        raise UserError(f"{folder} holds several descriptions; name one as data=:{listing(files)}")
+    return files[0] if files else None
 
 
 def read_description(file: Path, notes: list[str]) -> Description:
@@ -46,7 +58,13 @@ def read_description(file: Path, notes: list[str]) -> Description:
                 raise location.error(f"cannot find the {split} split; tried:", *error.args) from None
     if not places:
         raise document.location.error("a data.yaml needs `train:` or `val:`, and this has neither")
-    return Description(file.parent, places, names, "kpt_shape" in document)
+    channels = document.get("channels", "")
+    if channels not in _ABSENT and not (isinstance(channels, str) and channels.isdecimal() and len(channels) < 4):
+        raise document.locations["channels"].error(f"`channels` must be a whole number, not {channels!r}")
+    boxes_first = (
+        True if "kpt_shape" in document else False if str(document.get("outlines")).lower() == "true" else None
+    )
+    return Description(file.parent, places, names, boxes_first, None if channels in _ABSENT else int(channels))
 
 
 def _names(document: Mapping) -> dict[int, str] | None:

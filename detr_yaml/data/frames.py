@@ -1,11 +1,10 @@
 """Whatever `source=` may be, as a stream of BGR frames."""
 
-import functools
 import glob
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from detr_yaml.data.images import IMAGE_SUFFIXES, read_image
-from detr_yaml.data.paths import walk
+from detr_yaml.data.decoding import Decoded, swap_red_and_blue
+from detr_yaml.data.images import IMAGE_SUFFIXES
+from detr_yaml.data.paths import files_under
+from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.errors import UserError
 from detr_yaml.opencv import cv2
 
@@ -24,11 +25,15 @@ VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpe
 
 @dataclass(frozen=True)
 class Frame:
-    load: Callable[[], np.ndarray]  # a file is decoded only when asked, so that threads can share the work
+    content: Any  # a file is decoded only when asked, so that threads can share the work
     path: str
     item: int  # which of the source's images or videos it belongs to
     number: int | None = None  # in a video
     rate: float = 0.0  # frames a second
+
+    def load(self, image_format: ImageFormat) -> np.ndarray:
+        """(H, W, channels) uint8, in OpenCV's order."""
+        return _as_bgr(self.content, image_format)
 
 
 class Frames:
@@ -58,7 +63,7 @@ class Frames:
             if _is_video(item):
                 yield from self._play(item, path, place)
             else:
-                yield Frame(functools.partial(_as_bgr, item), path, place)
+                yield Frame(item, path, place)
 
     def _play(self, video: str | int, path: str, place: int) -> Iterator[Frame]:
         capture = _open_video(video)
@@ -68,9 +73,7 @@ class Frames:
                 if not capture.grab():
                     break
                 if number % self.stride == 0 and (image := capture.retrieve()[1]) is not None:
-                    yield Frame(
-                        functools.partial(_as_bgr, image), path, place, number, (rate if rate > 0 else 30) / self.stride
-                    )
+                    yield Frame(image, path, place, number, (rate if rate > 0 else 30) / self.stride)
         finally:
             capture.release()
         if not number:
@@ -110,7 +113,7 @@ def _items(source: Any, outputs: str | None) -> list[Any]:
     if str(source).isdecimal() and not path.exists():
         return [int(str(source))]
     if path.is_dir():
-        found = [f"{folder}{os.sep}{name}" for folder, names in walk(path, suffixes) for name in names]
+        found = files_under(path, suffixes)
     else:
         found = sorted(name for name in glob.glob(str(path), recursive=True) if name.lower().endswith(suffixes))  # noqa: PTH207
     if outputs and not (os.path.realpath(path) + os.sep).startswith(outputs):
@@ -124,28 +127,39 @@ def _items(source: Any, outputs: str | None) -> list[Any]:
     return found
 
 
-def _as_bgr(item: Any) -> np.ndarray:
-    """Arrays are BGR, as from OpenCV. Tensors are (3, H, W) RGB, in [0, 1] or uint8."""
+def _as_bgr(item: Any, image_format: ImageFormat) -> np.ndarray:
     if isinstance(item, str):
-        return read_image(item, bgr=True)
-    if isinstance(item, Image.Image):
-        upright = ImageOps.exif_transpose(item)
-        item = np.asarray(upright) if upright.mode.startswith("I;16") else np.asarray(upright.convert("RGB"))[..., ::-1]
-    elif isinstance(item, torch.Tensor):
-        if item.dim() != 3 or len(item) not in (1, 3):
-            raise UserError(f"a tensor must be (3, H, W) or (B, 3, H, W), not {tuple(item.shape)}")
+        return swap_red_and_blue(image_format.read(item))
+    if (
+        isinstance(item, np.ndarray)
+        and item.dtype == np.uint8
+        and item.shape[2:] == (image_format.channels,)
+        and item.size
+    ):
+        return np.ascontiguousarray(item)
+    pixels = _from_pillow(item) if isinstance(item, Image.Image) else _from_array(item, image_format)
+    return swap_red_and_blue(image_format.convert(Decoded(pixels, has_alpha=pixels.shape[2] == 4), "the given image"))
+
+
+def _from_pillow(image: Image.Image) -> np.ndarray:
+    upright = ImageOps.exif_transpose(image)
+    is_deep = upright.mode[0] in "IF"
+    mode = "RGBA" if upright.has_transparency_data else "RGB"
+    return np.atleast_3d(np.asarray(upright if is_deep else upright.convert(mode)))
+
+
+def _from_array(item: Any, image_format: ImageFormat) -> np.ndarray:
+    """Arrays are in OpenCV's order. Tensors are (C, H, W) in the network's, in [0, 1] or uint8."""
+    channels = image_format.channels
+    if isinstance(item, torch.Tensor):
+        if item.dim() != 3 or len(item) not in (1, channels):
+            raise UserError(f"a tensor must be ({channels}, H, W) or (B, {channels}, H, W), not {tuple(item.shape)}")
         if item.is_floating_point() and not -1e-3 <= item.min() <= item.max() <= 1 + 1e-3:
             raise UserError("a floating-point tensor must hold RGB from 0 to 1, with no normalisation")
         item = item.detach().float().mul(255).round().clamp(0, 255).byte() if item.is_floating_point() else item
-        item = item.flip(0).permute(1, 2, 0).cpu().numpy()
-    if item.dtype == np.uint16:
-        item = (item >> 8).astype(np.uint8)
-    if (
-        item.dtype != np.uint8
-        or not item.size
-        or not (item.ndim == 2 or (item.ndim == 3 and item.shape[2] in (1, 3, 4)))
-    ):
-        raise UserError(f"an array must be (H, W, 3) uint8 in BGR order, not {item.shape} {item.dtype}")
-    if item.shape[2:] != (3,):  # grey, or with alpha
-        item = np.broadcast_to(np.atleast_3d(item)[..., :3], (*item.shape[:2], 3))
-    return np.ascontiguousarray(item)
+        return np.ascontiguousarray(item.permute(1, 2, 0).cpu().numpy())
+    # Other types are far more often a mistake than a deep image, unless the model was trained on such.
+    is_usable = item.dtype in (np.uint8, np.uint16) or image_format.pixel_range not in (None, "top_byte")
+    if not (is_usable and item.size and (item.ndim == 2 or (item.ndim == 3 and item.shape[2] in (1, 3, 4, channels)))):
+        raise UserError(f"an array must be (H, W, {channels}) uint8 in BGR order, not {item.shape} {item.dtype}")
+    return swap_red_and_blue(np.atleast_3d(item))

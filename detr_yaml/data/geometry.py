@@ -12,6 +12,7 @@ from detr_yaml.opencv import cv2
 from detr_yaml.options import AugmentOptions
 
 Window = tuple[float, float, float, float]
+WHOLE: Window = (0.0, 0.0, 1.0, 1.0)
 _LEAST_VISIBLE = 0.2  # of a box's area, for it to remain a target
 _CROP_OVERLAPS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, None)  # SSD's choices; None leaves the image whole
 _CROP_TRIALS = 40
@@ -22,7 +23,7 @@ def choose_window(
     boxes: np.ndarray, aspect: float, options: AugmentOptions, random: np.random.Generator
 ) -> tuple[Window, np.ndarray | None]:
     """What the network will see and, after a crop, a mask of the boxes whose centres it holds."""
-    window: Window = (0.0, 0.0, 1.0, 1.0)
+    window = WHOLE
     kept = None
     if options.zoom_out and random.random() < options.zoom_out:
         size, across, down = random.random(3).tolist()
@@ -39,6 +40,14 @@ def choose_window(
         (top + bottom) / 2 + down * options.translate * height,
     )
     return (x - width / 2, y - height / 2, x + width / 2, y + height / 2), kept
+
+
+def within(view: Window, window: Window) -> Window:
+    """A window in shares of the view, as shares of the image."""
+    if view is WHOLE:
+        return window
+    (x, y), width, height = view[:2], view[2] - view[0], view[3] - view[1]
+    return x + window[0] * width, y + window[1] * height, x + window[2] * width, y + window[3] * height
 
 
 def mosaic_window(width: float, height: float, zoom: float, random: np.random.Generator) -> Window:

@@ -1,37 +1,23 @@
-"""The one way in which images are read and resized, for training, validation and prediction alike."""
+"""The one way in which images are resized, for training, validation and prediction alike."""
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from detr_yaml.errors import UserError
+from detr_yaml.data.decoding import swap_red_and_blue
 from detr_yaml.opencv import cv2
+from detr_yaml.sizes import Size, sides
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
 LONGEST_SIDE = 1333 / 800  # DETR's bound on the longer side, relative to the shorter
 
 
-def read_image(path: str | Path, bgr: bool = False) -> np.ndarray:
-    """(H, W, 3) uint8, RGB by default, turned upright as its EXIF says."""
-    try:
-        encoded = np.fromfile(path, np.uint8)  # cv2.imread cannot open every path on Windows
-        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR_BGR if bgr else cv2.IMREAD_COLOR_RGB) if len(encoded) else None
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
-    except cv2.error as error:
-        raise UserError(f"{path}: cannot be decoded ({error.err})") from None
-    if image is None:
-        raise UserError(f"{path}: not an image, or damaged")
-    return image
-
-
-def input_size(size: Sequence[int], imgsz: int, keep_aspect: bool) -> tuple[int, int]:
+def input_size(size: Sequence[int], imgsz: Size, keep_aspect: bool) -> tuple[int, int]:
     """The (width, height) at which a network sees an image of that (width, height)."""
     width, height = size
-    if not keep_aspect:
-        return imgsz, imgsz
+    if not (keep_aspect and isinstance(imgsz, int)):
+        return sides(imgsz)[::-1]
     scale = min(imgsz / min(width, height), math.floor(imgsz * LONGEST_SIDE + 1e-6) / max(width, height))
     return max(int(width * scale + 1e-6), 1), max(int(height * scale + 1e-6), 1)
 
@@ -50,7 +36,7 @@ def resize_into(image: np.ndarray, destination: np.ndarray, swap_channels: bool 
     size = (destination.shape[1], destination.shape[0])
     cv2.resize(halve_towards(image, size), size, dst=destination)
     if swap_channels:
-        cv2.cvtColor(destination, cv2.COLOR_BGR2RGB, dst=destination)
+        destination[:] = swap_red_and_blue(destination)
 
 
 def canvas_for(sizes: list[tuple[int, int]], step: int = 1) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -17,10 +17,15 @@ import torch
 from torch import Tensor
 
 from detr_yaml.data.augmentation import Augmenter, Partners, Sample
-from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding_mask, read_image
+from detr_yaml.data.image_cache import ImageCache
+from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding_mask
+from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.table import Samples
 from detr_yaml.data.transform import Transform
+from detr_yaml.data.windows import GROUP_BYTES, choose_tile, grouped_order, windows_in
+from detr_yaml.graph import Graph
 from detr_yaml.options import AugmentOptions
+from detr_yaml.sizes import Size, scaled, sides
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
@@ -29,7 +34,7 @@ _FEWEST_PARTNERS = 4
 
 
 class Batch(NamedTuple):
-    pixels: Tensor  # (B, H, W, 3) uint8 RGB
+    pixels: Tensor  # (B, H, W, C) uint8, with colours as RGB
     labels: Tensor  # these four are a `Targets`
     boxes: Tensor
     mask: Tensor
@@ -44,10 +49,31 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class InputShape:
-    imgsz: int
+    imgsz: Size
     keep_aspect: bool = False
     step: int = 32  # sides must be multiples of this
     static: bool = False  # few distinct shapes matter more than little padding, as for a captured or compiled step
+    image_format: ImageFormat = field(default_factory=ImageFormat)
+    tile: int | None = None
+
+    @classmethod
+    def of(cls, graph: Graph, static: bool = False) -> "InputShape":
+        spec = graph.spec
+        return cls(
+            spec.imgsz, spec.keep_aspect, graph.size_step, static, ImageFormat.of(spec.ch, spec.pixel_range), spec.tile
+        )
+
+    def kept_sizes(self, sizes: np.ndarray) -> np.ndarray:
+        """(N, 2): the width and height past which an image of each size has more detail than the network sees."""
+        if self.tile:
+            return np.ceil(np.maximum(sizes / self.tile, 1) * sides(self.imgsz)[::-1]).astype(np.int64)
+        if self.keep_aspect:
+            return np.array([input_size(size, self.imgsz, True) for size in sizes.tolist()]).reshape(-1, 2)
+        return np.broadcast_to(sides(self.imgsz)[::-1], sizes.shape)
+
+    def decoded_bytes(self, sizes: np.ndarray) -> np.ndarray:
+        """(N,): at most what a cache holds of each image."""
+        return self.image_format.channels * np.minimum(sizes, 2 * self.kept_sizes(sizes)).prod(1, dtype=np.int64)
 
 
 def prefetched(make: Callable[[Item], Made], items: Iterable[Item], workers: int) -> Generator[Made, None, None]:
@@ -68,15 +94,16 @@ def prefetched(make: Callable[[Item], Made], items: Iterable[Item], workers: int
         pool.shutdown(cancel_futures=True)
 
 
-def multi_scale_sizes(imgsz: int, step: int) -> list[int]:
-    """At 640, the paper's list: 480 to 800, with 640 three times."""
-    reach = imgsz // 4 // step * step
-    return [*range(imgsz - reach, imgsz + reach + 1, step), imgsz, imgsz]
+def multi_scale_sizes(imgsz: Size, step: int) -> list[Size]:
+    """The smallest first. At 640, the paper's list: 480 to 800, with 640 three times."""
+    shorter = min(sides(imgsz))
+    reach = shorter // 4 // step * step
+    steps = range(shorter - reach, shorter + reach + 1, step)
+    return [*(side if isinstance(imgsz, int) else scaled(imgsz, side / shorter, step) for side in steps), imgsz, imgsz]
 
 
-def decoded_bytes(samples: Samples, imgsz: int) -> int:
-    """What a loader's cache would come to hold."""
-    return 3 * int(np.minimum(samples.sizes, 2 * imgsz).prod(1, dtype=np.int64).sum())
+def images_per_epoch(samples: Samples, tile: int | None) -> int:
+    return int(windows_in(samples.sizes, tile).sum()) if tile else len(samples)
 
 
 class Loader:
@@ -110,25 +137,40 @@ class Loader:
         self.augmenter = Augmenter(options, transform, class_count)
         self.mixes_until: float = math.inf  # the first epoch without mosaic and mixup
         self.slots = range(rank, batch, ranks)
-        self.batches_per_epoch = math.ceil(len(samples) / batch / accumulate) * accumulate
-        self.cache: dict[int, np.ndarray] | None = {} if cache else None
-        self.order = functools.lru_cache(2)(
-            lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(samples))
-        )
+        self.batches_per_epoch = math.ceil(images_per_epoch(samples, shape.tile) / batch / accumulate) * accumulate
+        kept_sizes, decoded_bytes = shape.kept_sizes(self.sizes), shape.decoded_bytes(self.sizes)
+
+        def read(index: int) -> np.ndarray:
+            return halve_towards(shape.image_format.read(samples.paths[index]), kept_sizes[index].tolist())
+
+        def order(epoch: int) -> np.ndarray:
+            random = np.random.default_rng([seed, epoch])
+            if shape.tile:
+                return grouped_order(windows_in(samples.sizes, shape.tile), decoded_bytes, random)
+            return random.permutation(len(samples))
+
+        self.order = functools.lru_cache(2)(order)
+        self.image: Callable[[int], np.ndarray] = read
+        if cache or shape.tile:  # a batch may draw on the end of one group of images and the start of the next
+            capacity = math.inf if cache else 2 * (GROUP_BYTES + decoded_bytes.max())
+            self.image = ImageCache(read, decoded_bytes, capacity)
 
     def make(self, number: int) -> Batch:
         epoch, place = divmod(number, self.batches_per_epoch)
         chosen = self.order(epoch).take([place * self.batch + slot for slot in self.slots], mode="wrap").tolist()
         imgsz, shape = self._size_of_batch(number), self.shape
-        sizes = [input_size(self.sizes[index].tolist(), imgsz, shape.keep_aspect) for index in chosen]
+        seen = np.minimum(self.sizes[chosen], shape.tile) if shape.tile else self.sizes[chosen]
+        sizes = [input_size(size, imgsz, shape.keep_aspect) for size in seen.tolist()]
         canvas = canvas_for(sizes, shape.step * (4 if shape.static else 1) if shape.keep_aspect else 1)
-        pixels = torch.empty((len(chosen), *canvas, 3), dtype=torch.uint8, pin_memory=self.pinned)
+        pixels = torch.empty(
+            (len(chosen), *canvas, shape.image_format.channels), dtype=torch.uint8, pin_memory=self.pinned
+        )
 
-        samples: Iterable[Sample] = map(self._sample, chosen)
+        samples: Iterable[Sample] = (self._sample(index, number, slot) for slot, index in zip(self.slots, chosen))
         targets, partners = [], None
         if (self.options.mosaic or self.options.mixup) and epoch < self.mixes_until:
             samples = list(samples)
-            partners = self._partners(samples, number)
+            partners = self._partners(samples, chosen, number)
         for slot, sample, (width, height), image in zip(self.slots, samples, sizes, pixels.numpy()):
             random = np.random.default_rng([self.seed, number, slot, 1])
             image.fill(0)
@@ -151,25 +193,25 @@ class Loader:
             return max(most, 1) if most <= 100 else math.ceil(most / 100) * 100
         return 100 * 2 ** max(math.ceil(math.log2(max(most, 1) / 100)), 0)
 
-    def _size_of_batch(self, number: int) -> int:
+    def _size_of_batch(self, number: int) -> Size:
         if not self.options.multi_scale:
             return self.shape.imgsz
         sizes = multi_scale_sizes(self.shape.imgsz, self.shape.step)
         return sizes[np.random.default_rng([self.seed, number, 0, 2]).integers(len(sizes))]
 
-    def _partners(self, samples: list[Sample], number: int) -> Partners:
+    def _partners(self, samples: list[Sample], chosen: list[int], number: int) -> Partners:
         """Mosaic and mixup take the batch's own images, which are decoded already. A small batch gets a few more."""
         random = np.random.default_rng([self.seed, number, self.slots[0], 3])
-        extra = random.integers(len(self.paths), size=max(_FEWEST_PARTNERS - len(samples), 0))
-        pool = [*samples, *map(self._sample, extra.tolist())]
+        count = max(_FEWEST_PARTNERS - len(samples), 0)
+        # Tiles come from this batch's images, since another huge one would take too long to decode.
+        extra = random.choice(chosen if self.shape.tile else len(self.paths), count).tolist()
+        pool = [*samples, *(self._sample(index, number, self.batch + place) for place, index in enumerate(extra))]
         return lambda count, random: [pool[place] for place in random.permutation(len(pool))[:count]]
 
-    def _sample(self, index: int) -> Sample:
-        image = None if self.cache is None else self.cache.get(index)
-        if image is None:
-            size = input_size(self.sizes[index].tolist(), self.shape.imgsz, self.shape.keep_aspect)
-            image = halve_towards(read_image(self.paths[index]), size)
-            if self.cache is not None:
-                self.cache[index] = image
+    def _sample(self, index: int, number: int, slot: int) -> Sample:
         own = slice(self.starts[index], self.starts[index + 1])
-        return Sample(image, self.labels[own], self.boxes[own])
+        sample = Sample(self.image(index), self.labels[own], self.boxes[own])
+        if not self.shape.tile:
+            return sample
+        random = np.random.default_rng([self.seed, number, slot, 4])
+        return sample._replace(view=choose_tile(sample.boxes, self.sizes[index], self.shape.tile, random))

@@ -11,7 +11,9 @@ from urllib.parse import unquote
 
 from detr_yaml.data.images import IMAGE_SUFFIXES
 from detr_yaml.errors import Location
+from detr_yaml.files import OUTPUT_MARK
 
+UNSPLIT = "all"
 _SPLIT_WORDS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
 _SPLIT_WORDS |= {"minival": "val", "eval": "val", "test": "test", "testing": "test"}
 
@@ -20,6 +22,10 @@ def split_named(text: str) -> str | None:
     """train, val or test, if a name such as `valid`, `instances_train2017` or `obj_Test_data` says which."""
     found = {_SPLIT_WORDS[word] for word in re.findall("[a-z]+", text.lower()) if word in _SPLIT_WORDS}
     return found.pop() if len(found) == 1 else None
+
+
+def without_split(text: str) -> str:
+    return re.sub("[a-z]+", lambda word: "" if word[0] in _SPLIT_WORDS else word[0], text.lower())
 
 
 def split_of(folder: str, root: Path) -> str | None:
@@ -34,11 +40,14 @@ def parts_of(written: str) -> list[str]:
     return [part for part in re.split(r"[\\/]+", written.strip()) if part not in ("", ".")]
 
 
-def walk(folder: str | Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
-    """Each folder below that holds such files, with their sorted names. Hidden and archivers' files are left out."""
-    seen = set()
+def _walk(folder: str | Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
+    """Each folder below that holds such files, with their sorted names. Hidden files and our results are left out."""
+    seen: set[str] = set()
     for parent, children, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
+        if seen and (OUTPUT_MARK in files or ("args.yaml" in files and "weights" in children)):
+            children.clear()
+            continue
         children[:] = [] if real in seen else sorted(c for c in children if not c.startswith((".", "__MACOSX")))
         names = sorted(name for name in files if name.lower().endswith(suffixes) and not name.startswith("."))
         if names and real not in seen:
@@ -46,8 +55,20 @@ def walk(folder: str | Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, l
         seen.add(real)
 
 
+def files_under(folder: str | Path, suffixes: tuple[str, ...]) -> list[str]:
+    return [f"{parent}{os.sep}{name}" for parent, names in _walk(folder, suffixes) for name in names]
+
+
 def images_under(folder: str | Path) -> list[str]:
-    return [f"{parent}{os.sep}{name}" for parent, names in walk(folder, IMAGE_SUFFIXES) for name in names]
+    return files_under(folder, IMAGE_SUFFIXES)
+
+
+def image_ids(paths: list[str]) -> list[int] | list[str]:
+    """For formats that have none: the stems, as numbers if they all are, or else the paths if stems repeat."""
+    stems = list(map(stem_of, paths))
+    if all(stem.isdecimal() for stem in stems) and len(set(map(int, stems))) == len(stems):
+        return list(map(int, stems))
+    return stems if len(set(stems)) == len(stems) else list(paths)
 
 
 def stem_of(path: str) -> str:

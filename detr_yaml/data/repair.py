@@ -15,15 +15,15 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
     """Boxes in the pixels of the upright image. An image whose size cannot be squared with its label's is a problem."""
     table = annotations.boxes[np.argsort(annotations.boxes[:, 0], kind="stable")]
     owners, boxes, areas = table[:, 0].astype(np.int32), table[:, 2:6].copy(), table[:, 7].copy()
-    actual, stated = facts[:, :2], annotations.sizes
+    actual, stated = facts["size"], annotations.sizes
     starts = np.searchsorted(owners, np.arange(len(actual) + 1))
     if annotations.normalised:
         boxes *= np.tile(actual[owners], 2)
     for image in np.flatnonzero((stated > 0).all(1) & (actual > 0).all(1) & (stated != actual).any(1)).tolist():
         own = slice(starts[image], starts[image + 1])
         shares, ratios = boxes[own] / np.tile(stated[image], 2), actual[image] / stated[image]
-        if facts[image, 2] >= 5 and (stated[image] == actual[image, ::-1]).all():
-            shares = _turn_upright(shares, facts[image, 2])
+        if facts["orientation"][image] >= 5 and (stated[image] == actual[image, ::-1]).all():
+            shares = _turn_upright(shares, facts["orientation"][image])
             repairs["images labelled before their EXIF rotation (boxes turned)"] += 1
         elif abs(ratios[0] / ratios[1] - 1) < 0.02:
             areas[own] *= ratios.prod()

@@ -9,6 +9,19 @@ from typing import Any
 
 import numpy as np
 
+# What is known of an image file. The size is upright, the fingerprint is equal for identical files, and `channels`
+# leaves out alpha.
+FACTS = np.dtype(
+    [
+        ("size", np.int64, 2),
+        ("orientation", np.int8),
+        ("fingerprint", np.int64),
+        ("channels", np.int16),
+        ("has_alpha", bool),
+        ("is_deep", bool),
+    ]
+)
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -74,7 +87,7 @@ class Annotations:
     normalised: bool = False
     scored_as_written: bool = False  # a benchmark's figures depend on its labels, faults included
     problems: dict[int, str] = field(default_factory=dict)  # by image
-    notes: list[str] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)  # what the files hold and no box keeps
 
 
 @dataclass(frozen=True)
@@ -83,16 +96,20 @@ class Split:
     samples: Samples  # repaired
     truth: Samples  # what AP is scored against
     category_ids: list[Any]  # by class; None for a class that this split does not list
-    fingerprints: np.ndarray  # (N,) equal for identical files
+    facts: np.ndarray  # (N,) of FACTS
     repairs: Counter[str]
     problems: list[str]  # the images that had to be left out, and why
+
+    @property
+    def fingerprints(self) -> np.ndarray:
+        return self.facts["fingerprint"]
 
     def images_digest(self) -> str:
         return hashlib.sha256(self.fingerprints.tobytes()).hexdigest()[:16]
 
     def keep_images(self, name: str, kept: np.ndarray) -> "Split":
         samples, truth = self.samples.keep_images(kept), self.truth.keep_images(kept)
-        return replace(self, name=name, samples=samples, truth=truth, fingerprints=self.fingerprints[kept])
+        return replace(self, name=name, samples=samples, truth=truth, facts=self.facts[kept])
 
 
 @dataclass(frozen=True)
@@ -102,3 +119,5 @@ class DataSet:
     names: list[str]
     splits: dict[str, Split]
     notes: list[str]
+    channels: int | None  # as its description states them
+    left_out: dict[str, list[str]]  # the files that no split uses, by reason

@@ -1,96 +1,84 @@
 """YOLO labels: a text file for each image, with a class and a box or an outline on each line."""
 
-import functools
+import itertools
 import math
-import os
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from urllib.parse import unquote
 
 import numpy as np
 
 from detr_yaml import limits
-from detr_yaml.data.paths import read_lines, stem_of
+from detr_yaml.data.paths import image_ids, read_lines
 from detr_yaml.data.table import Annotations
-from detr_yaml.errors import Location, listing
+from detr_yaml.errors import Location
 
-NAME_FILES = ("classes.txt", "obj.names", "classes.names", "labels.txt", "_darknet.labels")
-_LABEL_FOLDERS = ("labels", "Labels", "annotations", "Annotations", "label", "txt")
 _OVERHANG = 1.5  # a share of the image past which a value is no overhanging box but a count of pixels
-
-
-def _labels_for(image_folder: str) -> dict[str, str]:
-    """Label files by stem: under the matching `labels` folder, or else beside the images."""
-    parts = Path(image_folder).parts
-    folders = [
-        Path(*parts[:at], name, *parts[at + 1 :])
-        for at in reversed(range(len(parts)))
-        for name in ("labels", "Labels")
-        if parts[at].lower() in ("images", "jpegimages")
-    ]
-    own = Path(image_folder)
-    # Last, wherever else beside the images a labelling tool was told to save.
-    for folder in filter(
-        Path.is_dir, [*folders, own, *(base / name for base in (own, own.parent) for name in _LABEL_FOLDERS)]
-    ):
-        names = [name for name in os.listdir(folder) if name.lower().endswith(".txt")]  # noqa: PTH208
-        prefix = f"{folder}{os.sep}"
-        if found := {name[:-4]: prefix + name for name in names if name not in NAME_FILES and name[0] != "."}:
-            return {unquote(stem): path for stem, path in found.items() if "%" in stem} | found
-    return {}
+_FILES_TO_JUDGE_BY, _MOSTLY = 300, 0.8
 
 
 @dataclass(frozen=True)
 class YoloReader:
     images: list[str]
+    labels: list[str | None]  # each image's file
     names: dict[int, str] | None  # None if no file gives them
     missing: tuple[str, ...] = ()  # listed, but not found
-    whole_folders: bool = True  # every image of its folders belongs to this split
-    has_keypoints: bool = False
+    boxes_first: bool | None = None  # whether a long line is a box and more, or an outline; None if nothing says
+
     format = "YOLO"
 
-    @functools.cached_property
-    def _by_folder(self) -> dict[str, dict[str, str]]:
-        return {folder: _labels_for(folder) for folder in {path.rpartition(os.sep)[0] for path in self.images}}
-
     def files(self) -> list[str]:
-        return sorted({path for labels in self._by_folder.values() for path in labels.values()})
+        return [file for file in self.labels if file]
 
     def read(self) -> Annotations:
-        stems = list(map(stem_of, self.images))
         result = Annotations(paths=list(self.images), ids=image_ids(self.images), normalised=True)
-        values, unclaimed = array("d"), set(self.files())
-        for place, (image, stem) in enumerate(zip(self.images, stems)):
-            if file := self._by_folder[image.rpartition(os.sep)[0]].get(stem):
-                unclaimed.discard(file)
-                for number, line in enumerate(read_lines(file), start=1):
-                    try:
-                        if words := line.partition("#")[0].split():
-                            values.extend((place, *self._parse(words), 0, math.nan))
-                    except ValueError as error:
-                        raise Location(file, number, line).error(str(error)) from None
+        boxes_first = self._judge_long_lines() if self.boxes_first is None else self.boxes_first
+        values = array("d")
+        for place, file in enumerate(self.labels):
+            for number, line, words in _lines_of(file):
+                try:
+                    values.extend((place, *self._parse(words, boxes_first), 0, math.nan))
+                except ValueError as error:
+                    raise Location(str(file), number, line).error(str(error)) from None
+                if len(words) == 6 or (len(words) > 6 and boxes_first):
+                    result.skipped[_what_follows(words)] += 1
         result.boxes = boxes = np.frombuffer(values).reshape(-1, 8).copy()
         names = self.names or {index: str(index) for index in range(int(boxes[:, 1].max(initial=0)) + 1)}
         result.categories = sorted(names.items())
         boxes[:, 1] = np.searchsorted(sorted(names), boxes[:, 1])
-
         for problem in self.missing:
             result.problems[len(result.paths)] = problem
             result.paths.append("")
             result.ids.append(None)
         result.sizes = np.zeros((len(result.paths), 2))
-        if unclaimed and self.whole_folders:
-            result.notes.append(f"{len(unclaimed)} label files have no image:{listing(sorted(unclaimed))}")
         return result
 
-    def _parse(self, words: list[str]) -> tuple[float, ...]:
+    def _judge_long_lines(self) -> bool:
+        """Whether they start with a box. Trackers and pose tools write lines that would also pass for outlines."""
+        files = itertools.islice(self.files(), _FILES_TO_JUDGE_BY)
+        lines = [(file, *line) for file in files for line in _lines_of(file) if len(line[2]) > 6]
+        if len({len(words) for *_, words in lines}) != 1:
+            return False
+        if all(len(words) == 7 and words[6].isdecimal() for *_, words in lines):  # a confidence and a track's id
+            return True
+        if len(poses := [line for line in lines if _holds_its_points(line[3])]) >= _MOSTLY * len(lines):
+            raise Location(*poses[0][:3]).error(
+                "this could be a box with keypoints, or an outline",
+                hint="say which in a data.yaml, with `kpt_shape: [POINTS, 2 or 3]` or with `outlines: true`",
+            )
+        return False
+
+    def _parse(self, words: list[str], boxes_first: bool = False) -> tuple[float, ...]:
         """class, x1, y1, x2, y2."""
         try:
-            label, *numbers = map(float, words[:5] if self.has_keypoints else words)
+            label, *numbers = map(float, words[:5] if boxes_first else words)
         except ValueError:
             raise ValueError("expected numbers with decimal points, separated by spaces") from None
-        if len(numbers) == 5 and words[5].isdecimal():  # CVAT's track id
+        if len(numbers) == 5:
+            if not (words[5].isdecimal() or 0 <= numbers[4] <= 1):
+                raise ValueError(
+                    f"{words[5]} is neither a confidence nor a track's id. If it is an angle, write the four corners"
+                )
             numbers.pop()
         if len(numbers) == 4:
             x, y, width, height = numbers
@@ -114,9 +102,30 @@ class YoloReader:
         return (label, *box)
 
 
-def image_ids(paths: list[str]) -> list[int] | list[str]:
-    """For formats that have none: the stems, as numbers if they all are, or else the paths if stems repeat."""
-    stems = list(map(stem_of, paths))
-    if all(stem.isdecimal() for stem in stems) and len(set(map(int, stems))) == len(stems):
-        return list(map(int, stems))
-    return stems if len(set(stems)) == len(stems) else list(paths)
+def _lines_of(file: str | None) -> Iterator[tuple[int, str, list[str]]]:
+    for number, line in enumerate(read_lines(file) if file else [], start=1):
+        if words := line.partition("#")[0].split():
+            yield number, line, words
+
+
+def _what_follows(words: list[str]) -> str:
+    if len(words) > 6:
+        return "boxes followed by more values, which are not used"
+    if words[5].isdecimal():
+        return "boxes with a sixth value, read as a track's id (if it is an angle, write the four corners instead)"
+    return "boxes with a sixth value, read as a confidence"
+
+
+def _holds_its_points(words: list[str]) -> bool:
+    """Whether the first four numbers make a box around the rest, as pairs, or as pairs with a visibility."""
+    try:
+        x, y, width, height, *rest = map(float, words[1:])
+    except ValueError:
+        return False
+    for stride in (2, 3):
+        points = [point for point in zip(rest[::stride], rest[1::stride]) if any(point)]  # unseen ones are at 0, 0
+        inside = all(abs(a - x) <= 0.55 * width and abs(b - y) <= 0.55 * height for a, b in points)
+        fits_the_image = 0.49 * width <= min(x, 1 - x) and 0.49 * height <= min(y, 1 - y)
+        if len(rest) % stride == 0 and inside and fits_the_image:
+            return True
+    return False

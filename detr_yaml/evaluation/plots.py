@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from detr_yaml.data.images import read_image
 from detr_yaml.data.loader import Batch
+from detr_yaml.data.pixels import ImageFormat, viewable
 from detr_yaml.data.table import Samples, Split
 from detr_yaml.evaluation.error_analysis import KINDS, Errors, Verdict
 from detr_yaml.evaluation.metrics import Detections, Scores, confusion
@@ -26,7 +26,7 @@ def draw_batch(path: Path, batch: Batch, names: list[str]) -> None:
             image = image[: int(inside[:, 0].sum()), : int(inside[0].sum())]
         kept = batch.mask[place]
         corners = to_corners(batch.boxes[place, kept]).numpy() * (image.shape[1::-1] * 2)
-        cells.append(pictures.Cell(image, corners, batch.labels[place, kept].numpy()))
+        cells.append(pictures.Cell(viewable(image), corners, batch.labels[place, kept].numpy()))
     pictures.save_sheet(path, cells, names)
 
 
@@ -34,13 +34,17 @@ def _corners(found: Detections) -> np.ndarray:
     return np.hstack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]])
 
 
-def _draw_predictions(path: Path, samples: Samples, found: Detections, names: list[str], confidence: float) -> None:
+def _draw_predictions(
+    path: Path, samples: Samples, found: Detections, names: list[str], confidence: float, image_format: ImageFormat
+) -> None:
     cells = []
     for image in range(min(len(samples), 9)):
         own = found.take((found.images == image) & (found.scores >= confidence))
         own = own.take(np.sort(np.unique(own.boxes, axis=0, return_index=True)[1]))  # each box's best class only
         file = samples.paths[image]
-        cells.append(pictures.Cell(read_image(file), _corners(own), own.labels, own.scores, Path(file).name))
+        cells.append(
+            pictures.Cell(viewable(image_format.read(file)), _corners(own), own.labels, own.scores, Path(file).name)
+        )
     pictures.save_sheet(path, cells, names)
 
 
@@ -48,11 +52,11 @@ def _worst_first(counts: dict[str, np.ndarray]) -> np.ndarray:
     return np.lexsort((counts["right"], -np.sum([counts[kind] for kind in KINDS], 0)))
 
 
-def draw_worst(path: Path, errors: Errors, names: list[str], confidence: float) -> None:
+def draw_worst(path: Path, errors: Errors, names: list[str], confidence: float, image_format: ImageFormat) -> None:
     """The truth beside the predictions. What is right is drawn thin and bare, and each error is named."""
     truth, counts, missed, cells = errors.truth, errors.by_image(confidence), errors.missed(confidence), []
     for image in _worst_first(counts)[:_WORST_IMAGES]:
-        pixels, boxes = read_image(truth.paths[image]), (truth.owners == image) & ~truth.crowd
+        pixels, boxes = viewable(image_format.read(truth.paths[image])), (truth.owners == image) & ~truth.crowd
         remarks = ["missed" if is_missed else "" for is_missed in missed[boxes]]
         title = f"truth: {Path(truth.paths[image]).name}"
         cells.append(pictures.Cell(pixels, truth.boxes[boxes], truth.labels[boxes], None, title, remarks))
@@ -75,8 +79,10 @@ def write_images_table(path: Path, errors: Errors, confidence: float) -> None:
             writer.writerow([as_csv_text(files[image]), boxes[image], *(column[image] for column in counts.values())])
 
 
-def draw_results(folder: Path, split: Split, found: Detections, scores: Scores, names: list[str]) -> None:
-    _draw_predictions(folder / "val_predictions.jpg", split.samples, found, names, scores.confidence)
+def draw_results(
+    folder: Path, split: Split, found: Detections, scores: Scores, names: list[str], image_format: ImageFormat
+) -> None:
+    _draw_predictions(folder / "val_predictions.jpg", split.samples, found, names, scores.confidence, image_format)
     charts.save_pr_curves(folder / "PR_curve.png", scores.precision_curves[0], scores.box_counts, names)
     charts.save_f1_curves(folder / "F1_curve.png", scores.f1_curves, scores.box_counts, names, scores.confidence)
     if len(names) <= charts.MOST_CLASSES_IN_MATRIX:

@@ -1,81 +1,45 @@
 """Scoring a model on a split."""
 
+import functools
 import hashlib
 import json
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from detr_yaml.classes import match_classes
+from detr_yaml.data.advice import usual_aspect
 from detr_yaml.data.check import approve
-from detr_yaml.data.dataset import load_dataset
+from detr_yaml.data.dataset import faults, load_dataset
+from detr_yaml.data.depth import check_channels, measure_range, usual_channels
 from detr_yaml.data.discovery import discover
 from detr_yaml.data.holdout import recorded_images
-from detr_yaml.data.images import read_image
-from detr_yaml.data.loader import prefetched
 from detr_yaml.data.paths import split_named
-from detr_yaml.data.table import DataSet, Samples, Split
+from detr_yaml.data.pixels import ImageFormat
+from detr_yaml.data.selection import SINGLE_CLASS, new_labels, select_classes
+from detr_yaml.data.table import DataSet, Split
+from detr_yaml.document import plain
 from detr_yaml.errors import UserError
+from detr_yaml.evaluation.detecting import detect_all
 from detr_yaml.evaluation.error_analysis import Errors
 from detr_yaml.evaluation.metrics import Detections, score
 from detr_yaml.evaluation.plots import draw_results, draw_worst, write_images_table
-from detr_yaml.evaluation.predictions import BOX_DIGITS, SCORE_DIGITS, read_predictions, write_predictions
+from detr_yaml.evaluation.predictions import read_predictions, write_predictions
 from detr_yaml.files import digest
 from detr_yaml.graph.model import HeldOut
-from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.inference.runner import Inputs, Runner
+from detr_yaml.inference.runner import Runner
 from detr_yaml.inference.runtimes import open_runner
-from detr_yaml.log import log, progress_bar
+from detr_yaml.inference.tiling import Tiling
+from detr_yaml.log import log
 from detr_yaml.options import ValOptions
+from detr_yaml.sizes import with_aspect
 
 _ONLY_FOR_FILES = {"category_ids", "names"}
 _FOR_FILES_TOO = {"data", "skip_bad", "json", "split", "plots", "project", "name", "exist_ok", "verbose"}
-
-
-def default_batch(runner: Runner) -> int:
-    return runner.default_batch(on_cpu=4, on_gpu=32)
-
-
-def detect_all(
-    runner: Runner,
-    samples: Samples,
-    names: list[str],
-    batch: int | None = None,
-    workers: int | None = None,
-    ranks: Ranks | None = None,
-) -> Detections:
-    """Every image's best detections, labelled with places in `names`. Each rank takes a share; all get the whole."""
-    ranks, batch = ranks or Ranks(), batch or default_batch(runner)
-    places = match_classes(names, runner.card.names)
-    known = np.array([label for label, place in enumerate(places) if place is not None], np.int64)
-    if not len(known):
-        model, data = (
-            ", ".join(listed[:6]) + (", ..." if len(listed) > 6 else "") for listed in (runner.card.names, names)
-        )
-        raise UserError(f"the model's classes ({model}) and the data's ({data}) have no name in common")
-    columns = torch.tensor([place for place in places if place is not None])
-
-    def load(images: range) -> tuple[range, Inputs]:
-        return images, runner.prepare(read_image(samples.paths[image]) for image in images)
-
-    chunks = [range(start, min(start + batch, len(samples))) for start in range(0, len(samples), batch)]
-    own = chunks[ranks.rank :: ranks.count]
-    loaded = prefetched(load, own, runner.hardware.spare_cores() if workers is None else workers)
-    parts = []
-    for images, inputs in progress_bar(loaded, shown=ranks.leads, desc="validating", total=len(own), unit="batch"):
-        shares, scores, labels = (
-            part.numpy() for part in runner.detect(inputs, columns, runner.card.one_class_per_query)
-        )
-        pixels = shares * np.tile(samples.sizes[images.start : images.stop], 2)[:, None]
-        pixels[..., 2:] -= pixels[..., :2]
-        boxes, confidences = pixels.reshape(-1, 4).round(BOX_DIGITS), scores.ravel().astype(float).round(SCORE_DIGITS)
-        parts.append((np.repeat(images, scores.shape[1]), known[labels.ravel()], confidences, boxes))
-    parts = sorted((part for share in ranks.all_gather(parts) for part in share), key=lambda part: part[0][0])
-    return Detections._make(map(np.concatenate, zip(*parts)))
+_FOR_FILES_TOO |= {"classes", "single_cls"}
 
 
 def is_predictions(model: str | Path) -> bool:
@@ -85,36 +49,53 @@ def is_predictions(model: str | Path) -> bool:
 def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     """MODEL is a model of any kind, or a file of predictions."""
     if not is_predictions(model):
-        return validate(open_runner(model, options), options)
+        return validate(functools.partial(open_runner, model), options)
     if idle := sorted(options.given - _FOR_FILES_TOO - _ONLY_FOR_FILES):
         raise UserError(f"{idle[0]}= applies to a model, and {model} holds predictions that are already made")
     path = Path(model).expanduser()
     if not path.is_file():
         raise UserError(f"no such file: {path}")
-    dataset, split = load_split(options, None)
-    found = read_predictions(path, split, dataset.names, options)
+    whole, split = load_split(replace(options, classes=(), single_cls=False), None)
+    found = read_predictions(path, split, whole.names, options)
+    found = found._replace(labels=new_labels(whole.names, options)[found.labels])
+    dataset = select_classes(replace(whole, splits={split.name: split}), options)
+    found, split = found.take(found.labels >= 0), dataset.splits[split.name]
+    channels = usual_channels(dataset, split)
+    image_format = ImageFormat(channels, measure_range(split, channels) if options.plots else None)
     name = options.name or (path.absolute().parent.name if path.stem == "predictions" else path.stem)
     # Files that are given one name= count as seeds of one model.
     about = {"model": Path(name).name, "group": options.name or digest_of(found), "imgsz": None}
-    return _report(split, dataset.names, found, about, replace(options, save_json=False))
+    return _report(split, dataset.names, found, about, replace(options, save_json=False), image_format)
 
 
-def validate(runner: Runner, options: ValOptions) -> dict[str, Any]:
+def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) -> dict[str, Any]:
     if idle := sorted(options.given & _ONLY_FOR_FILES):
         raise UserError(f"{idle[0]}= says how to read a file of predictions, and this is a model")
-    dataset, split = load_split(options, runner.held_out)
-    places = match_classes(dataset.names, runner.card.names)
-    missing = [name for name, place in zip(dataset.names, places) if place is None]
-    if 0 < len(missing) < len(dataset.names):
-        log.warning(f"the model has no class named {', '.join(missing)}; any such boxes count as missed")
+    runner = open_model(options)
+    whole, split = load_split(replace(options, classes=(), single_cls=False), runner.held_out)
+    if runner.card.names == [SINGLE_CLASS] and SINGLE_CLASS not in whole.names and "single_cls" not in options.given:
+        log.info("the model was trained with single_cls=true, so all classes count as one")
+        options = replace(options, single_cls=True)
+    dataset = select_classes(replace(whole, splits={split.name: split}), options)
+    split = dataset.splits[split.name]
+    if problems := faults(dataset, skip_bad=True):
+        raise UserError(f"with classes={','.join(options.classes)}, {problems[0]}")
+    if options.rect:
+        imgsz = with_aspect(runner.card.imgsz, usual_aspect(split.samples), runner.size_step)
+        runner = open_model(replace(options, imgsz=imgsz))
+    image_format = runner.card.image_format(options.pixel_range)
+    check_channels(split, image_format, dataset.channels)
+
+    chosen = [name for name, label in zip(whole.names, new_labels(whole.names, options)) if label >= 0]
     started = time.perf_counter()
-    found = detect_all(runner, split.samples, dataset.names, options.batch, options.workers)
+    found = detect_all(runner, split.samples, chosen, options)
     milliseconds = 1000 * (time.perf_counter() - started) / len(split.samples)
-    about = runner.about | {"imgsz": runner.card.imgsz, "ms_per_image": milliseconds}
+    tile = Tiling.of(runner.card.tile, options).tile
+    about = runner.about | {"imgsz": plain(runner.card.imgsz), "tile": tile, "ms_per_image": milliseconds}
     # Checkpoints of runs that differ only by seed count as one model's, if they are also run alike.
-    how = [runner.card, runner.hardware.precision, options.layers, options.queries]
+    how = [runner.card, runner.hardware.precision, options.layers, options.queries, tile, options.overlap, image_format]
     about["group"] = digest([about["group"], repr(how)]) if about.get("group") else digest_of(found)
-    return _report(split, dataset.names, found, about, options)
+    return _report(split, dataset.names, found, about, options, image_format)
 
 
 def digest_of(found: Detections) -> str:
@@ -122,7 +103,12 @@ def digest_of(found: Detections) -> str:
 
 
 def _report(
-    split: Split, names: list[str], found: Detections, about: dict[str, Any], options: ValOptions
+    split: Split,
+    names: list[str],
+    found: Detections,
+    about: dict[str, Any],
+    options: ValOptions,
+    image_format: ImageFormat,
 ) -> dict[str, Any]:
     scores = score(split.truth, found, len(names))
     errors = Errors.of(split.truth, scores.matching)
@@ -141,8 +127,8 @@ def _report(
         if options.save_json:
             write_predictions(folder / "predictions.json", split, found)
         if options.plots:
-            draw_results(folder, split, found, scores, names)
-            draw_worst(folder / "val_worst.jpg", errors, names, scores.confidence)
+            draw_results(folder, split, found, scores, names, image_format)
+            draw_worst(folder / "val_worst.jpg", errors, names, scores.confidence, image_format)
     return summary
 
 
@@ -157,7 +143,7 @@ def load_split(options: ValOptions, held_out: HeldOut) -> tuple[DataSet, Split]:
         name = next(other for other in ("all", "train", "test") if other in layout.readers)
     if name not in layout.readers:
         raise UserError(f"{options.data} has no {options.split} split; it has {', '.join(layout.readers)}")
-    dataset = load_dataset(options.data, layout, [name])
+    dataset = select_classes(load_dataset(options.data, layout, [name]), options)
     split = dataset.splits[name]
     approve(dataset, options.skip_bad)
     has_record = held_out is not None and "val" not in layout.readers and asked in (None, "val")

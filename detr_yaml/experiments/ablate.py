@@ -57,10 +57,9 @@ def ablate(operands: Sequence[str], options: AblateOptions) -> dict[str, Any]:
     choose_hardware(options, devices[0])
     identities = settle_all(variants, given, devices[0])
     log.info(f"all {len(variants)} models build")
-    folder = Path(options.project).expanduser() / (options.name or "ablate")
     further = _further_rows(others, options)
 
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = replace(options, exist_ok=True).new_folder("ablate")
     seeds = range(options.seed, options.seed + options.seeds)
     # Seed by seed, so that whatever has finished at any moment is a fair comparison.
     runs = [_Run(variant, folder / variant.name / f"seed{seed}", seed) for seed in seeds for variant in variants]
@@ -80,7 +79,8 @@ def ablate(operands: Sequence[str], options: AblateOptions) -> dict[str, Any]:
 
 def _further_rows(operands: list[str], options: AblateOptions) -> list[Scored]:
     """Before any training, so that a split or a file that is not there fails at once."""
-    values = {"data": options.data, "split": options.split, "skip_bad": options.skip_bad}
+    values: dict[str, Any] = {"data": options.data, "split": options.split, "skip_bad": options.skip_bad}
+    values |= {"classes": options.classes, "single_cls": options.single_cls}
     if options.split not in (None, "val"):
         load_split(ValOptions.parse(values), None)
     entries = []

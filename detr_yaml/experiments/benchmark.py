@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from detr_yaml.errors import UserError
+from detr_yaml.evaluation.detecting import detect_all
 from detr_yaml.evaluation.metrics import score
-from detr_yaml.evaluation.val import detect_all, load_split
+from detr_yaml.evaluation.val import load_split
 from detr_yaml.experiments.timing import forward_call, time_in_turn
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware, choose_hardware
@@ -39,7 +40,8 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
     hardware = choose_hardware(options)
     runtimes = options.runtimes or [name for name, needs in _NEEDS.items() if all(map(importlib.util.find_spec, needs))]
     if options.data:
-        dataset, split = load_split(ValOptions(data=options.data, skip_bad=options.skip_bad), graph.held_out)
+        scoring = ValOptions(data=options.data, skip_bad=options.skip_bad, pixel_range=options.pixel_range)
+        dataset, split = load_split(scoring, graph.held_out)
     batch = options.batch or (4 if hardware.is_cpu else 32)
 
     rows = []
@@ -59,7 +61,9 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
             }
             row |= {"median_ms": float(np.median(single)), "p95_ms": float(np.percentile(single, 95))}
             if options.data:
-                stats = score(split.truth, detect_all(runner, split.samples, dataset.names), len(dataset.names)).stats
+                stats = score(
+                    split.truth, detect_all(runner, split.samples, dataset.names, scoring), len(dataset.names)
+                ).stats
                 row |= {"map": stats["map"], "map50": stats["map50"]}
             log.info(f"{row['runtime']} in {row['precision']}, layers={layers}: {row['median_ms']:.1f} ms")
             rows.append(row)

@@ -123,6 +123,7 @@ class Run(Scored):
         arguments = plain(read_yaml(self.folder / "args.yaml"))
         values = {"data": options.data or arguments["data"], "imports": self._own_imports(options.imports)}
         values |= {"split": split, "skip_bad": arguments["skip_bad"], "plots": False, "save_json": False}
+        values |= {key: arguments[key] for key in ("classes", "single_cls") if key in arguments}
         log.info(f"scoring {self.folder} on {split}")
         with verbosity(False):
             scoring = ValOptions.parse(values | {"device": options.device, "amp": options.amp})

@@ -11,6 +11,7 @@ from torch import Tensor
 from detr_yaml.config import Row
 from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.frames import Frames
+from detr_yaml.data.pixels import viewable
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.inference.deploy import Deployed
@@ -26,7 +27,8 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
     frames = Frames(options.source)
     if len(frames.items) > 1 or frames.count() != 1:
         raise UserError("explain takes one image as source=")
-    image = next(iter(frames)).load()
+    card = ModelCard.of(graph)
+    image = next(iter(frames)).load(card.image_format(options.pixel_range))
     numbers = [graph.number_of(int(row) if row.isdecimal() else row) for row in options.rows] or list(
         graph.spec.rows[-1].sources
     )
@@ -41,7 +43,8 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
     looks: list[tuple[Tensor, Tensor]] = []
     for sampler in samplers:
         sampler.register_forward_pre_hook(lambda module, inputs: looks.append(module.sampling_points(*inputs[:2])))
-    pixels = batched([resized(image, ModelCard.of(graph), bgr=True)]).pixels
+    pixels = batched([resized(image, card, bgr=True)]).pixels
+    image = viewable(image)
     with torch.enable_grad(), network.graph.watching(keep):
         outputs = network(to_network_input(pixels).requires_grad_())
         corners, scores, labels = (part[0] for part in choose_detections(*outputs))

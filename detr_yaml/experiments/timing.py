@@ -14,6 +14,7 @@ from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import SavedActivations
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.runner import Runner, TorchRunner
+from detr_yaml.sizes import sides
 from detr_yaml.tensors import tensors_in
 
 _WARM_UP, _FEWEST, _MOST = 3, 10, 300  # calls
@@ -41,8 +42,8 @@ def time_in_turn(calls: Sequence[Callable[[], object]], seconds: float = 1.5, fe
 
 def forward_call(runner: Runner, batch: int = 1) -> Callable[[], object]:
     """From resized pixels on the host to decoded boxes on the host."""
-    size = runner.card.imgsz
-    inputs = runner.prepare([np.random.default_rng(0).integers(0, 256, (size, size, 3), dtype=np.uint8)] * batch)
+    shape = runner.card.blank_image().shape
+    inputs = runner.prepare([np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)] * batch)
     return lambda: [part.cpu() for part in runner(inputs)]
 
 
@@ -53,8 +54,7 @@ def latencies(graphs: Sequence[Graph], hardware: Hardware) -> list[float]:
 
 def profile_rows(graph: Graph, hardware: Hardware) -> dict[int, dict[str, float]]:
     """For one image, by row: milliseconds with norms fused, and megabytes put out and kept for the backward pass."""
-    size = graph.spec.imgsz
-    images = torch.rand(1, size, size, graph.spec.ch, device=hardware.device).permute(0, 3, 1, 2)
+    images = torch.rand(1, *sides(graph.spec.imgsz), graph.spec.ch, device=hardware.device).permute(0, 3, 1, 2)
     rows: dict[int, dict[str, Any]] = {
         row.index: {"ms": [], "output_mb": 0.0, "saved_mb": 0.0} for row in graph.spec.rows
     }

@@ -39,7 +39,7 @@ class Variant:
 
     def open(self, options: AblateOptions) -> tuple[ModelSource, AblateOptions]:
         """Its model with no weights chosen yet, and its options."""
-        shape = replace(options, pretrained=True, backbone_only=False, imgsz=None)
+        shape = replace(options, pretrained=True, backbone_only=False, imgsz=None, ch=None)
         source = ModelSource.open(self.models if len(self.models) > 1 else self.models[0], shape)
         train: dict[str, Any] = {}
         for file in self.recipes:
@@ -109,7 +109,7 @@ def settle_all(variants: list[Variant], options: AblateOptions, device: torch.de
     opened = [variant.open(options) for variant in variants]
     for variant, (source, own) in zip(variants, opened):
         _check_settings(variant.name, source.spec.train, opened[0][0].spec.train, options)
-        build(source.with_size(own.imgsz or source.spec.imgsz).spec)
+        build(replace(source.spec, imgsz=own.imgsz or source.spec.imgsz, ch=own.ch or source.spec.ch))
     if len({source.spec.imgsz for source, own in opened if not own.imgsz}) > 1:
         raise UserError(
             "these models have different image sizes: give one for all with imgsz=, or each its own under `train:`"
@@ -156,7 +156,7 @@ def _essence(job: Job, graph: Graph) -> str:
         settings = Parts(spec.imports).loss_settings(job.options.part(LossOptions))
         class_loss = getattr(criterion_of(graph, settings), "class_loss", job.options.class_loss)
         identity = Identity(identity.parts | {"class_loss": repr(class_loss)})
-    return repr([rows, spec.activation, spec.ch, spec.keep_aspect, identity.digest()])
+    return repr([rows, spec.activation, spec.ch, spec.keep_aspect, spec.tile, spec.pixel_range, identity.digest()])
 
 
 def _check_starts(sources: list[ModelSource], identities: dict[str, Identity]) -> None:

@@ -20,6 +20,7 @@ from detr_yaml.graph.model import Call, Graph, Repeated, Shape, Trace, numbered_
 from detr_yaml.graph.registry import Registry
 from detr_yaml.nn.activations import default_activation, make_activation
 from detr_yaml.nn.protocol import Factory, is_drop_in
+from detr_yaml.sizes import as_size, sides, size_text
 from detr_yaml.tensors import map_tensors, tensors_in
 
 _ROOMY_SIZES = (512, 448)  # one divides by every usual stride, and has cells enough for every usual head
@@ -72,12 +73,14 @@ def _size_error(spec: ModelSpec, failure: _RowFailure) -> UserError | None:
 
     step = graph.size_step
     smallest = next((size for size in range(step, roomy, step) if works(size)), roomy)
-    near = sorted(
-        {max(rounded(spec.imgsz / step) * step, smallest) for rounded in (math.floor, math.ceil)} - {spec.imgsz}
-    )
-    advice = f"multiples of {step} from {smallest} up do: try imgsz={' or '.join(map(str, near))}"
+    near = [
+        as_size([max(rounded(side / step) * step, smallest) for side in sides(spec.imgsz)])
+        for rounded in (math.floor, math.ceil)
+    ]
+    near = [size for size in dict.fromkeys(near) if size != spec.imgsz]
+    advice = f"multiples of {step} from {smallest} up do: try imgsz={' or '.join(map(size_text, near))}"
     return failure.row.location.error(
-        f"imgsz={spec.imgsz} does not fit this model; {advice if near else f'imgsz={roomy} does'}",
+        f"imgsz={size_text(spec.imgsz)} does not fit this model; {advice if near else f'imgsz={roomy} does'}",
         f"{failure.row.label}: {failure.cause}",
     )
 
@@ -87,8 +90,8 @@ class _Builder:
         self.only_counting = only_counting
         self.spec, self.registry, self.budget = spec, Registry(spec.imports), budget.Budget()
         self.notes = list(spec.notes)
-        self.outputs: dict[int, Any] = {IMAGE: torch.full((1, spec.ch, spec.imgsz, spec.imgsz), 0.5)}
-        self.shapes: dict[int, list[Shape]] = {IMAGE: [Shape((spec.ch, spec.imgsz, spec.imgsz), 1)]}
+        self.outputs: dict[int, Any] = {IMAGE: torch.full((1, spec.ch, *sides(spec.imgsz)), 0.5)}
+        self.shapes: dict[int, list[Shape]] = {IMAGE: [Shape((spec.ch, *sides(spec.imgsz)), 1)]}
         self.size_checked = only_counting
 
     def build(self) -> Graph:

@@ -27,7 +27,7 @@ def reference_model(name: str, imgsz: int) -> Graph:
     return graph.eval()
 
 
-def smooth_images(count: int, height: int, width: int) -> Tensor:
-    """(count, 3, height, width), the same every time, and with more variety from cell to cell than noise has."""
-    coarse = torch.rand(count, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+def smooth_images(count: int, height: int, width: int, channels: int = 3) -> Tensor:
+    """(count, channels, height, width), the same every time, and with more variety from cell to cell than noise has."""
+    coarse = torch.rand(count, channels, 12, 12, generator=torch.Generator().manual_seed(0))
     return torch.nn.functional.interpolate(coarse, (height, width), mode="bicubic").clamp(0, 1)

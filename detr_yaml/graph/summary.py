@@ -50,7 +50,7 @@ def summarise(graph: Graph) -> dict[str, Any]:
         )
     return {
         **costs_of(graph),
-        "imgsz": graph.spec.imgsz,
+        "imgsz": _plain(graph.spec.imgsz),
         "rows": rows,
         "train": graph.spec.train,
         "notes": graph.notes,

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -26,6 +26,7 @@ from detr_yaml.inference.exported import FORMATS, METADATA_KEY, ExportedRunner, 
 from detr_yaml.inference.runner import ModelCard
 from detr_yaml.log import log
 from detr_yaml.options import ExportOptions
+from detr_yaml.sizes import sides
 
 OUTPUTS = ["boxes", "scores", "labels", "class_scores"]
 _TOLERANCE = 1e-3
@@ -60,13 +61,14 @@ def export(graph: Graph, stem: str, options: ExportOptions) -> Path:
 def write_checked(graph: Graph, path: Path, options: ExportOptions) -> float:
     """Write the file, and return how far its outputs are from the unfused model's."""
     card = ModelCard.of(graph)
-    resize = (
-        f"shorter side to {card.imgsz}, longer at most {card.imgsz * 1333 // 800}"
-        if card.keep_aspect
-        else f"stretch to {card.imgsz} x {card.imgsz}"
-    )
+    card = replace(card, pixel_range=card.image_format(options.pixel_range).pixel_range)
+    height, width = sides(card.imgsz)
+    resize = f"stretch to {height} high and {width} wide"
+    if card.keep_aspect:
+        resize = f"shorter side to {height}, longer at most {height * 1333 // 800}"
+    channels = "RGB" if card.channels == 3 else "the file's channels"
     metadata = asdict(card) | {
-        "input": f"float32 (batch, 3, height, width), RGB / 255, bilinear, {resize}",
+        "input": f"float32 (batch, {card.channels}, height, width), {channels} / 255, bilinear, {resize}",
         "boxes": "x1, y1, x2, y2 as shares of the image's width and height",
         "held_out_from": graph.held_out,
         "written_by": f"detr-yaml {__version__}",
@@ -91,7 +93,8 @@ def write_checked(graph: Graph, path: Path, options: ExportOptions) -> float:
 def _trace(network: Deployed, card: ModelCard) -> torch.export.ExportedProgram:
     free = torch.export.Dim.DYNAMIC
     sizes = {0: free, 2: free, 3: free} if card.keep_aspect else {0: free}
-    example = torch.zeros(2, 3, card.imgsz, card.imgsz + 37 if card.keep_aspect else card.imgsz)
+    height, width = sides(card.imgsz)
+    example = torch.zeros(2, card.channels, height, width + 37 if card.keep_aspect else width)
     program = torch.export.export(_Decoded(network).eval(), (example,), dynamic_shapes=(sizes,))
     program.example_inputs = None  # or they would be saved too
     for module in program.graph_module.modules():
@@ -127,7 +130,8 @@ def _convert_to_openvino(path: Path, metadata: dict[str, object]) -> None:
 
 def _check(reference: Deployed, path: Path, card: ModelCard) -> float:
     runner = ExportedRunner(path, Hardware(torch.device("cpu")))
-    images = smooth_images(5, card.imgsz, card.imgsz + 75 if card.keep_aspect else card.imgsz)
+    height, width = sides(card.imgsz)
+    images = smooth_images(5, height, width + 75 if card.keep_aspect else width, card.channels)
     with torch.no_grad():
         corners, probabilities = reference(images)
     expected, worst = torch.cat([corners.clamp(0, 1), probabilities], 2), 0.0

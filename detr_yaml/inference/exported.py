@@ -94,7 +94,9 @@ class ExportedRunner(Runner):
             raise
         except Exception as error:  # each runtime has its own exceptions
             raise UserError(f"{path} is damaged, or was not written by `detr-yaml export`") from error
-        self.card = ModelCard(**{field.name: metadata[field.name] for field in fields(ModelCard)})
+        known = {field.name: metadata[field.name] for field in fields(ModelCard) if field.name in metadata}
+        known |= {key: tuple(known[key]) for key in ("imgsz", "pixel_range") if isinstance(known.get(key), list)}
+        self.card = ModelCard(**known)
         self.about = {"model": path.name}
         self.held_out = metadata["held_out_from"]
         self.hardware = Hardware(hardware.device, hardware.dtype if path.suffix == ".xml" else torch.float32)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.data.colour import as_channels
 from detr_yaml.errors import first_line
 from detr_yaml.graph import Graph
 from detr_yaml.graph.probing import runs_channels_last
@@ -19,6 +18,7 @@ from detr_yaml.inference.agreement import query_gap
 from detr_yaml.log import warn_once
 from detr_yaml.nn.folding import absorb_concat
 from detr_yaml.nn.protocol import is_drop_in, optional_method
+from detr_yaml.sizes import sides
 from detr_yaml.tensors import map_tensors, tensors_in
 
 _TOLERANCE = 1e-3  # of an output's largest value
@@ -84,8 +84,8 @@ def _recorded_calls(graph: Graph, positions: list[int]) -> dict[int, list[Any]]:
 
             hooks.enter_context(graph.rows[position].register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(graph.rows[position].register_forward_hook(after))
-        images = smooth_images(1, graph.spec.imgsz, graph.spec.imgsz).to(next(graph.parameters()).device)
-        graph(as_channels(images, graph.spec.ch))
+        images = smooth_images(1, *sides(graph.spec.imgsz), graph.spec.ch)
+        graph(images.to(next(graph.parameters()).device))
     return calls
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from detr_yaml.data.frames import Frame
+from detr_yaml.data.pixels import viewable
 from detr_yaml.errors import UserError
 from detr_yaml.files import atomic_write, distinct, relative_names
 from detr_yaml.inference.results import Result
@@ -47,7 +48,9 @@ class Outputs:
         if options.save_crop:
             for place, (left, top, right, bottom, _, label) in enumerate(result.boxes.data.round().int().tolist()):
                 if (crop := result.orig_img[top:bottom, left:right]).size:
-                    write_image(self.folder / "crops" / self.class_folders[label] / f"{stem}_{place}.jpg", crop)
+                    write_image(
+                        self.folder / "crops" / self.class_folders[label] / f"{stem}_{place}.jpg", viewable(crop)
+                    )
         if options.save_json:
             self._add_to_json(frame, result)
 

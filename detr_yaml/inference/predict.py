@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from detr_yaml.classes import places_of
 from detr_yaml.data.frames import Frame, Frames
 from detr_yaml.data.loader import prefetched
-from detr_yaml.errors import UserError, counted, did_you_mean, listing
-from detr_yaml.inference import tiling
+from detr_yaml.errors import UserError, counted, listing
 from detr_yaml.inference.outputs import Outputs
 from detr_yaml.inference.results import Boxes, Result
 from detr_yaml.inference.runner import Runner, batched, resized
 from detr_yaml.inference.runtimes import is_long, open_runner
-from detr_yaml.log import log, progress_bar
+from detr_yaml.inference.tiling import Region, Tiling, in_pixels
+from detr_yaml.log import log, progress_bar, warn_once
 from detr_yaml.options import PredictOptions
 
 Item = TypeVar("Item")
@@ -32,24 +33,15 @@ _HELD_BYTES = 256_000_000  # of full-size images, which results carry, in one ba
 class _Loaded(NamedTuple):
     frame: Frame
     image: np.ndarray
-    regions: list[tiling.Region]
+    regions: list[Region]
     crops: Iterable[np.ndarray]  # each region, resized
     seconds: float
 
 
-def _groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def groups_of(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     while group := list(itertools.islice(iterator, size)):
         yield group
-
-
-def _wanted_classes(chosen: tuple[str, ...], names: list[str]) -> np.ndarray:
-    wanted = np.full(len(names), not chosen)
-    for name in chosen:
-        if name not in names and not (name.isdecimal() and int(name) < len(names)):
-            raise UserError(f"the model has no class {name!r}{did_you_mean(name, names) or f'; it has {len(names)}'}")
-        wanted[names.index(name) if name in names else int(name)] = True
-    return wanted
 
 
 class Prediction:
@@ -58,15 +50,18 @@ class Prediction:
     def __init__(self, runner: Runner, frames: Frames, options: PredictOptions) -> None:
         self.runner, self.frames, self.options = runner, frames, options
         self.names = dict(enumerate(runner.card.names))
-        self.wanted = _wanted_classes(options.classes, runner.card.names)
+        self.wanted = np.full(len(self.names), not options.classes)
+        self.wanted[places_of(options.classes, runner.card.names, "the model")] = True
+        self.tiling, self.image_format = (
+            Tiling.of(runner.card.tile, options),
+            runner.card.image_format(options.pixel_range),
+        )
         self.batch = options.batch or (
-            1 if frames.is_live and not options.tile else runner.default_batch(on_cpu=1, on_gpu=16)
+            1 if frames.is_live and not self.tiling.tile else runner.default_batch(on_cpu=1, on_gpu=16)
         )
         self.unreadable: list[str] = []
         if options.save_conf and not options.save_txt:
             raise UserError("save_conf=true adds to YOLO labels, so it needs save_txt=true")
-        if "overlap" in options.given and not options.tile:
-            raise UserError("overlap= applies to tiles, so it needs tile=PIXELS")
         saves = options.save or options.save_txt or options.save_json or options.save_crop
         if not saves and "name" in options.given:
             raise UserError("name= says where to save, but nothing is to be saved")
@@ -95,21 +90,21 @@ class Prediction:
     def _load(self, frame: Frame) -> _Loaded | None:
         began = time.perf_counter()
         try:
-            image = frame.load()
+            image = frame.load(self.image_format)
         except UserError as error:
             self.unreadable.append(str(error))
             return None
-        regions = tiling.regions(image.shape[1], image.shape[0], self.options.tile, self.options.overlap)
+        regions = self.tiling.regions(image.shape[1], image.shape[0])
         card = self.runner.card
         crops = (resized(image[top:bottom, left:right], card, bgr=True) for left, top, right, bottom in regions)
         # A huge image's tiles are resized only as they are needed.
-        return _Loaded(frame, image, regions, crops if self.options.tile else list(crops), time.perf_counter() - began)
+        return _Loaded(frame, image, regions, crops if self.tiling.tile else list(crops), time.perf_counter() - began)
 
     def _batches(self, loads: Iterable[_Loaded]) -> Iterator[list[_Loaded]]:
         batch: list[_Loaded] = []
         for loaded in loads:
             batch.append(loaded)
-            if len(batch) == self.batch or self.options.tile or sum(each.image.nbytes for each in batch) > _HELD_BYTES:
+            if len(batch) == self.batch or self.tiling.tile or sum(each.image.nbytes for each in batch) > _HELD_BYTES:
                 yield batch
                 batch = []
         if batch:
@@ -117,24 +112,23 @@ class Prediction:
 
     def _detect(self, batch: list[_Loaded]) -> Iterator[Result]:
         began, rows = time.perf_counter(), []
-        for crops in _groups((crop for loaded in batch for crop in loaded.crops), self.batch):
+        for crops in groups_of((crop for loaded in batch for crop in loaded.crops), self.batch):
             corners, scores, labels = self.runner.detect(batched(crops))
             rows += list(torch.cat([corners, scores[..., None], labels[..., None].float()], 2).numpy())
         milliseconds = 1000 * (time.perf_counter() - began) / len(batch)
         remaining = iter(rows)
         for frame, image, regions, _, seconds in batch:
             found = [self._keep(own, region) for region, own in zip(regions, remaining)]
-            data = (found[0] if len(found) == 1 else tiling.merge(found, regions))[: self.options.max_det]
-            boxes = Boxes(torch.from_numpy(data), (image.shape[0], image.shape[1]))
+            data, most = self.tiling.merge(found, regions), self.options.max_det
+            if most and len(data) > most:
+                warn_once(f"some images have more than max_det={most} boxes, and keep only the most confident")
+            boxes = Boxes(torch.from_numpy(data[:most]), (image.shape[0], image.shape[1]))
             speed = {"preprocess": 1000 * seconds, "inference": milliseconds}
             yield Result(boxes, self.names, image, frame.path, frame.number, speed)
 
-    def _keep(self, rows: np.ndarray, region: tiling.Region) -> np.ndarray:
-        """(Q, 6) in shares of a region -> those that pass the filters, in the image's pixels, most confident first."""
-        rows = rows[(rows[:, 4] >= self.options.conf) & self.wanted[rows[:, 5].astype(int)]]
-        left, top, right, bottom = region
-        rows[:, :4] = rows[:, :4] * ((right - left, bottom - top) * 2) + (left, top) * 2
-        return rows[np.argsort(-rows[:, 4], kind="stable")]
+    def _keep(self, rows: np.ndarray, region: Region) -> np.ndarray:
+        """(Q, 6) in shares of a region -> those that pass the filters, in the image's pixels."""
+        return in_pixels(rows[(rows[:, 4] >= self.options.conf) & self.wanted[rows[:, 5].astype(int)]], region)
 
 
 def predict_and_report(model: str, options: PredictOptions) -> None:

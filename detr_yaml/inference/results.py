@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from detr_yaml.data.pixels import viewable
 from detr_yaml.losses.boxes import to_centres
 from detr_yaml.opencv import write_image
 from detr_yaml.report.pictures import captions_for, draw_boxes
@@ -93,7 +94,7 @@ class Result:
         """A BGR copy of the image, with the boxes drawn. `labels=False` leaves out all text, and `conf` the scores."""
         boxes = self.boxes.numpy()
         captions = captions_for(boxes.cls, boxes.conf if conf else None, list(self.names.values())) if labels else []
-        return draw_boxes(self.orig_img.copy(), boxes.xyxy, boxes.cls, captions, line_width)
+        return draw_boxes(viewable(self.orig_img).copy(), boxes.xyxy, boxes.cls, captions, line_width)
 
     def save(self, filename: str | Path) -> None:
         write_image(Path(filename), self.plot())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.images import canvas_for, input_size, padding_mask, resize_into
+from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import HeldOut
@@ -21,6 +22,8 @@ from detr_yaml.hardware.repeatability import capture_obstacle
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.detections import Chosen, choose_detections
 from detr_yaml.log import log
+from detr_yaml.options import PixelRange
+from detr_yaml.sizes import Size, sides, size_text
 
 
 @dataclass(frozen=True)
@@ -28,24 +31,39 @@ class ModelCard:
     """What must travel with a network for it to be used."""
 
     names: list[str]
-    imgsz: int
+    imgsz: Size
     keep_aspect: bool
     one_class_per_query: bool
+    # The defaults are what files that were exported without these fields assume.
+    channels: int = 3
+    pixel_range: PixelRange | None = "top_byte"
+    tile: int | None = None
+    is_named: bool = True  # false if `names` are only numbers that stand in for names
 
     @classmethod
     def of(cls, graph: Graph) -> "ModelCard":
-        return cls(graph.names, graph.spec.imgsz, graph.spec.keep_aspect, graph.head.one_class_per_query)
+        spec = graph.spec
+        keep_aspect = spec.keep_aspect and isinstance(spec.imgsz, int)
+        channels = ImageFormat.of(spec.ch, spec.pixel_range).channels
+        one_class, is_named = graph.head.one_class_per_query, graph.class_names is not None
+        return cls(graph.names, spec.imgsz, keep_aspect, one_class, channels, spec.pixel_range, spec.tile, is_named)
+
+    def image_format(self, pixel_range: PixelRange | None = None) -> ImageFormat:
+        return ImageFormat.of(self.channels, pixel_range or self.pixel_range)
+
+    def blank_image(self) -> np.ndarray:
+        return np.zeros((*sides(self.imgsz), self.channels), np.uint8)
 
 
 class Inputs(NamedTuple):
-    pixels: Tensor  # (B, H, W, 3) uint8 RGB
+    pixels: Tensor  # (B, H, W, C) uint8, with colours as RGB
     padding_mask: Tensor | None
 
 
 def resized(image: np.ndarray, card: ModelCard, bgr: bool = False) -> np.ndarray:
     """As the network sees it, in RGB. Safe to call from loader threads."""
     width, height = input_size(image.shape[1::-1], card.imgsz, card.keep_aspect)
-    target = np.empty((height, width, 3), np.uint8)
+    target = np.empty((height, width, card.channels), np.uint8)
     resize_into(image, target, swap_channels=bgr)
     return target
 
@@ -56,7 +74,7 @@ def batched(images: list[np.ndarray]) -> Inputs:
     if len(set(sizes)) == 1:
         return Inputs(torch.from_numpy(np.stack(images)), None)
     canvas = canvas_for(sizes)
-    pixels = np.zeros((len(images), *canvas, 3), np.uint8)
+    pixels = np.zeros((len(images), *canvas, images[0].shape[2]), np.uint8)
     for image, (width, height), target in zip(images, sizes, pixels):
         target[:height, :width] = image
     return Inputs(torch.from_numpy(pixels), torch.from_numpy(padding_mask(sizes, canvas)))
@@ -66,6 +84,7 @@ class Runner(ABC):
     card: ModelCard
     hardware: Hardware
     held_out: HeldOut = None
+    size_step: int = 32
     about: dict[str, Any]  # for tables: the model's name and, if they are known, its costs and its run
 
     def prepare(self, images: Iterable[np.ndarray], bgr: bool = False) -> Inputs:
@@ -96,6 +115,7 @@ class Runner(ABC):
 class TorchRunner(Runner):
     def __init__(self, graph: Graph, hardware: Hardware, layers: int | None = None, queries: int | None = None) -> None:
         self.card, self.hardware, self.held_out = ModelCard.of(graph), hardware, graph.held_out
+        self.size_step = graph.size_step
         self.about = costs_of(graph) | graph.run
         if layers or queries:
             self.about["gflops"] = None  # that of the whole model
@@ -106,8 +126,7 @@ class TorchRunner(Runner):
         self.largest_batch: int | None = None  # that fits in memory, once a larger one has not
         self.captured: Captured | None = None
         if hardware.cuda_graph:
-            size = self.card.imgsz
-            blank = torch.zeros(1, size, size, 3, dtype=torch.uint8, device=hardware.device)
+            blank = torch.from_numpy(self.card.blank_image())[None].to(hardware.device)
             with torch.no_grad(), hardware.active():
                 if obstacle := capture_obstacle(self.network.graph, lambda: self._run(blank, None)):
                     log.warning(f"running without a CUDA graph: {obstacle}")
@@ -129,7 +148,7 @@ class TorchRunner(Runner):
             except torch.OutOfMemoryError:
                 if size == 1:
                     raise UserError(
-                        f"out of memory for one image at imgsz={self.card.imgsz}: try a smaller imgsz"
+                        f"out of memory for one image at imgsz={size_text(self.card.imgsz)}: try a smaller imgsz"
                     ) from None
                 self.largest_batch = size // 2
                 log.info(f"a batch of {size} does not fit in memory; going on with {size // 2}")

@@ -13,6 +13,7 @@ from detr_yaml.inference.exported import FORMATS, ExportedRunner, runs_on
 from detr_yaml.inference.runner import Runner, TorchRunner
 from detr_yaml.inference.trial import with_fast_path
 from detr_yaml.options import InferenceOptions, ModelOptions
+from detr_yaml.sizes import size_text
 from detr_yaml.weights.source import ModelSource
 
 _IMAGES_TO_REPAY_A_TRIAL = 2_000
@@ -55,7 +56,8 @@ def open_runner(model: str | Path, options: InferenceOptions, long_source: bool 
     runner = ExportedRunner(path, hardware)
     if options.imgsz not in (None, runner.card.imgsz) and not runner.card.keep_aspect:
         raise UserError(
-            f"{path.name} was exported at imgsz={runner.card.imgsz}; export it again for imgsz={options.imgsz}"
+            f"{path.name} was exported at imgsz={size_text(runner.card.imgsz)}; "
+            f"export it again for imgsz={size_text(options.imgsz or 0)}"
         )
     runner.card = replace(runner.card, imgsz=options.imgsz or runner.card.imgsz)
     return runner

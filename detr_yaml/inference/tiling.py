@@ -1,51 +1,98 @@
 """Small objects in large images: predict on overlapping tiles and on the whole, and merge."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
+
+from detr_yaml.data.windows import LARGE
+from detr_yaml.errors import UserError
+from detr_yaml.options import MergingOptions
 
 Region = tuple[int, int, int, int]  # left, top, right, bottom
 _SAME_OBJECT = 0.5  # IoU; or, for a piece cut by a tile's edge, the share of it that lies in another box
 _EDGE = 0.01  # of a tile's side
+_TRUST_IN_A_PIECE = 0.25  # it gives way to a whole box that has at least this share of its confidence
 
 
-def regions(width: int, height: int, tile: int | None, overlap: float) -> list[Region]:
-    """The whole image first, which finds what is too large for a tile."""
-    if not tile or max(width, height) <= tile:
-        return [(0, 0, width, height)]
+@dataclass(frozen=True)
+class Tiling:
+    tile: int | None = None
+    overlap: float = MergingOptions.overlap
+    trained_on_tiles: bool = False
 
-    def starts(side: int) -> list[int]:
-        count = math.ceil(max(side - tile, 0) / (tile * (1 - overlap))) + 1
-        return np.linspace(0, max(side - tile, 0), count).round().astype(int).tolist()
+    @classmethod
+    def of(cls, trained_tile: int | None, options: MergingOptions) -> "Tiling":
+        tile = trained_tile if options.tile is None else options.tile
+        if "overlap" in options.given and not tile:
+            raise UserError("overlap= applies to tiles, so it needs tile=PIXELS")
+        return cls(tile or None, options.overlap, bool(trained_tile))
 
-    tiles = [(x, y, min(x + tile, width), min(y + tile, height)) for y in starts(height) for x in starts(width)]
-    return [(0, 0, width, height), *tiles]
+    def regions(self, width: int, height: int) -> list[Region]:
+        """The whole image first, which finds what is too large for a tile."""
+        tile = self.tile
+        if not tile or max(width, height) <= tile:
+            return [(0, 0, width, height)]
+
+        def starts(side: int) -> list[int]:
+            count = math.ceil(max(side - tile, 0) / (tile * (1 - self.overlap))) + 1
+            return np.linspace(0, max(side - tile, 0), count).round().astype(int).tolist()
+
+        tiles = [(x, y, min(x + tile, width), min(y + tile, height)) for y in starts(height) for x in starts(width)]
+        return [(0, 0, width, height), *tiles]
+
+    def merge(self, found: list[np.ndarray], regions: list[Region]) -> np.ndarray:
+        """Each region's (N, 6) detections, in the image's pixels -> one set, most confident first.
+
+        A box gives way only to one from another region, since the model makes no duplicates within one.
+        """
+        if len(found) > 1 and self.trained_on_tiles:  # such a model has seen only large objects in whole images
+            whole = found[0]
+            found = [whole[(whole[:, 2:4] - whole[:, :2]).max(1, initial=0) > LARGE * (self.tile or 0)], *found[1:]]
+        boxes = np.concatenate(found)
+        if len(found) > 1 and len(boxes):
+            origin = np.repeat(np.arange(len(found)), list(map(len, found)))
+            boxes = boxes[_survivors(boxes, origin, np.array(regions))]
+        return boxes[np.argsort(-boxes[:, 4], kind="stable")]
 
 
-def merge(found: list[np.ndarray], places: list[Region]) -> np.ndarray:
-    """Each region's (N, 6) detections, in the image's pixels -> one set, most confident first.
+def in_pixels(rows: np.ndarray, region: Region) -> np.ndarray:
+    """(N, 6) with corners in shares of a region -> with corners in the image's pixels."""
+    left, top, right, bottom = region
+    rows[:, :4] = rows[:, :4] * ((right - left, bottom - top) * 2) + (left, top) * 2
+    return rows
 
-    A box gives way only to one from another region, since the model makes no duplicates within one. A box cut off
-    by a tile's edge gives way to any whole one that covers it.
-    """
-    boxes, origin = np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
-    bounds = np.array(places)[origin]
+
+def _survivors(boxes: np.ndarray, origin: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    bounds = regions[origin]
     margin = _EDGE * (bounds[:, 2:] - bounds[:, :2]).max(1, keepdims=True)
-    cut = ((np.abs(boxes[:, :4] - bounds) < margin) & (bounds != places[0])).any(1)
-    order = np.lexsort((-boxes[:, 4], cut))
-    boxes, origin, cut = boxes[order], origin[order], cut[order]
-    areas, kept = (boxes[:, 2:4] - boxes[:, :2]).prod(1), np.ones(len(boxes), bool)
-    for index in range(len(boxes)):
-        if kept[index]:
-            rest = slice(index + 1, None)
-            shared = (
-                (np.minimum(boxes[rest, 2:4], boxes[index, 2:4]) - np.maximum(boxes[rest, :2], boxes[index, :2]))
-                .clip(0)
-                .prod(1)
-            )
-            whole = np.where(cut[rest], areas[rest], areas[rest] + areas[index] - shared)
-            kept[rest] &= ~(
-                (shared > _SAME_OBJECT * whole) & (origin[rest] != origin[index]) & (boxes[rest, 5] == boxes[index, 5])
-            )
-    boxes = boxes[kept]
-    return boxes[np.argsort(-boxes[:, 4], kind="stable")]
+    cut = ((np.abs(boxes[:, :4] - bounds) < margin) & (bounds != regions[0])).any(1)
+    rank = np.argsort(np.lexsort((cut, -boxes[:, 4] * np.where(cut, _TRUST_IN_A_PIECE, 1))))
+
+    winners, losers = _neighbours(boxes, origin, regions)
+    swapped = rank[winners] > rank[losers]
+    winners, losers = np.where(swapped, losers, winners), np.where(swapped, winners, losers)
+    areas = (boxes[:, 2:4] - boxes[:, :2]).prod(1)
+    low, high = np.maximum(boxes[winners, :2], boxes[losers, :2]), np.minimum(boxes[winners, 2:4], boxes[losers, 2:4])
+    shared = (high - low).clip(0).prod(1)
+    same = shared > _SAME_OBJECT * np.where(cut[losers], areas[losers], areas[losers] + areas[winners] - shared)
+    winners, losers, kept = winners[same], losers[same], [True] * len(boxes)
+    order = np.argsort(rank[winners], kind="stable")
+    for winner, loser in zip(winners[order].tolist(), losers[order].tolist()):
+        if kept[winner]:
+            kept[loser] = False
+    return np.array(kept)
+
+
+def _neighbours(boxes: np.ndarray, origin: np.ndarray, regions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of one class, from different regions, of which one holds the other's centre, as any two of an object do."""
+    from scipy.spatial import KDTree
+
+    centres, reach = (boxes[:, :2] + boxes[:, 2:4]) / 2, (boxes[:, 2:4] - boxes[:, :2]) / 2
+    # A third axis sets the classes further apart than any box reaches.
+    points = np.column_stack([centres, boxes[:, 5] * 2.0 * regions[0, 2:].max()])
+    near = KDTree(points).query_ball_point(points, reach.max(1), p=np.inf, return_sorted=False)
+    first = np.repeat(np.arange(len(boxes)), list(map(len, near)))
+    second = np.concatenate(near).astype(np.int64)
+    holds = (origin[first] != origin[second]) & (np.abs(centres[first] - centres[second]) <= reach[first]).all(1)
+    return first[holds], second[holds]

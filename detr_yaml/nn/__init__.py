@@ -12,12 +12,13 @@ from detr_yaml.nn.detr import DETRDecoder, DETREncoder, LearnedPosition, SinePos
 from detr_yaml.nn.dla import IDA, DLABasic, DLABottleneck, DLABottleneckX, Root, Tree
 from detr_yaml.nn.head import Criterion as Criterion
 from detr_yaml.nn.hgnet import HGBlock, HGStem
-from detr_yaml.nn.merge import Add, Concat, Fusion, Index, Multiply
+from detr_yaml.nn.merge import Add, Channels, Concat, Fusion, Index, Multiply
 from detr_yaml.nn.resnet import BasicBlock, Blocks, BottleNeck, ResNetLayer
 from detr_yaml.nn.rtdetr import RTDETRDecoder
 from detr_yaml.nn.spatial_attention import C2PSA, CBAM
 from detr_yaml.nn.transformer import AIFI
 from detr_yaml.nn.upsample import DySample
+from detr_yaml.nn.vit import ViT
 
 __all__ = [
     "AIFI",
@@ -34,6 +35,7 @@ __all__ = [
     "Bottleneck",
     "C2f",
     "C3k2",
+    "Channels",
     "Concat",
     "Conv",
     "ConvNormLayer",
@@ -63,4 +65,5 @@ __all__ = [
     "TorchVision",
     "Tree",
     "Upsample",
+    "ViT",
 ]

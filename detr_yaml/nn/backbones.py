@@ -9,6 +9,13 @@ from torch import Tensor, nn
 from detr_yaml.errors import import_extra
 
 
+def _for_channels(values: Sequence[float], channels: int) -> Tensor:
+    """(channels, 1, 1). Channels that the values were not measured on take their mean."""
+    known = torch.tensor(values, dtype=torch.float32)
+    kept = known if len(known) <= channels else known[:0]
+    return torch.cat([kept, known.mean().repeat(channels - len(kept))]).view(-1, 1, 1)
+
+
 class Normalize(nn.Module):
     """Subtract a mean and divide by a deviation, ImageNet's by default. Padding becomes zero."""
 
@@ -16,11 +23,16 @@ class Normalize(nn.Module):
     std: Tensor
 
     def __init__(
-        self, mean: Sequence[float] = (0.485, 0.456, 0.406), std: Sequence[float] = (0.229, 0.224, 0.225)
+        self,
+        mean: Sequence[float] = (0.485, 0.456, 0.406),
+        std: Sequence[float] = (0.229, 0.224, 0.225),
+        *,
+        in_channels: int = 3,
     ) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1), persistent=False)
+        channels = len(mean) if in_channels == 1 else in_channels  # grey is spread over all of them
+        self.register_buffer("mean", _for_channels(mean, channels), persistent=False)
+        self.register_buffer("std", _for_channels(std, channels), persistent=False)
 
     def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         x = (x - self.mean) / self.std
@@ -43,22 +55,24 @@ class Timm(nn.Module):
         self.m = self._create(pretrained=False)
         self.channels_last = str(getattr(self.m, "output_fmt", "")).endswith("NHWC")
         for statistic in ("mean", "std"):
-            values = torch.tensor(self.m.pretrained_cfg[statistic], dtype=torch.float32)
-            values = values if len(values) == in_channels else values.mean().repeat(in_channels)
-            self.register_buffer(f"input_{statistic}", values.view(-1, 1, 1))
+            self.register_buffer(f"input_{statistic}", _for_channels(self.m.pretrained_cfg[statistic], in_channels))
 
     def _create(self, pretrained: bool) -> Any:
         timm = import_extra("timm", "timm", f"the backbone {self.name}")
         return timm.create_model(self.name, pretrained=pretrained, **self.settings)
 
     def fetch_pretrained(self) -> None:
-        self.m.load_state_dict(self._create(pretrained=True).state_dict())
+        fetched = self._create(pretrained=True).state_dict()
+        self.m.load_state_dict({key: fetched[key] for key in self.m.state_dict()})
 
     def inherit(self, tensors: dict[str, Tensor], heritage: Any) -> dict[str, Tensor]:
         mean, std = self.input_mean, self.input_std
         if heritage.raw_input:
             mean, std = torch.zeros_like(mean), torch.ones_like(std)
-        return {"input_mean": mean, "input_std": std} | tensors
+        statistics = {"input_mean": mean, "input_std": std}
+        return statistics | {
+            key: value for key, value in tensors.items() if key not in statistics or len(value) == len(mean)
+        }
 
     def forward(self, x: Tensor) -> list[Tensor]:
         maps = self.m((x - self.input_mean) / self.input_std)

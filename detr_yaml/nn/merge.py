@@ -78,3 +78,16 @@ class Index(nn.Module):
         if picked.shape[1] != self.c_out:
             raise ValueError(f"c_out is {self.c_out}, but item {self.index} has {picked.shape[1]} channels")
         return picked
+
+
+class Channels(nn.Module):
+    """Pick some of the input's channels, as each stream of an RGB and infrared backbone does."""
+
+    def __init__(self, in_channels: int, picked: int | list[int]) -> None:
+        super().__init__()
+        self.picked = [picked] if isinstance(picked, int) else list(picked)
+        if not self.picked or not all(0 <= channel < in_channels for channel in self.picked):
+            raise ValueError(f"its input has the channels 0 to {in_channels - 1}, so it cannot pick {self.picked}")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.stack([x[:, channel] for channel in self.picked], -1).movedim(-1, 1)  # channels-last

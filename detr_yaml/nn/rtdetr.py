@@ -23,16 +23,36 @@ _FAR = 1e4  # stands for an infinite logit: its sigmoid is exactly 1, and every 
 
 
 @shape_constant
+def _elongation(device: torch.device, height: int, width: int) -> Tensor:
+    """(2,): the width and the height, in units of the shorter."""
+    return torch.tensor([width, height], device=device) / min(height, width)
+
+
+def _as_on_a_square(boxes: Tensor, shapes: Shapes) -> Tensor:
+    """With their sizes as shares of the image's shorter side, so that a square object has a square box."""
+    if shapes[0][0] == shapes[0][1]:
+        return boxes
+    return torch.cat([boxes[..., :2], boxes[..., 2:] * _elongation(boxes, *shapes[0])], -1)
+
+
+def _as_on_the_image(change: Tensor, shapes: Shapes) -> Tensor:
+    """A change to boxes' logits that moves a centre as many pixels along the longer side as along the shorter."""
+    if shapes[0][0] == shapes[0][1]:
+        return change
+    return torch.cat([change[..., :2] / _elongation(change, *shapes[0]), change[..., 2:]], -1)
+
+
+@shape_constant
 def _anchor_logits(device: torch.device, shapes: Shapes) -> Tensor:
-    """(cells, 4): a box at each cell's centre, as logits; `_FAR` where it touches the border."""
+    """(cells, 4): a square at each cell's centre, as logits; `_FAR` where it touches the border."""
     levels = []
     for level, (height, width) in enumerate(shapes):
         centres = [(torch.arange(cells, device=device) + 0.5) / cells for cells in (width, height)]
         x, y = torch.meshgrid(*centres, indexing="xy")
-        side = torch.full_like(x, 0.05 * 2**level)
-        levels.append(torch.stack([x, y, side, side], -1).flatten(0, 1))
+        sides = [torch.full_like(x, 0.05 * 2**level * (min(shapes[0]) / cells)) for cells in shapes[0][::-1]]
+        levels.append(torch.stack([x, y, *sides], -1).flatten(0, 1))
     anchors = torch.cat(levels)
-    valid = ((anchors > 0.01) & (anchors < 0.99)).all(1, keepdim=True)
+    valid = (anchors[:, :2] > 0.01).all(1, keepdim=True) & (anchors < 0.99).all(1, keepdim=True)
     return torch.where(valid, (anchors / (1 - anchors)).log(), _FAR)
 
 
@@ -135,14 +155,15 @@ class RTDETRDecoder(nn.Module):
         # Plain evaluation gives every cell a box, as the published network does: that is what `info` counts.
         lean = self.training or self.deployed
         offsets = self.enc_bbox_head(content) if lean else _take(self.enc_bbox_head(encoded), chosen)
-        return content.float(), offsets + anchors[chosen]
+        return content.float(), _as_on_the_image(offsets, shapes) + anchors[chosen]
 
     def _refine(
         self, layer: int, content: Tensor, boxes: Tensor, visible: Tensor | None, memory: Memory, shapes: Shapes
     ) -> tuple[Tensor, Tensor]:
         """One layer's new content, and its change to the boxes' logits."""
-        content = self.layers[layer](content, self.query_pos_head(boxes), visible, boxes, memory, shapes)
-        return content, self.dec_bbox_head[layer](content)
+        position = self.query_pos_head(_as_on_a_square(boxes, shapes))
+        content = self.layers[layer](content, position, visible, boxes, memory, shapes)
+        return content, _as_on_the_image(self.dec_bbox_head[layer](content), shapes)
 
     def _supervised(
         self, content: Tensor, box_logits: Tensor, targets: Targets, memory: Memory, shapes: Shapes

@@ -9,6 +9,7 @@ import numpy as np
 from detr_yaml.opencv import cv2, write_image
 from detr_yaml.report.lettering import BLACK, WHITE, put_text, text_width
 from detr_yaml.report.pictures import class_colour
+from detr_yaml.sizes import size_text
 
 MOST_CLASSES_IN_MATRIX = 200
 _MOST_IN_LEGEND = 24
@@ -139,7 +140,7 @@ def save_benchmark(path: Path, result: dict[str, Any]) -> None:
     axes.set_xlim(left=0)
     axes.yaxis.get_major_locator().set_params(integer=height == "layers")
     title, label = ("Numbers are decoder layers", "AP") if height == "map" else ("", "decoder layers")
-    style(axes, title, f"median milliseconds for one image at {result['imgsz']} px", label)
+    style(axes, title, f"median milliseconds for one image at {size_text(result['imgsz'])} px", label)
     _save_with_legend(path, figure, [(" ".join(setup), _ink(place)) for place, setup in enumerate(setups)])
 
 

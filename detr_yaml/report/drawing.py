@@ -5,6 +5,7 @@ from html import escape
 from typing import Any
 
 from detr_yaml.report.text import shape_text
+from detr_yaml.sizes import sides
 
 _WIDTH, _HEIGHT, _COLUMN, _LINE, _MARGIN, _TOP = 138, 36, 180, 52, 34, 92
 _COLOURS = {
@@ -96,8 +97,8 @@ def draw_model(summary: dict[str, Any]) -> str:
     _lay_out(nodes, strides)
     width = max(2 * _MARGIN + (len(strides) - 1) * _COLUMN + _WIDTH, 620)
     height = max(node.top for node in nodes.values()) + _HEIGHT + 26
-    size = summary["imgsz"]
-    totals = f"{summary['parameters'] / 1e6:.1f} M parameters, {summary['gflops']:.1f} GFLOPs at {size}×{size}"
+    size = "×".join(map(str, sides(summary["imgsz"])))
+    totals = f"{summary['parameters'] / 1e6:.1f} M parameters, {summary['gflops']:.1f} GFLOPs at {size}"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         'font-family="Helvetica, Arial, sans-serif" text-anchor="middle" fill="#1c1c22">',

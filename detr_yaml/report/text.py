@@ -6,6 +6,7 @@ from typing import Any
 
 from detr_yaml.errors import counted, listing
 from detr_yaml.option_parsing import plain_text
+from detr_yaml.sizes import sides, size_text
 
 _HEADINGS = ("row", "from", "module", "output", "stride", "params", "GFLOPs")
 
@@ -73,8 +74,8 @@ def model_text(summary: dict[str, Any]) -> str:
         for row in summary["rows"]
         if row["uncounted"]
     ]
-    size, parameters = summary["imgsz"], summary["parameters"]
-    lines.append(f"{summary['model']}: {parameters:,} parameters, {summary['gflops']:.1f} GFLOPs at {size}x{size}")
+    size, parameters = shape_text(sides(summary["imgsz"])), summary["parameters"]
+    lines.append(f"{summary['model']}: {parameters:,} parameters, {summary['gflops']:.1f} GFLOPs at {size}")
     if summary["train"]:
         lines.append("train: " + " ".join(f"{name}={plain_text(value)}" for name, value in summary["train"].items()))
     if measured:
@@ -88,8 +89,8 @@ def contrast_text(contrast: dict[str, Any]) -> str:
     rows += [[row["change"], *line] for row in contrast["rows"] for line in _row_lines(row)]
     first, second = contrast["models"]
     totals = [["", f"- {first['model']}", f"+ {second['model']}", "change", ""]]
+    totals.append(["imgsz", size_text(first["imgsz"]), size_text(second["imgsz"]), "", ""])
     for title, key, form in (
-        ("imgsz", "imgsz", ""),
         ("parameters", "parameters", ","),
         ("GFLOPs", "gflops", ".2f"),
         ("latency, ms", "latency_ms", ".1f"),
@@ -124,7 +125,8 @@ def benchmark_text(result: dict[str, Any]) -> str:
     )
     rows = [[title for title, _ in columns.values()]]
     rows += [[f"{row[key]:{form}}" for key, (_, form) in columns.items()] for row in result["rows"]]
-    method = f"{result['model']} at {result['imgsz']} px: latency at batch 1, throughput at batch {result['batch']}"
+    size = size_text(result["imgsz"])
+    method = f"{result['model']} at {size} px: latency at batch 1, throughput at batch {result['batch']}"
     return f"{table(rows, '<<<' + '>' * 7)}\n\n{method}; saved to {result['folder']}"
 
 
@@ -160,7 +162,9 @@ def metrics_text(metrics: dict[str, Any]) -> str:
     ]
     errors = [["error", "AP50 lost", "count"]]
     errors += [[kind, figure(error["map50_lost"]), error["count"]] for kind, error in metrics["errors"].items()]
-    size = f" at {metrics['imgsz']} px" if metrics["imgsz"] else ""
+    size = f" at {size_text(metrics['imgsz'])} px" if metrics["imgsz"] else ""
+    if metrics.get("tile"):
+        size += f", in tiles of {metrics['tile']}"
     lines += [table(errors, "<>>"), ""]
     lines.append("{images} images ({split}){0}; up to {max_det} detections a class an image".format(size, **metrics))
     lines.append(
@@ -195,6 +199,15 @@ def dataset_text(report: dict[str, Any]) -> str:
     for shared in report["shared"]:
         pairs = listing((" = ".join(dict.fromkeys(pair)) for pair in shared["images"]), 5)
         lines.append(f"{len(shared['images'])} images are shared between {' and '.join(shared['splits'])}:{pairs}")
+    for name, split in report["splits"].items():
+        if blank := split["nearly_blank"]["images"]:
+            among = f"{len(blank)} of the {split['nearly_blank']['looked_at']} {name} images that were looked at"
+            lines.append(f"{among} come out nearly blank:{listing(blank, 5)}")
+    if advice := report["advice"]:
+        options = {key: value for key, value in advice.items() if key != "reasons" and value}
+        options |= {"ch": report["channels"]} if report["channels"] != 3 else {}
+        words = " ".join(f"{key}={plain_text(value)}" for key, value in options.items())
+        lines += ["", f"to train on it, try {words}:{listing(advice['reasons'])}", ""]
     if report["contact_sheet"]:
         lines.append(f"labelled images: {report['contact_sheet']}")
     return "\n".join(lines)

@@ -1,16 +1,18 @@
 """`batch=-1`: the largest batch that fits in memory."""
 
 import copy
+from dataclasses import replace
 
 import torch
 
-from detr_yaml.data.loader import InputShape, Loader, multi_scale_sizes
+from detr_yaml.data.loader import InputShape, Loader, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.table import Samples
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import SavedActivations, memory_bytes
 from detr_yaml.hardware.ranks import Ranks, launched_externally
 from detr_yaml.options import AugmentOptions, StepOptions, TrainOptions
+from detr_yaml.sizes import sides
 from detr_yaml.training.step import Step
 
 _PROBE = 2  # images
@@ -20,9 +22,11 @@ _FEWEST_STEPS = 4  # in an epoch: a batch of most of the data would leave the mo
 
 def largest_batch(graph: Graph, options: TrainOptions, samples: Samples, hardware: Hardware, ranks: Ranks) -> int:
     """For one device, from the memory that a step on the most crowded images, at the largest size, takes for each."""
-    imgsz = max(multi_scale_sizes(graph.spec.imgsz, graph.size_step)) if options.multi_scale else graph.spec.imgsz
+    shape = InputShape.of(graph)
+    if options.multi_scale:
+        shape = replace(shape, imgsz=max(multi_scale_sizes(shape.imgsz, shape.step), key=sides))
     crowded = samples.keep_images(samples.counts() == samples.counts().max())
-    loader = Loader(crowded, AugmentOptions(), InputShape(imgsz, graph.spec.keep_aspect, graph.size_step), _PROBE)
+    loader = Loader(crowded, AugmentOptions(), shape, _PROBE)
     step, batch = Step(copy.deepcopy(graph), options.part(StepOptions), hardware), loader.make(0).to(hardware.device)
     fixed = _COPIES_OF_THE_WEIGHTS * step.flat.weights.nbytes
 
@@ -38,7 +42,7 @@ def largest_batch(graph: Graph, options: TrainOptions, samples: Samples, hardwar
             room /= 1.5
     else:
         room = 0.5 * memory_bytes() / ranks.local_count
-    fits = int(min((room - fixed) / each, len(samples) / ranks.count / _FEWEST_STEPS))
+    fits = int(min((room - fixed) / each, images_per_epoch(samples, shape.tile) / ranks.count / _FEWEST_STEPS))
     if launched_externally():  # each rank has looked at its own device
         fits = min(ranks.all_gather(fits))
     return fits // 8 * 8 if fits >= 16 else max(fits, 1)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml.graph import Graph
-from detr_yaml.training.groups import Group
+from detr_yaml.nn.protocol import optional_method
+from detr_yaml.training.groups import Group, groups_of
 from detr_yaml.weights.stored import batch_norms
 
 _ALIGNMENT = 64  # values; keeps every view on a boundary that vector kernels and cuDNN can use
@@ -19,7 +20,7 @@ _SMALLEST_HIDDEN = 16  # narrower matrices read the image, are depthwise, or are
 class Role(StrEnum):
     EDGE = "edge"  # embeddings, and the network's first and last layers
     HIDDEN = "hidden"
-    VECTOR = "vector"
+    VECTOR = "vector"  # and whatever else takes no weight decay
 
 
 @dataclass(frozen=True, order=True)
@@ -76,9 +77,13 @@ class FlatModel:
     def __init__(self, graph: Graph, losses: nn.Module | None = None) -> None:
         self.kinds: dict[str, Kind] = {}  # by the parameter's name, in the model's order
         found: dict[str, Tensor] = {}
+        groups, without_decay = dict[str, Group](), set[str]()
+        for position, row in enumerate(graph.rows):
+            groups |= groups_of(graph, position)
+            without_decay |= {f"rows.{position}.{key}" for key in (optional_method(row, "no_weight_decay") or set)()}
         for name, owner, parameter in _trained_parameters(graph):
-            section = graph.spec.rows[int(name.split(".")[1])].section
-            self.kinds[name] = _kind(Group(section, graph.origin_of(name)), owner, parameter)
+            is_exempt = name in without_decay
+            self.kinds[name] = Kind(groups[name], Role.VECTOR) if is_exempt else _kind(groups[name], owner, parameter)
             found[name] = parameter
         for name, parameter in losses.named_parameters("losses") if losses else []:
             if parameter.requires_grad:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import Origin
+from detr_yaml.nn.protocol import optional_method
 from detr_yaml.option_parsing import Choice
 from detr_yaml.options import OptimizerOptions, StepOptions
 from detr_yaml.report.text import table
@@ -34,6 +35,7 @@ class Group:
 
     section: str  # backbone or head
     origin: Origin
+    lr_scale: float = 1.0  # from the row's own `lr_scales()`
 
 
 def uses_muon(options: OptimizerOptions) -> bool:
@@ -48,7 +50,19 @@ def peak_lr(group: Group, options: OptimizerOptions) -> float:
     lr = _lr0(group.origin, options)
     if group.section == "backbone":
         lr *= DEFAULT_BACKBONE_LR[group.origin] if options.backbone_lr is None else options.backbone_lr
-    return lr
+    return lr * group.lr_scale
+
+
+def groups_of(graph: Graph, position: int) -> dict[str, Group]:
+    """Of a row's parameters, by their names in the model."""
+    row, module = graph.spec.rows[position], graph.rows[position]
+    scales: dict[str, float] = (optional_method(module, "lr_scales") or dict)()
+    groups = {}
+    for key, _ in module.named_parameters():
+        origin = graph.origin_of(name := f"rows.{position}.{key}")
+        # Slowing the early layers protects what they know, and new ones know nothing.
+        groups[name] = Group(row.section, origin, 1.0 if origin == "new" else scales.get(key, 1.0))
+    return groups
 
 
 def origins_after_training(graph: Graph, options: OptimizerOptions) -> dict[str, Origin]:
@@ -101,14 +115,17 @@ def groups_text(graph: Graph, options: OptimizerOptions) -> str:
     sizes: Counter[Group | None] = Counter()  # None is what is frozen
     rows: dict[Group | None, set[int]] = defaultdict(set)
     frozen_norms = set()
+    lrs: dict[Group | None, set[float]] = defaultdict(set)
     for step in graph.steps:
         row, module = graph.spec.rows[step.position], graph.rows[step.position]
         trains = any(parameter.requires_grad for parameter in module.parameters())
+        groups = groups_of(graph, step.position)
         for name, parameter in module.named_parameters(f"rows.{step.position}"):
             if parameter.requires_grad or not trains:
                 group = Group(row.section, graph.origin_of(name)) if trains else None
                 sizes[group] += parameter.numel()
                 rows[group].add(row.index)
+                lrs[group].add(peak_lr(groups[name], options))
                 if any(not norm.training for norm in batch_norms(module).values()):
                     frozen_norms.add(group)
     with_parameters = sorted(set().union(*rows.values()))
@@ -119,7 +136,7 @@ def groups_text(graph: Graph, options: OptimizerOptions) -> str:
             lines.append([numbers, "", "", f"{size:,}", "frozen", ""])
         else:
             norms = "batch norms frozen" if group in frozen_norms else ""
-            lr = f"{peak_lr(group, options):.2g}"
+            lr = " to ".join(f"{lr:.2g}" for lr in sorted({min(lrs[group]), max(lrs[group])}))
             lines.append([numbers, group.section, _ORIGIN_WORDS[group.origin], f"{size:,}", lr, norms])
     return textwrap.indent(table(lines, "<<<>><"), "  ")
 

@@ -11,9 +11,11 @@ import torch
 from detr_yaml.data import demo
 from detr_yaml.data.check import approve, crowding
 from detr_yaml.data.dataset import load_dataset
-from detr_yaml.data.discovery import UNSPLIT, discover
+from detr_yaml.data.discovery import discover
 from detr_yaml.data.holdout import hold_out, record_of
-from detr_yaml.data.loader import InputShape, Loader, decoded_bytes, multi_scale_sizes
+from detr_yaml.data.loader import InputShape, Loader, images_per_epoch, multi_scale_sizes
+from detr_yaml.data.paths import UNSPLIT
+from detr_yaml.data.selection import select_classes
 from detr_yaml.data.table import Split
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
@@ -23,9 +25,11 @@ from detr_yaml.hardware.memory import memory_bytes
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.log import log
 from detr_yaml.options import AugmentOptions, LossOptions, StepOptions, TrainingDataOptions, TrainOptions
+from detr_yaml.sizes import sides, size_text
 from detr_yaml.training import other_optimizers, trial
 from detr_yaml.training.batch_size import largest_batch
 from detr_yaml.training.identity import MODEL, START, Identity
+from detr_yaml.training.inputs import with_inputs_for
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.recipe import cannot_resume, completed, stored_recipe
 from detr_yaml.training.step import criterion_of
@@ -43,6 +47,7 @@ class TrainingData:
     train: Split
     val: Split
     held_out: list[int] | None  # the record of `val`, if it was drawn from the training images
+    channels: int | None  # as the data set states them
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ def load_data(options: TrainingDataOptions) -> TrainingData:
     learnt = next((name for name in ("train", UNSPLIT, layout.pointed_at) if name in layout.readers), None)
     if learnt is None:
         raise UserError(f"{options.data} has no training split, only {', '.join(layout.readers)}")
-    dataset = load_dataset(options.data, layout, {learnt, "val"})
+    dataset = select_classes(load_dataset(options.data, layout, {learnt, "val"}), options)
     approve(dataset, options.skip_bad)
     train, val, held_out = dataset.splits[learnt], dataset.splits.get("val"), None
     if val is None or val is train:
@@ -101,7 +106,7 @@ def load_data(options: TrainingDataOptions) -> TrainingData:
         order = np.random.default_rng(0).permutation(len(train.samples))
         train = train.keep_images("train", order < max(round(len(order) * options.fraction), 1))
         log.info(f"fraction={options.fraction}: training on {len(train.samples)} images")
-    return TrainingData(dataset.names, train, val, held_out)
+    return TrainingData(dataset.names, train, val, held_out, dataset.channels)
 
 
 def build_model(source: ModelSource, options: TrainOptions, data: TrainingData) -> Graph:
@@ -130,12 +135,12 @@ def settle(
         source = replace(source, spec=replace(source.spec, head_arguments={"queries": options.queries}))
     parts = Parts(source.spec.imports)
     options = completed(options, parts)
-    source = source.with_default_weights()
+    source = with_inputs_for(source, options, data.train, data.val, data.channels).with_default_weights()
     graph = build_model(source, options, data)
     _check_parts(graph, options, parts)
     if options.multi_scale:
         _check_smallest_size(graph)
-    if warning := crowding(data.train, graph.head.queries):
+    if warning := crowding(data.train, graph.head.queries, graph.spec.tile):
         log.warning(warning)
 
     hardware = choose_hardware(options, device)
@@ -145,6 +150,7 @@ def settle(
         **source.given,  # in Python, these may have been given to DETR(...) or to `load`
         data=str(Path(options.data).expanduser().absolute()),
         imgsz=graph.spec.imgsz,
+        tile=graph.spec.tile or options.tile,
         epochs=options.epochs or (None if options.time else DEFAULT_EPOCHS),
         batch=_batch(graph, options, data, hardware, ranks),
     )
@@ -154,13 +160,13 @@ def settle(
     if options.resume:
         stored = Identity.from_dict(source.checkpoint["identity"])
         identity = Identity(identity.parts | {START: stored.parts.get(START, "unknown")}, stored.start_name)
-        if source.checkpoint["format_version"] == 1:  # its rows may since have been rewritten without ambiguity
+        if source.checkpoint["format_version"] < 3:  # a migration has rewritten its model, and nothing else can
             stored = stored.without(MODEL)
         if differences := identity.differences(stored):
             raise cannot_resume(differences)
 
     processes = ranks.local_count * neighbours
-    fits = decoded_bytes(data.train.samples, graph.spec.imgsz) * processes < memory_bytes() / 4
+    fits = InputShape.of(graph).decoded_bytes(data.train.samples.sizes).sum() * processes < memory_bytes() / 4
     job = Job(
         source,
         options,
@@ -169,7 +175,7 @@ def settle(
         hardware=_with_fast_path(graph, options, data, hardware),
         compiled=_wants_compile(graph, options, data, hardware) if options.compile is None else options.compile,
         workers=hardware.spare_cores(processes) if options.workers is None else options.workers,
-        cache=fits if options.cache is None else bool(options.cache),
+        cache=bool(fits) if options.cache is None else bool(options.cache),
     )
     return job, graph
 
@@ -210,7 +216,8 @@ def _batch(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Ha
 
 def _lasts(options: TrainOptions, data: TrainingData, images: float, hours: float) -> bool:
     """Whether the run is at least that long, by whichever of `epochs` and `time` it has."""
-    return (options.epochs or math.inf) * len(data.train.samples) >= images and (options.time or math.inf) >= hours
+    per_epoch = images_per_epoch(data.train.samples, options.tile)
+    return (options.epochs or math.inf) * per_epoch >= images and (options.time or math.inf) >= hours
 
 
 def _with_fast_path(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware) -> Hardware:
@@ -229,7 +236,7 @@ def _with_fast_path(graph: Graph, options: TrainOptions, data: TrainingData, har
         cuda_graph = bool(cuda_graph)
     chosen = fast_path.choose(trial.TRIAL, hardware, kernels, cuda_graph)
     if chosen.cuda_graph:
-        shape = InputShape(graph.spec.imgsz, graph.spec.keep_aspect, graph.size_step, static=True)
+        shape = InputShape.of(graph, static=True)
         batch = Loader(data.train.samples, AugmentOptions(), shape, batch=2).make(0)
         with chosen.active():
             obstacle = trial.step_capture_obstacle(graph, options.part(StepOptions), chosen, batch)
@@ -246,9 +253,11 @@ def _wants_compile(graph: Graph, options: TrainOptions, data: TrainingData, hard
 
 
 def _check_smallest_size(graph: Graph) -> None:
-    size = min(multi_scale_sizes(graph.spec.imgsz, graph.size_step))
+    size = multi_scale_sizes(graph.spec.imgsz, graph.size_step)[0]
     try:
         with torch.no_grad():
-            graph(torch.zeros(1, graph.spec.ch, size, size))
+            graph(torch.zeros(1, graph.spec.ch, *sides(size)))
     except (ValueError, RuntimeError) as error:
-        raise UserError(f"multi_scale goes down to {size} pixels, too few for this model ({error})") from None
+        raise UserError(
+            f"multi_scale goes down to {size_text(size)} pixels, too few for this model ({error})"
+        ) from None

@@ -17,6 +17,8 @@ from detr_yaml.weights.source import ModelSource, names_a_checkpoint
 Recipe = TypeVar("Recipe", bound=TrainOptions)
 _CHOOSE_THE_START = ("pretrained", "backbone_only", "scale", "swap")
 
+_NOT_KEPT = {"backbone_only", *(option.name for option in TrainOptions.described() if option.metadata["path"])}
+
 
 def open_for_training(model: str | tuple[str, ...], options: Recipe) -> tuple[ModelSource, Recipe]:
     """MODEL, and the options with every recipe applied."""
@@ -72,8 +74,8 @@ def completed(options: Recipe, parts: Parts) -> Recipe:
 
 def stored_recipe(written: dict[str, Any], options: TrainOptions) -> dict[str, Any]:
     """A model file's `train:` as a run's checkpoints keep it: with the values that were used, and with no paths."""
-    used = options.affecting_result()
-    return {name: used[name] for name in written if name in used and name != "backbone_only"}
+    used = options.values()
+    return {name: used[name] for name in written if name in used and name not in _NOT_KEPT}
 
 
 def resumed_options(checkpoint: dict[str, Any], options: TrainOptions) -> TrainOptions:

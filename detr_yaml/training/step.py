@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.data.colour import to_network_input
+from detr_yaml.data.colour import as_channels, to_network_input
 from detr_yaml.data.loader import Batch
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
@@ -89,7 +89,7 @@ class Step:
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         targets = Targets(batch.labels, batch.boxes, batch.mask, batch.normalizer)
-        images = to_network_input(batch.pixels, self.graph.spec.ch)
+        images = as_channels(to_network_input(batch.pixels), self.graph.spec.ch)
         if not self.hardware.channels_last:
             images = images.contiguous()
         with self.hardware.autocast():

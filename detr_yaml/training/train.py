@@ -18,6 +18,7 @@ from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.log import log
 from detr_yaml.opencv import cv2
 from detr_yaml.options import TrainOptions
+from detr_yaml.sizes import scaled, size_text
 from detr_yaml.training.callbacks import Callback, TensorBoard, TrainResult
 from detr_yaml.training.job import Job, build_model, load_data, settle, with_demo
 from detr_yaml.training.migration import upgraded_checkpoint
@@ -105,16 +106,17 @@ def _run(job: Job, graph: Graph, ranks: Ranks, started: float, callbacks: Sequen
 
 def _explained(error: Exception, job: Job, ranks: Ranks) -> UserError | None:
     text, batch, options = str(error), job.batch, job.options
+    size = size_text(options.imgsz or 0)
     if is_out_of_memory(error):
-        advice = f"imgsz={max((options.imgsz or 0) * 3 // 128 * 32, 32)}"
+        advice = f"imgsz={size_text(scaled(options.imgsz or 1, 0.75, 32))}"
         if batch > ranks.count:
             halved = max(batch // 2 // ranks.count, 1) * ranks.count
             advice = f"batch={halved} accumulate={2 * options.accumulate}, or {advice}"
-        return UserError(f"out of memory at batch={batch} and imgsz={options.imgsz}: try {advice}")
+        return UserError(f"out of memory at batch={batch} and imgsz={size}: try {advice}")
     if "deterministic implementation" in text:
         return UserError(f"deterministic=true cannot be met with this model: {text.partition(',')[0]}")
     if "more than 1 value per channel" in text:
-        return UserError(f"a batch norm sees one value at batch={batch} and imgsz={options.imgsz}: raise either")
+        return UserError(f"a batch norm sees one value at batch={batch} and imgsz={size}: raise either")
     return None
 
 

@@ -8,22 +8,22 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from detr_yaml.data.loader import Batch, InputShape, Loader, prefetched
+from detr_yaml.data.loader import Batch, InputShape, Loader, images_per_epoch, prefetched
 from detr_yaml.errors import UserError, first_line, shell_command
+from detr_yaml.evaluation.detecting import default_batch, detect_all
 from detr_yaml.evaluation.habits import METRIC_COLUMNS
 from detr_yaml.evaluation.metrics import Detections, Scores, score
 from detr_yaml.evaluation.plots import draw_batch
-from detr_yaml.evaluation.val import default_batch, detect_all
 from detr_yaml.graph import Graph
 from detr_yaml.graph.registry import Registry
 from detr_yaml.hardware.memory import return_freed_memory
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.log import log, progress_bar
-from detr_yaml.options import AugmentOptions, ModelOptions, ScheduleOptions, StepOptions
+from detr_yaml.options import AugmentOptions, ModelOptions, ScheduleOptions, StepOptions, ValOptions
+from detr_yaml.sizes import size_text
 from detr_yaml.tensors import tensors_in
 from detr_yaml.training import migration, schedule
 from detr_yaml.training.acceleration import Accelerated
@@ -56,7 +56,7 @@ class Trainer:
         self.loader = Loader(
             job.data.train.samples,
             options.part(AugmentOptions),
-            InputShape(graph.spec.imgsz, graph.spec.keep_aspect, graph.size_step, job.compiled or hardware.cuda_graph),
+            InputShape.of(graph, static=job.compiled or hardware.cuda_graph),
             job.batch,
             seed=options.seed,
             accumulate=options.accumulate,
@@ -192,7 +192,10 @@ class Trainer:
 
     def _closing_seconds(self) -> float:
         """For the last validation, which until it is measured counts as a third of training on as many images."""
-        guess = self.budget.step_seconds * len(self.job.data.val.samples) / self.images_per_step / 3
+        images = images_per_epoch(self.job.data.val.samples, self.loader.shape.tile)
+        if self.loader.shape.tile:
+            images *= 2  # they overlap
+        guess = self.budget.step_seconds * images / self.images_per_step / 3
         needed = self.progress.last_overhead or guess
         if self.options.plots:
             needed += _PLOTTING_SECONDS
@@ -275,7 +278,7 @@ class Trainer:
         graph = self.step.ema_model()
         try:
             runner = self._runner(graph)
-            runner(runner.prepare([np.zeros((graph.spec.imgsz, graph.spec.imgsz, 3), np.uint8)]))
+            runner(runner.prepare([runner.card.blank_image()]))
         except Exception as error:
             if isinstance(error, UserError) or not graph.drop_ins:
                 raise
@@ -288,7 +291,9 @@ class Trainer:
         job, runner = self.job, self._runner(graph)
         batch = min(default_batch(runner), job.batch // self.ranks.count)  # it then fits wherever training does
         ranks = Ranks() if alone else self.ranks
-        found = detect_all(runner, job.data.val.samples, job.data.names, batch, job.workers, ranks)
+        found = detect_all(
+            runner, job.data.val.samples, job.data.names, ValOptions(batch=batch, workers=job.workers), ranks
+        )
         return found, score(job.data.val.truth, found, len(job.data.names))
 
     def _save(self) -> None:
@@ -300,7 +305,10 @@ class Trainer:
 
     def _announce(self) -> None:
         job, settings = self.job, self.options.values()
-        shown = " ".join(f"{key}={settings[key]}" for key in ("imgsz", "batch", "epochs", "time") if settings[key])
+        figures = settings | {"imgsz": size_text(self.loader.shape.imgsz), "tile": self.loader.shape.tile}
+        shown = " ".join(
+            f"{key}={figures[key]}" for key in ("imgsz", "tile", "batch", "epochs", "time") if figures[key]
+        )
         devices = f"{self.ranks.count} x {self.hardware}" if self.ranks.count > 1 else str(self.hardware)
         doing = f"resuming at step {self.progress.step} of" if job.resumed else "training"
         log.info(f"{doing} {self.step.graph.spec.name} on {devices}: {shown}")

@@ -56,10 +56,10 @@ def outcome_of(fast: Accelerated, batch: Batch) -> Outcome:
     return Outcome._make(part.cpu() for part in (*before, (step.flat.weights - weights).norm()))
 
 
-def _try_path(graph: Graph, hardware: Hardware, images: int) -> tuple[Outcome, float]:
+def _try_path(graph: Graph, hardware: Hardware, images: int, imgsz: int) -> tuple[Outcome, float]:
     fast = Accelerated(Step(copy.deepcopy(graph), StepOptions(), hardware))
     # A run has several shapes of batch, and validates between them. At a rate of 0, every path keeps the same weights.
-    *first, last = (random_batch(images, graph.spec.imgsz, 200 if n % 2 else 100, n) for n in range(7))
+    *first, last = (random_batch(images, imgsz, 200 if n % 2 else 100, n) for n in range(7))
     for batch in first if hardware.is_cuda else first[:1]:
         fast.accumulate(batch)
         fast.update(0.0, 0.1)
@@ -82,7 +82,7 @@ def measure(paths: list[Hardware], model: str = "rtdetr-r18", imgsz: int = 320, 
     graph, outcomes, measurements = reference_model(model, imgsz), [], []
     for hardware in paths:
         with hardware.active():
-            outcome, milliseconds = _try_path(graph, hardware, images)
+            outcome, milliseconds = _try_path(graph, hardware, images, imgsz)
             outcomes.append(outcome)
             error = outcome.error_from(outcomes[0])
             if hardware.kernels and not kernels_are_right(hardware.device, hardware.dtype, graph.head.queries):

@@ -16,7 +16,7 @@ from detr_yaml.options import TrainOptions
 from detr_yaml.weights.stored import StoredRow, Weights, rows_of
 
 FORMAT, FORMAT_VERSION = "detr-yaml", 3
-_ROW_FIELDS = [field.name for field in fields(StoredRow) if field.name != "inserted"]
+_ROW_FIELDS = [field.name for field in fields(StoredRow) if field.name not in ("inserted", "widened")]
 
 
 def checkpoint_of(graph: Graph) -> dict[str, Any]:
@@ -87,6 +87,14 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return content
 
 
+def inputs_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """How its images are to be read. Before format 3, deep ones were cut to their top byte, and alpha was dropped."""
+    config = checkpoint["config"]
+    inputs = {key: config.get(key, getattr(ModelSpec, key)) for key in ("imgsz", "ch", "tile", "pixel_range")}
+    inputs |= {"pixel_range": "top_byte"} if checkpoint["format_version"] < 3 else {}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in inputs.items()}
+
+
 def checkpoint_weights(checkpoint: dict[str, Any], path: Path) -> Weights:
     rows = [StoredRow(**row) for row in checkpoint["rows"]]
     return Weights(
@@ -94,6 +102,6 @@ def checkpoint_weights(checkpoint: dict[str, Any], path: Path) -> Weights:
         rows,
         checkpoint["config"]["nc"],
         checkpoint["names"],
-        checkpoint["config"].get("imgsz", ModelSpec.imgsz),
+        inputs_of(checkpoint),
         held_out=checkpoint.get("held_out_from" if checkpoint["format_version"] == 1 else "held_out"),
     )

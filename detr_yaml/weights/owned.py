@@ -10,6 +10,7 @@ from detr_yaml.graph import Graph, build
 from detr_yaml.graph.copying import copy_of
 from detr_yaml.log import log, warn_once
 from detr_yaml.options import TrainOptions
+from detr_yaml.sizes import Size
 from detr_yaml.weights.checkpoint import checkpoint_of, save_checkpoint
 from detr_yaml.weights.hand_edits import Snapshot, first_pruned, frozen_names, tensors_of
 from detr_yaml.weights.source import ModelSource, check_usable
@@ -49,13 +50,13 @@ class OwnedModel:
         self.source = source
         vars(self.graph).update(vars(graph))
 
-    def at_size(self, imgsz: int | None) -> Graph:
+    def at_size(self, imgsz: Size | None) -> Graph:
         if imgsz in (None, self.graph.spec.imgsz):
             return self.graph
         traced = build(replace(self.graph.spec, imgsz=imgsz))
         return self.graph.rearranged(traced.spec, traced.traces)
 
-    def for_inference(self, imgsz: int | None) -> Graph:
+    def for_inference(self, imgsz: Size | None) -> Graph:
         if self.source.lacks_default_weights:
             self._fetch_weights()
         self.graph.hand_edited = bool(self.snapshot and self.snapshot.changed_modules(self.graph))

@@ -12,7 +12,8 @@ from detr_yaml.graph.registry import Registry
 from detr_yaml.log import log
 from detr_yaml.nn.protocol import optional_method
 from detr_yaml.options import ModelOptions
-from detr_yaml.weights.checkpoint import checkpoint_weights, read_checkpoint
+from detr_yaml.sizes import Size
+from detr_yaml.weights.checkpoint import checkpoint_weights, inputs_of, read_checkpoint
 from detr_yaml.weights.reading import read_weights, unavailable
 from detr_yaml.weights.stored import Weights
 from detr_yaml.weights.transfer import TransferReport, restore, transfer
@@ -55,14 +56,22 @@ class ModelSource:
                 f"itself: add imports={','.join(f'PATH/TO/{file}' for file in dict.fromkeys(needed.values()))}"
             )
         spec = spec_from_dict(checkpoint["config"], path, swap=swap, imports=imports)
-        spec = replace(spec, name=checkpoint["model"], drops_restated_widths=checkpoint["format_version"] == 1)
+        spec = replace(
+            spec,
+            **inputs_of(checkpoint),
+            name=checkpoint["model"],
+            drops_restated_widths=checkpoint["format_version"] == 1,
+        )
         weights = [checkpoint_weights(checkpoint, path)]
         rest = {key: value for key, value in checkpoint.items() if key != "rows"}
         return cls(str(model), spec, weights, same_rows=not swap, checkpoint=rest, given=given).revised(options)
 
     def revised(self, options: ModelOptions) -> "ModelSource":
-        """With `imgsz`, `pretrained` and `backbone_only` applied."""
+        """With `imgsz`, `ch`, `pretrained` and `backbone_only` applied."""
         source = self.with_size(options.imgsz) if options.imgsz else self
+        if options.ch and options.ch != source.spec.ch:
+            spec = replace(source.spec, ch=options.ch, pixel_range=None)
+            source = replace(source, spec=spec, same_rows=False, given=source.given | {"ch": options.ch})
         if getattr(options, "resume", False):  # the run's own weights have long since taken the place of those
             return source
         if options.pretrained is False:
@@ -76,13 +85,17 @@ class ModelSource:
             return replace(source, backbone_only=True, given=source.given | {"backbone_only": True})
         return source
 
-    def with_size(self, imgsz: int) -> "ModelSource":
+    def with_size(self, imgsz: Size) -> "ModelSource":
         return replace(self, spec=replace(self.spec, imgsz=imgsz), size_given=True)
 
     def with_weights(self, weights: list[Weights], backbone_only: bool) -> "ModelSource":
         spec = self.spec
-        if weights[0].imgsz and not (self.size_given or backbone_only):
-            spec = replace(spec, imgsz=weights[0].imgsz)
+        if (inputs := dict(weights[0].inputs)) and not backbone_only:
+            if self.size_given:
+                del inputs["imgsz"]
+            if inputs["ch"] != spec.ch and ("ch" in self.given or "ch" in spec.locations):  # its stem is carried over
+                del inputs["ch"], inputs["pixel_range"]
+            spec = replace(spec, **inputs)
         given = self.given | {"pretrained": weights[0].origin, "backbone_only": backbone_only}
         return replace(
             self, spec=spec, weights=weights, may_fetch=True, same_rows=False, backbone_only=backbone_only, given=given
@@ -166,10 +179,12 @@ def _fetch_library_weights(graph: Graph, position: int) -> None:
 
 def check_usable(graph: Graph) -> None:
     """That the model is a detector which our images suit."""
-    if graph.spec.ch not in (1, 3):
-        raise UserError(f"{graph.spec.name} has ch: {graph.spec.ch}, but images are read as RGB (3) or grey (1)")
     _ = graph.head  # refuses a model that has none
-    if graph.spec.keep_aspect and "padding_mask" not in graph.steps[-1].call.context:
+    if (
+        graph.spec.keep_aspect
+        and isinstance(graph.spec.imgsz, int)
+        and "padding_mask" not in graph.steps[-1].call.context
+    ):
         raise graph.spec.rows[-1].error("`keep_aspect` pads images, so it needs a head that takes a padding mask")
 
 

@@ -31,6 +31,7 @@ class StoredRow:
     norm_eps: dict[str, float] = field(default_factory=dict)  # by submodule
     origins: dict[str, Origin] = field(default_factory=dict)  # of the tensors whose origin is not "detector"
     inserted: bool = False
+    widened: str | None = None  # the key of a stem that has been given more input channels
 
 
 @dataclass
@@ -39,7 +40,9 @@ class Weights:
     rows: list[StoredRow]
     nc: int | None = None  # None for a backbone
     names: list[str] | None = None
-    imgsz: int | None = None  # that they were trained at
+    inputs: dict[str, Any] = field(
+        default_factory=dict
+    )  # the `imgsz`, `ch`, `tile` and `pixel_range` of their training
     raw_input: bool = False  # trained with no normalisation of the image, whatever the backbone
     held_out: HeldOut = None
     is_own_state_dict: bool = False

@@ -10,8 +10,8 @@ from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.nn.head import Heritage
 from detr_yaml.nn.protocol import optional_method
-from detr_yaml.weights.alignment import align
 from detr_yaml.weights.stored import StoredRow, Weights, batch_norms, rows_of
+from detr_yaml.weights.streams import pair_streams
 
 
 @dataclass(frozen=True)
@@ -54,32 +54,33 @@ def transfer(readings: list[Weights], graph: Graph, *, backbone_only: bool = Fal
     """Load whichever reading of a file fits the model best."""
     own = rows_of(graph)
 
-    def fitting_values(weights: Weights, pairs: dict[int, int]) -> int:
+    def fitting_values(pairs: dict[int, StoredRow]) -> int:
         return sum(
             tensor.numel()
-            for i, j in pairs.items()
-            for key, tensor in weights.rows[j].tensors.items()
+            for i, stored in pairs.items()
+            for key, tensor in stored.tensors.items()
             if key in own[i].tensors and own[i].tensors[key].shape == tensor.shape
         )
 
-    weights, pairs = max(((w, align(own, w.rows)) for w in readings), key=lambda pair: fitting_values(*pair))
+    candidates = ((weights, pair_streams(own, weights.rows)) for weights in readings)
+    weights, pairs = max(candidates, key=lambda candidate: fitting_values(candidate[1]))
     return _load(weights, graph, own, pairs, backbone_only)
 
 
 def restore(weights: Weights, graph: Graph, *, backbone_only: bool = False) -> TransferReport:
     """Load weights that were saved from this very model, so that each row's number says where it goes."""
-    own, places = rows_of(graph), {row.index: place for place, row in enumerate(weights.rows)}
-    pairs = {i: places[row.index] for i, row in enumerate(own) if row.index in places}
+    own, stored = rows_of(graph), {row.index: row for row in weights.rows}
+    pairs = {i: stored[row.index] for i, row in enumerate(own) if row.index in stored}
     return _load(weights, graph, own, pairs, backbone_only)
 
 
 def _load(
-    weights: Weights, graph: Graph, own: list[StoredRow], pairs: dict[int, int], backbone_only: bool
+    weights: Weights, graph: Graph, own: list[StoredRow], pairs: dict[int, StoredRow], backbone_only: bool
 ) -> TransferReport:
-    """`pairs` maps places in `own` to places in `weights.rows`."""
+    """`pairs` maps places in `own` to stored rows."""
     if backbone_only:
         backbone = {row.index for row in graph.spec.rows if row.section == "backbone"}
-        pairs = {i: j for i, j in pairs.items() if own[i].index in backbone}
+        pairs = {i: stored for i, stored in pairs.items() if own[i].index in backbone}
     if not pairs:
         part = "the backbone" if backbone_only else "any row"
         raise UserError(
@@ -92,16 +93,19 @@ def _load(
         position = graph.position_of(target.index)
         row = graph.spec.rows[position]
         if i in pairs:
-            reports.append(_load_row(graph, position, target, weights, weights.rows[pairs[i]]))
+            reports.append(_load_row(graph, position, target, weights, pairs[i]))
         else:
             reports.append(RowReport(row, "new", None, 0, sum(t.numel() for t in target.tensors.values())))
-    unused = [row.index for j, row in enumerate(weights.rows) if j not in pairs.values() and not backbone_only]
+    used = {stored.index for stored in pairs.values()}
+    unused = [row.index for row in weights.rows if row.index not in used and not backbone_only]
     return TransferReport(weights.origin, reports, unused)
 
 
 def _heritage(graph: Graph, target: StoredRow, weights: Weights, stored: StoredRow) -> Heritage:
     stored_names = weights.names or [str(index) for index in range(weights.nc or 0)]
-    classes = match_classes(graph.names, stored_names) if graph.has_head else []
+    classes = (
+        match_classes(graph.names, stored_names, bool(weights.names and graph.class_names)) if graph.has_head else []
+    )
     strides = target.input_strides or []
     count = len(stored.input_strides or strides)
     if count == len(strides) or stored.input_strides is None:
@@ -122,13 +126,17 @@ def _load_row(graph: Graph, position: int, target: StoredRow, weights: Weights, 
         target.tensors[key].copy_(tensors[key])
         origin = stored.origins.get(key, "backbone" if weights.nc is None else "detector")
         is_by_class = tensors[key] is not stored.tensors.get(key) and tensors[key].shape[:1] in _class_sizes(heritage)
-        graph.origins[f"rows.{position}.{key}"] = "new" if has_new_classes and is_by_class else origin
+        graph.origins[f"rows.{position}.{key}"] = (
+            "new" if (has_new_classes and is_by_class) or key == stored.widened else origin
+        )
     for name, norm in batch_norms(module).items():
         if name in stored.norm_eps and f"{name}.running_var".lstrip(".") in fitting:
             norm.eps = stored.norm_eps[name]
 
     sizes = {key: own.numel() for key, own in target.tensors.items() if not key.endswith("num_batches_tracked")}
     notes = [f"{len(missing)} of {len(sizes)} tensors are new"] if (missing := sizes.keys() - fitting) else []
+    if stored.widened in fitting:
+        notes.append("its further input channels start at zero")
     if has_new_classes:
         notes.append(f"{heritage.classes.count(None)} of {len(heritage.classes)} classes are new")
     if inherit and None in heritage.inputs:

@@ -139,7 +139,7 @@ def test_boxes_follow_pixels_through_mosaic_and_mixup(samples, mosaic, mixup, se
 
 @given(st.floats(-180, 180), st.floats(0.7, 1.5), st.tuples(*[st.floats(0.33, 0.45)] * 2, *[st.floats(0.55, 0.67)] * 2))
 def test_boxes_follow_pixels_through_rotation(degrees, aspect, box):
-    canvas, _, boxes = painted([box], (200, 160))
+    canvas, _, boxes, _ = painted([box], (200, 160))
     [box], [kept] = geometry.rotate(canvas, boxes, degrees, aspect)
     rows, columns = np.nonzero(canvas[..., 0] > 64)
     assert kept
@@ -149,7 +149,7 @@ def test_boxes_follow_pixels_through_rotation(degrees, aspect, box):
 
 
 def test_a_stretched_scene_is_turned_and_not_sheared():
-    canvas, _, boxes = painted([(0.45, 0.3, 0.55, 0.7)], (100, 100))  # 20 x 40 pixels, in a scene of 200 x 100
+    canvas, _, boxes, _ = painted([(0.45, 0.3, 0.55, 0.7)], (100, 100))  # 20 x 40 pixels, in a scene of 200 x 100
     np.testing.assert_allclose(geometry.rotate(canvas, boxes, 90, 2)[0], [(0.4, 0.4, 0.6, 0.6)])
 
 

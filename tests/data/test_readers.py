@@ -14,7 +14,7 @@ from detr_yaml import UserError
 from detr_yaml.data import cache, inspection
 from detr_yaml.data.dataset import load_dataset
 from detr_yaml.data.discovery import discover
-from detr_yaml.data.images import read_image
+from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.yolo import YoloReader
 from tests.helpers import write, write_coco, write_image
 
@@ -145,7 +145,7 @@ def test_yolo_mistakes(line, message):
 @given(st.lists(st.text("0123456789.-e,naif", min_size=1, max_size=4), min_size=1, max_size=9))
 def test_any_yolo_line_is_a_finite_box_or_an_error(words):
     try:
-        label, *box = YoloReader([], None)._parse(words)
+        label, *box = YoloReader([], [], None)._parse(words)
     except ValueError as error:
         assert "could not convert" not in str(error)
     else:
@@ -214,7 +214,7 @@ def test_image_kinds(mode, suffix):
         else Image.new("RGB", (8, 6), colour).convert(mode)
     )
     image.save(f"é图.{suffix}")
-    assert np.abs(read_image(f"é图.{suffix}").astype(int) - colour).max() <= 4
+    assert np.abs(ImageFormat(3, (0, 65535)).read(f"é图.{suffix}").astype(int) - colour).max() <= 4
 
 
 @pytest.mark.parametrize("decode", [0, 10])
@@ -225,7 +225,7 @@ def test_labels_drawn_before_exif_rotation_are_turned(orientation, decode, monke
     pixels[6:30, 8:40], exif[0x0112] = 255, orientation
     coco("set/x.json")
     Image.fromarray(pixels).save("set/a.jpg", exif=exif, quality=100)
-    split, upright = load().splits["all"], read_image("set/a.jpg")
+    split, upright = load().splits["all"], ImageFormat().read("set/a.jpg")
     rows, columns = np.nonzero(upright[..., 0] > 128)
     assert np.abs(upright.astype(int) - np.asarray(ImageOps.exif_transpose(Image.open("set/a.jpg")))).max() < 3
     assert split.samples.boxes[0].round().tolist() == [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
@@ -268,7 +268,7 @@ def test_check(cli):
         {"cat": 1, "dog": 1},
     )
     assert (train["images_over_queries"], len(report["shared"][0]["images"])) == (1, 1)
-    assert read_image(report["contact_sheet"]).any()
+    assert ImageFormat().read(report["contact_sheet"]).any()
     assert "shared between train and val" in cli("check", "data=set").out
     write("set/valid/labels/a.txt", "")
     assert "val split of set has 1 images but no labels" in cli("check", "data=set", status=2).err

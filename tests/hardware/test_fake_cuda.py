@@ -23,7 +23,7 @@ FAMILIES = ["rtdetr-nano", "rtdetr-l", "rtdetr-dla34-ida", "rtdetr-timm-resnet18
 def batch_for(graph):
     size = graph.spec.imgsz
     padding = torch.zeros(2, size, size, dtype=torch.bool) if graph.spec.keep_aspect else None
-    return Batch(torch.zeros(2, size, size, 3, dtype=torch.uint8), *random_targets([2, 0]), padding)
+    return Batch(torch.zeros(2, size, size, graph.spec.ch, dtype=torch.uint8), *random_targets([2, 0]), padding)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])

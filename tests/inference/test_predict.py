@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from detr_yaml import DETR, UserError
-from detr_yaml.inference import tiling
 from detr_yaml.inference.runner import TorchRunner
+from detr_yaml.inference.tiling import Tiling
 from detr_yaml.losses.boxes import iou_and_giou
 from detr_yaml.report import explanations, lettering
 from tests.helpers import write, write_image
@@ -176,7 +176,7 @@ def test_tiles_find_what_the_whole_image_is_too_coarse_for(detector, image):
 
 
 def test_merging_tiles():
-    regions = tiling.regions(180, 100, 100, 0.2)
+    regions = Tiling(100).regions(180, 100)
     assert regions == [(0, 0, 180, 100), (0, 0, 100, 100), (80, 0, 180, 100)]
     twin, whole, piece = [85, 10, 95, 20], [90, 50, 130, 70], [90, 50, 100, 70]
     found = [
@@ -184,7 +184,7 @@ def test_merging_tiles():
         np.array([[*twin, 0.7, 0], [*piece, 0.9, 0]]),
         np.array([[*twin, 0.8, 0], [*twin, 0.5, 1], [*whole, 0.6, 0]]),
     ]
-    assert tiling.merge(found, regions).tolist() == [[*twin, 0.8, 0], [*whole, 0.6, 0], [*twin, 0.5, 1]]
+    assert Tiling(100).merge(found, regions).tolist() == [[*twin, 0.8, 0], [*whole, 0.6, 0], [*twin, 0.5, 1]]
 
 
 def test_explain(cli, trained, image):
@@ -235,7 +235,7 @@ def test_large_photographs_are_not_held_by_the_batch(detector, monkeypatch):
         threads.add(threading.current_thread().name.startswith("loader"))
         return picture
 
-    monkeypatch.setattr("detr_yaml.data.inspection.read_image", lambda path: np.zeros((300, 400)))
+    monkeypatch.setattr("detr_yaml.data.decoding.decode", lambda path: (np.zeros((300, 400, 3), np.uint8), False, 1))
     monkeypatch.setattr(cv2, "imdecode", watched)
     detector.val(data="set", batch=12, workers=1, plots=False)
     assert (max(most), threads) == (2, {True})

@@ -1,0 +1,107 @@
+"""Image files as arrays, upright, in whatever depth and channels they have."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from detr_yaml import limits
+from detr_yaml.errors import UserError, first_line
+from detr_yaml.opencv import cv2
+
+ORIENTATION_TAG = 0x0112
+JPEG_START = b"\xff\xd8"
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_GREY, _RGB = 1, 2  # of TIFF's photometric interpretations; the others need converting
+_ALPHA_SAMPLES = (1, 2)  # of TIFF's kinds of extra sample
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # (H, W, C); colours are in RGB order
+    has_alpha: bool = False  # the last channel is declared to be transparency
+    orientation: int = 1  # the EXIF turn that has been applied, if it is known
+
+
+def is_tiff(start: bytes) -> bool:
+    return start[:4] in _TIFF_STARTS
+
+
+def decode(path: str | Path, as_8_bit_rgb: bool = False) -> Decoded:
+    try:
+        encoded = np.fromfile(path, np.uint8)  # cv2.imread cannot open every path on Windows
+        start = encoded[:4].tobytes()
+        if as_8_bit_rgb or start.startswith(JPEG_START):
+            return _as_8_bit_rgb(encoded)
+        return _tiff(encoded) if is_tiff(start) else _unchanged(encoded)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror or error}") from None
+    except Exception as error:  # each codec has its own exceptions
+        raise UserError(
+            f"{path}: not an image, or damaged ({getattr(error, 'err', '') or first_line(error)})"
+        ) from None
+
+
+def _as_8_bit_rgb(encoded: np.ndarray) -> Decoded:
+    return Decoded(_checked(cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB) if len(encoded) else None))
+
+
+def _checked(pixels: np.ndarray | None) -> np.ndarray:
+    if pixels is None:
+        raise ValueError("no decoder takes it")
+    return np.atleast_3d(pixels)
+
+
+def _unchanged(encoded: np.ndarray) -> Decoded:
+    pixels, kinds, blocks = (
+        cv2.imdecodeWithMetadata(encoded, flags=cv2.IMREAD_UNCHANGED) if len(encoded) else (None, (), ())
+    )
+    pixels, exif = swap_red_and_blue(_checked(pixels)), Image.Exif()
+    for kind, block in zip(np.ravel(kinds), blocks):
+        if kind == cv2.IMAGE_METADATA_EXIF:
+            exif.load(block.tobytes())
+    return _upright(pixels, pixels.shape[2] == 4, exif.get(ORIENTATION_TAG, 1))
+
+
+def swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:
+    """OpenCV holds three channels as BGR and four as BGRA. Any other count is in the file's order."""
+    if pixels.shape[2] not in (3, 4):
+        return pixels
+    if pixels.dtype != np.uint8:
+        return pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB if pixels.shape[2] == 3 else cv2.COLOR_BGRA2RGBA)
+
+
+def _tiff(encoded: np.ndarray) -> Decoded:
+    """Bands and pages of one size are channels alike."""
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(encoded.data)) as file:
+        series: Any = file.series[0]
+        page = series.keyframe
+        count = math.prod(series.shape) // (page.imagewidth * page.imagelength)
+        if page.imagewidth * page.imagelength > limits.IMAGE_PIXELS or count > limits.CHANNELS:
+            raise ValueError(f"it is past the limit of {limits.IMAGE_PIXELS:,} pixels or {limits.CHANNELS} channels")
+        pixels, orientation = series.asarray(), int(page.tags.valueof(ORIENTATION_TAG, 1))
+        if page.photometric not in (_GREY, _RGB) and page.bitspersample <= 8:  # a palette, CMYK, YCbCr or a fax
+            return _as_8_bit_rgb(encoded)._replace(orientation=orientation)
+        pixels = np.moveaxis(pixels, [series.axes.index(axis) for axis in "YX"], [0, 1])
+        pixels = pixels.reshape(*pixels.shape[:2], count)
+        has_alpha = count in (2, 4) and any(sample in _ALPHA_SAMPLES for sample in page.extrasamples)
+    if pixels.dtype == bool:
+        pixels = pixels.astype(np.uint8) * 255
+    # OpenCV writes transparency without saying so, and a fourth channel that is the same everywhere is no data.
+    has_alpha = has_alpha or (count == 4 and pixels[..., 3].min() == pixels[..., 3].max())
+    return _upright(pixels, bool(has_alpha), orientation)
+
+
+def _upright(pixels: np.ndarray, has_alpha: bool, orientation: int) -> Decoded:
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return Decoded(np.ascontiguousarray(pixels), has_alpha, orientation if orientation in range(1, 9) else 1)

@@ -1,0 +1,76 @@
+"""How a split's images are to be read: checking their channels, and measuring the range of deep ones."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from detr_yaml.data.decoding import decode
+from detr_yaml.data.pixels import ImageFormat, value_range
+from detr_yaml.data.table import DataSet, Split
+from detr_yaml.errors import UserError, counted
+from detr_yaml.log import log
+from detr_yaml.options import PixelRange
+
+_MOST_MEASURED, _MOST_MEASURED_PIXELS = 200, 2e9
+_LEAST_SHARE_OF_RANGE = 1 / 8  # a typical image must keep 32 grey levels
+
+
+def check_channels(split: Split, image_format: ImageFormat, stated: int | None) -> None:
+    """`stated` is the count in the data set's description."""
+    if stated and (problem := image_format.mismatch(stated)):
+        raise UserError(f"the data set says that its images have {problem}, as does ch={stated}")
+    facts = split.facts
+    alpha_is_data = facts["has_alpha"] & (facts["channels"] + 1 == image_format.channels) & (image_format.channels != 3)
+    channels = facts["channels"] + alpha_is_data
+    for count in np.unique(channels).tolist():
+        if problem := image_format.mismatch(count):
+            first, *others = np.flatnonzero(channels == count)
+            more = f", like {counted(len(others), 'other image')} of the {split.name} split," if others else ""
+            raise UserError(f"{split.samples.paths[first]}{more} has {problem}")
+    if (transparent := int((facts["has_alpha"] & ~alpha_is_data).sum())) and image_format.pixel_range != "top_byte":
+        log.info(
+            f"{split.name}: the alpha channel of {counted(transparent, 'image')} is shown on white; "
+            "ch=4 would take it as data"
+        )
+
+
+def usual_channels(dataset: DataSet, split: Split) -> int:
+    """Those to read its images with where there is no model to say."""
+    channels = dataset.channels or int(np.bincount(split.facts["channels"], minlength=2)[1:].argmax()) + 1
+    return ImageFormat.of(channels, None).channels
+
+
+def evenly_spread(places: np.ndarray, sizes: np.ndarray, most: int) -> np.ndarray:
+    """At most that many of the images, and fewer if they are huge."""
+    affordable = _MOST_MEASURED_PIXELS / sizes[places].prod(1, dtype=np.int64).mean()
+    return places[np.unique(np.linspace(0, len(places) - 1, max(int(min(most, affordable)), 1)).round().astype(int))]
+
+
+def measure_range(split: Split, channels: int) -> PixelRange | None:
+    """None if no image has more than 8 bits."""
+    deep = np.flatnonzero(split.facts["is_deep"])
+    if not len(deep):
+        return None
+
+    def ends_of(place: int) -> np.ndarray:
+        return value_range(ImageFormat(channels).split_alpha(decode(split.samples.paths[place]))[0])
+
+    with ThreadPoolExecutor(2) as pool:
+        lows, highs = np.stack(list(pool.map(ends_of, evenly_spread(deep, split.samples.sizes, _MOST_MEASURED))), 1)
+    low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
+    # Where frames drift, as an uncalibrated thermal camera's do, one range would leave each a few grey levels.
+    if (
+        not np.isfinite(low + high).all()
+        or (np.nanmedian(highs - lows, 0) < _LEAST_SHARE_OF_RANGE * (high - low)).any()
+    ):
+        return "each_image"
+    high = np.where(high > low, high, low + 1)
+    digits = 4 - np.floor(np.log10(high - low)).astype(int)  # far finer than a grey level, and short enough to type
+    return tuple(round(float(value), int(own)) for *pair, own in zip(low, high, digits) for value in pair)
+
+
+def range_text(pixel_range: PixelRange) -> str:
+    if isinstance(pixel_range, tuple):
+        return f"pixel_range={','.join(f'{value:.15g}' for value in pixel_range)}: that is black to white in deep images"
+    meaning = "is stretched over its own range" if pixel_range == "each_image" else "is cut to its top byte"
+    return f"pixel_range={pixel_range}: each deep image {meaning}"

@@ -1,0 +1,100 @@
+"""Any image as the 8-bit channels that a model takes: the same way in training, scoring and prediction."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from detr_yaml.data.decoding import Decoded, decode
+from detr_yaml.errors import UserError, counted
+from detr_yaml.log import warn_once
+from detr_yaml.opencv import cv2
+from detr_yaml.options import PixelRange
+
+_CLIPPED = 0.0002  # of an image's values at either end, which hot and dead pixels would otherwise stretch
+_MOST_SAMPLED = 2**20  # pixels of one image
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    channels: int = 3  # a model with `ch: 1` is given RGB too, and makes its own grey
+    pixel_range: PixelRange | None = None  # for images of more than 8 bits
+
+    @classmethod
+    def of(cls, ch: int, pixel_range: PixelRange | None) -> "ImageFormat":
+        channels = 3 if ch == 1 else ch
+        if isinstance(pixel_range, tuple) and len(pixel_range) not in (2, 2 * channels):
+            raise UserError(f"pixel_range is LOW,HIGH, or such a pair for each of the model's {channels} channels")
+        return cls(channels, pixel_range)
+
+    def read(self, path: str | Path) -> np.ndarray:
+        """(H, W, channels) uint8."""
+        if self.pixel_range == "top_byte" and self.channels == 3:
+            try:
+                return decode(path, as_8_bit_rgb=True).pixels
+            except UserError:  # floats have no top byte
+                pass
+        return self.convert(decode(path), str(path))
+
+    def convert(self, image: Decoded, name: str) -> np.ndarray:
+        pixels, alpha = self.split_alpha(image)
+        if problem := self.mismatch(pixels.shape[2]):
+            raise UserError(f"{name} has {problem}")
+        if pixels.dtype != np.uint8:
+            pixels = self._to_8_bits(pixels)
+        if pixels.shape[2] != self.channels:
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+        # An alpha that is the same everywhere is padding: some screen grabbers leave it at 0.
+        if alpha is not None and self.pixel_range != "top_byte" and alpha.min() != alpha.max():
+            opacity = alpha[..., None] / np.float32(np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1)
+            pixels = (255.5 - opacity.clip(0, 1) * (255 - pixels)).astype(np.uint8)
+        return np.ascontiguousarray(pixels)
+
+    def split_alpha(self, image: Decoded) -> tuple[np.ndarray, np.ndarray | None]:
+        """An alpha channel is transparency, unless the model has a place for it."""
+        pixels = image.pixels
+        if image.has_alpha and self.channels == 2 and np.array_equal(pixels[..., 0], pixels[..., -2]):
+            return pixels[..., [0, -1]], None  # OpenCV gives grey with alpha as four channels
+        if image.has_alpha and pixels.shape[2] != self.channels:
+            return pixels[..., :-1], pixels[..., -1]
+        return pixels, None
+
+    def mismatch(self, channels: int) -> str | None:
+        if channels == self.channels or (channels, self.channels) == (1, 3):
+            return None
+        return (
+            f"{counted(channels, 'channel')}, and the model takes {self.channels}; `ch: {channels}` builds one for it"
+        )
+
+    def _to_8_bits(self, pixels: np.ndarray) -> np.ndarray:
+        if self.pixel_range == "top_byte" and pixels.dtype == np.uint16:
+            return (pixels >> 8).astype(np.uint8)
+        if isinstance(self.pixel_range, tuple):
+            low, high = np.reshape(self.pixel_range, (-1, 2)).T[:, : pixels.shape[2]]
+        else:
+            if self.pixel_range != "each_image":
+                warn_once(
+                    "this model has no range for images of more than 8 bits, so each is stretched over its own; "
+                    "pixel_range=LOW,HIGH gives one"
+                )
+            low, high = value_range(pixels)
+        levels = np.subtract(pixels, low, dtype=np.float64 if pixels.itemsize > 4 else np.float32)
+        levels *= 255 / np.where(high > low, high - low, 1)
+        return np.nan_to_num(levels, copy=False).clip(0, 255, out=levels).round(out=levels).astype(np.uint8)
+
+
+def value_range(pixels: np.ndarray) -> np.ndarray:
+    """(2, C): the low and the high end. Colours share theirs, as (2, 1), so that they keep their hue."""
+    stride = max(round((pixels.shape[0] * pixels.shape[1] / _MOST_SAMPLED) ** 0.5), 1)
+    values = pixels[::stride, ::stride].reshape(-1, 1 if pixels.shape[2] == 3 else pixels.shape[2])
+    ends = []
+    for channel in values.T:
+        finite = channel[np.isfinite(channel)].astype(np.float64)
+        low, high = np.quantile(finite, (_CLIPPED, 1 - _CLIPPED)) if len(finite) else (np.nan, np.nan)
+        ends.append((finite.min(), finite.max()) if low == high else (low, high))  # a lone speck on a flat ground
+    return np.array(ends).T
+
+
+def viewable(pixels: np.ndarray) -> np.ndarray:
+    """Three channels to draw on: the first three, or the first alone."""
+    return np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]])

@@ -1,0 +1,146 @@
+"""Any of timm's plain vision transformers, as a backbone of stride 16."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from detr_yaml.nn.backbones import Timm
+from detr_yaml.nn.constants import shape_constant
+
+STRIDE = 16
+
+
+@shape_constant
+def _bicubic_weights(device: torch.device, source: int, target: int) -> Tensor:
+    """(target, source): antialiased resizing as a matrix, whose gradient is repeatable and which every runtime has."""
+    scale = source / target
+    centres = (torch.arange(target, device=device)[:, None] + 0.5) * scale
+    x = ((torch.arange(source, device=device) + 0.5 - centres) / max(scale, 1.0)).abs()
+    weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2)
+    return weights / weights.sum(1, keepdim=True)
+
+
+@shape_constant
+def _windows(device: torch.device, height: int, width: int, largest: int) -> Tensor:
+    """(windows, h, w): the cells of equal windows that cover a grid. Where a side does not divide, they overlap."""
+    axes = []
+    for side in (height, width):
+        count = math.ceil(side / largest)
+        size = math.ceil(side / count)
+        starts = (torch.arange(count, device=device) * size).clamp(max=side - size)
+        axes.append(starts[:, None] + torch.arange(size, device=device))
+    rows, columns = axes
+    return (rows[:, None, :, None] * width + columns[None, :, None, :]).flatten(0, 1)
+
+
+@shape_constant
+def _places_in_windows(device: torch.device, height: int, width: int, largest: int) -> Tensor:
+    """(height * width,): where each cell is among the windows' cells, laid end to end."""
+    axes = []
+    for side in (height, width):
+        count = math.ceil(side / largest)
+        size, cells = math.ceil(side / count), torch.arange(side, device=device)
+        axes.append((cells // size, cells - (cells // size * size).clamp(max=side - size), count, size))
+    (row_window, row, _, tall), (column_window, column, across, wide) = axes
+    return (((row_window[:, None] * across + column_window) * tall + row[:, None]) * wide + column).flatten()
+
+
+class ViT(Timm):
+    """The outputs of the blocks in `taps` (from 0), side by side in one map. Later blocks are dropped.
+
+    With `window`, attention stays within squares of at most that many cells, in all blocks but the tapped ones.
+    The first `frozen` blocks are not trained, and each other learns at `layer_decay` times the rate of the next.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        name: str = "vit_small_patch14_dinov2",
+        taps: Sequence[int] = (-1,),
+        *,
+        window: int = 0,
+        frozen: int = 0,
+        layer_decay: float = 0.8,
+        pretrained: bool = False,
+    ) -> None:
+        super().__init__(name, in_channels, pretrained, features_only=False, num_classes=0, dynamic_img_size=True)
+        if not all(hasattr(self.m, part) for part in ("patch_embed", "blocks", "pos_embed", "no_embed_class")):
+            raise ValueError(
+                f"{name} is not a plain vision transformer; as the first row, write its name as the module"
+            )
+        depth = len(self.m.blocks)
+        if not taps or not all(-depth <= tap < depth for tap in taps) or min(window, frozen) < 0:
+            raise ValueError(f"taps must be blocks from 0 to {depth - 1}, and window and frozen at least 0")
+        self.taps, self.window, self.layer_decay = sorted(tap % depth for tap in taps), window, layer_decay
+        del self.m.blocks[self.taps[-1] + 1 :]
+        for unused in ("attn_pool", "fc_norm"):
+            setattr(self.m, unused, None)
+        for key, parameter in self.m.named_parameters():
+            if frozen and self._layer_of(key) <= min(frozen, len(self.m.blocks)):
+                parameter.requires_grad_(False)
+
+    def _layer_of(self, key: str) -> int:
+        """0 for the embeddings, and then 1 for each block. The closing norm goes with the last."""
+        part, _, rest = key.partition(".")
+        if part == "blocks":
+            return int(rest.partition(".")[0]) + 1
+        return len(self.m.blocks) if part == "norm" else 0
+
+    def lr_scales(self) -> dict[str, float]:
+        depth = len(self.m.blocks)
+        return {f"m.{key}": self.layer_decay ** (depth - self._layer_of(key)) for key, _ in self.m.named_parameters()}
+
+    def no_weight_decay(self) -> set[str]:
+        return {f"m.{key}" for key in self.m.no_weight_decay()}
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        """(B, C, H, W) -> (B, len(taps) * width, H / 16, W / 16)."""
+        grid = (-(-x.shape[2] // STRIDE), -(-x.shape[3] // STRIDE))
+        size = [cells * patch for cells, patch in zip(grid, self.m.patch_embed.patch_size)]
+        x = (x - self.input_mean) / self.input_std
+        if size != list(x.shape[2:]):  # DINOv2's patches of 14 then stand for 16 pixels
+            x = F.interpolate(x, size, mode="bilinear")
+        tokens = self.m.norm_pre(self._placed(self.m.patch_embed(x).flatten(1, 2), grid))
+        rope = self.m.rope.get_embed(shape=grid) if getattr(self.m, "rope", None) else None
+        prefix, maps = self.m.num_prefix_tokens, []
+        for number, block in enumerate(self.m.blocks):
+            own_rope = rope[number] if rope is not None and getattr(self.m, "rope_mixed", False) else rope
+            if number not in self.taps and 0 < self.window < max(grid):
+                tokens = self._in_windows(block, tokens, own_rope, grid)
+            else:
+                tokens = _run(block, tokens, own_rope)
+            if number in self.taps:
+                maps.append(self.m.norm(tokens[:, prefix:]))
+        return torch.cat(maps, 2).unflatten(1, grid).permute(0, 3, 1, 2)
+
+    def _placed(self, patches: Tensor, grid: tuple[int, int]) -> Tensor:
+        """(B, cells, C) -> with the class and register tokens before them, and the position embedding added."""
+        m = self.m
+        leading = [token for token in (m.cls_token, m.reg_token) if token is not None]
+        prefix = torch.cat(leading, 1) if leading else patches.new_zeros(1, 0, patches.shape[2])
+        if m.pos_embed is not None:
+            own = 0 if m.no_embed_class else prefix.shape[1]
+            prefix = prefix + m.pos_embed[:, :own] if own else prefix
+            table = m.pos_embed[0, own:].unflatten(0, m.patch_embed.grid_size)  # (h, w, C)
+            rows, columns = (_bicubic_weights(table, old, new) for old, new in zip(table.shape, grid))
+            patches = patches + (columns @ (rows @ table.flatten(1)).unflatten(1, table.shape[1:])).flatten(0, 1)
+        return torch.cat([prefix.expand(patches.shape[0], -1, -1), patches], 1)
+
+    def _in_windows(self, block: nn.Module, tokens: Tensor, rope: Tensor | None, grid: tuple[int, int]) -> Tensor:
+        """Each window gets a copy of the leading tokens, and the copies are averaged afterwards."""
+        windows, count = _windows(tokens, *grid, self.window).flatten(1), self.m.num_prefix_tokens
+        prefix = tokens[:, None, :count].expand(-1, len(windows), -1, -1)
+        inside = torch.cat([prefix, tokens[:, count:][:, windows]], 2)  # (B, windows, tokens, C)
+        # Rotary positions are relative, so the first window's serve for all.
+        inside = _run(block, inside.flatten(0, 1), None if rope is None else rope[..., windows[0], :])
+        inside = inside.unflatten(0, (-1, len(windows)))
+        cells = inside[:, :, count:].flatten(1, 2)[:, _places_in_windows(tokens, *grid, self.window)]
+        return torch.cat([inside[:, :, :count].mean(1), cells], 1)
+
+
+def _run(block: Any, tokens: Tensor, rope: Tensor | None) -> Tensor:
+    return block(tokens) if rope is None else block(tokens, rope=rope)
