@@ -53,6 +53,8 @@ def ultralytics_model(size, folder):
 def transformers_model(size):
     import transformers
 
+    if size == "dfine-s":
+        return transformers_dfine()
     small = size == "r18"
     widths = [width * (1 if small else 4) for width in (64, 128, 256, 512)]
     backbone = transformers.RTDetrResNetConfig(
@@ -70,6 +72,34 @@ def transformers_model(size):
         num_labels=80,
     )
     return transformers.RTDetrForObjectDetection(config)
+
+
+def transformers_dfine(num_labels=80):
+    """D-FINE-S."""
+    import transformers
+
+    backbone = transformers.HGNetV2Config(
+        stem_channels=[3, 16, 16],
+        stage_in_channels=[16, 64, 256, 512],
+        stage_mid_channels=[16, 32, 64, 128],
+        stage_out_channels=[64, 256, 512, 1024],
+        hidden_sizes=[64, 256, 512, 1024],
+        stage_num_blocks=[1, 1, 2, 1],
+        stage_numb_of_layers=[3, 3, 3, 3],
+        use_learnable_affine_block=True,
+        out_indices=[2, 3, 4],
+    )
+    config = transformers.DFineConfig(
+        backbone_config=backbone,
+        encoder_in_channels=[256, 512, 1024],
+        hidden_expansion=0.5,
+        depth_mult=0.34,
+        decoder_layers=3,
+        decoder_n_points=[3, 6, 3],
+        freeze_backbone_batch_norms=False,
+        num_labels=num_labels,
+    )
+    return transformers.DFineForObjectDetection(config)
 
 
 def photo(random, width=640, height=480):

@@ -22,6 +22,11 @@ class Matches:
         self.found = queries >= 0  # false for padding, and for boxes left over
         self.queries = queries.clamp(min=0)
 
+    @classmethod
+    def in_order(cls, mask: Tensor, sets: int) -> "Matches":
+        """Each of (B, M) slots that holds a box goes with the query in its place."""
+        return cls(torch.where(mask, torch.arange(mask.shape[1], device=mask.device), -1).expand(sets, -1, -1))
+
     def rows(self, values: Tensor) -> Tensor:
         """(L, B, Q, N) -> (L, B, M, N)."""
         return values.gather(2, self.queries[..., None].expand(-1, -1, -1, values.shape[-1]))
@@ -56,7 +61,7 @@ def box_terms(boxes: Tensor, matches: Matches, targets: Targets, settings: LossS
     return terms, iou.detach()
 
 
-def _with_class_term(terms: Terms, class_term: Tensor, settings: LossSettings) -> Terms:
+def with_class_term(terms: Terms, class_term: Tensor, settings: LossSettings) -> Terms:
     """In the order of Ultralytics' columns."""
     box, l1 = terms.items()
     return dict([box, ("cls", class_term if settings.cls_gain == 1 else settings.cls_gain * class_term), l1])
@@ -65,9 +70,7 @@ def _with_class_term(terms: Terms, class_term: Tensor, settings: LossSettings) -
 def denoising_matches(output: TrainingOutput) -> Matches:
     """Each positive slot answers for the box that it was made from."""
     assert output.plan is not None and output.denoised is not None
-    mask = output.plan.targets.mask
-    slots = torch.arange(mask.shape[1], device=mask.device)
-    return Matches(torch.where(mask, slots, -1).expand(len(output.denoised.logits), -1, -1))
+    return Matches.in_order(output.plan.targets.mask, len(output.denoised.logits))
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ class QualityCriterion:
 
     def terms(self, layers: Output, matches: Matches, targets: Targets, live: Tensor | None = None) -> Terms:
         terms, iou = box_terms(layers.boxes, matches, targets, self.settings)
-        return _with_class_term(terms, self.class_term(layers.logits, matches, iou, targets, live), self.settings)
+        return with_class_term(terms, self.class_term(layers.logits, matches, iou, targets, live), self.settings)
 
     def class_term(
         self, logits: Tensor, matches: Matches, iou: Tensor, targets: Targets, live: Tensor | None
@@ -137,4 +140,4 @@ class SoftmaxCriterion:
         weight = self.no_object_weight
         total = weight * surprise[..., -1].sum((1, 2)) + matches.total(labelled - weight * matched[..., -1])
         total_weight = weight * logits.shape[1] * logits.shape[2] + (1 - weight) * matches.found.sum((1, 2))
-        return _with_class_term(terms, total / total_weight, settings)
+        return with_class_term(terms, total / total_weight, settings)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from detr_yaml.losses.edges import EdgeDistributions
+
 
 class Targets(NamedTuple):
     """Each image's boxes come first in its slots; the rest hold class 0 and a harmless box."""
@@ -37,3 +39,5 @@ class TrainingOutput(NamedTuple):
     layers: Output  # (L, B, Q, ...)
     denoised: Output | None = None  # (decoder layers, B, 2 S, ...)
     plan: DenoisingPlan | None = None
+    edges: EdgeDistributions | None = None  # of `layers`, for a head that has them
+    denoised_edges: EdgeDistributions | None = None

@@ -6,9 +6,10 @@ from detr_yaml.losses.settings import LossSettings as LossSettings
 from detr_yaml.losses.structures import Targets as Targets
 from detr_yaml.losses.structures import TrainingOutput as TrainingOutput
 from detr_yaml.nn.backbones import Normalize, TorchVision
-from detr_yaml.nn.conv import ADown, Conv, ConvNormLayer, DWConv, RepConv, SPDConv
-from detr_yaml.nn.csp import C3, SPPF, Bottleneck, C2f, C3k2, RepC3, RepNCSPELAN4
+from detr_yaml.nn.conv import ADown, Conv, ConvNormLayer, DWConv, RepConv, SCDown, SPDConv
+from detr_yaml.nn.csp import C3, SPPF, Bottleneck, C2f, C3k2, RepC3, RepELAN, RepNCSPELAN4
 from detr_yaml.nn.detr import DETRDecoder, DETREncoder, LearnedPosition, SinePosition
+from detr_yaml.nn.dfine import DFINEDecoder
 from detr_yaml.nn.dla import IDA, DLABasic, DLABottleneck, DLABottleneckX, Root, Tree
 from detr_yaml.nn.head import Criterion as Criterion
 from detr_yaml.nn.hgnet import HGBlock, HGStem
@@ -41,6 +42,7 @@ __all__ = [
     "ConvNormLayer",
     "DETRDecoder",
     "DETREncoder",
+    "DFINEDecoder",
     "DLABasic",
     "DLABottleneck",
     "DLABottleneckX",
@@ -57,9 +59,11 @@ __all__ = [
     "RTDETRDecoder",
     "RepC3",
     "RepConv",
+    "RepELAN",
     "RepNCSPELAN4",
     "ResNetLayer",
     "Root",
+    "SCDown",
     "SPDConv",
     "SinePosition",
     "TorchVision",

@@ -7,15 +7,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.modules import activation as torch_activations
 
 from detr_yaml.errors import did_you_mean
 
 Activation = bool | str | nn.Module | None
+_HUGE = 65504.0  # the most that fp16 holds
+
+
+class ScaledReLU(nn.Module):
+    """ReLU, and then one learned scale and bias for all channels: HGNetv2's "learnable affine block"."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scale, self.bias = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.relu().mul(self.scale.to(x.dtype)).add_(self.bias.to(x.dtype))
+
+    def folded_into(self, conv: nn.Conv2d) -> nn.Module:
+        """s relu(x) + b is s x + b, held on one side of b. So the convolution takes s and b, and a clamp remains."""
+        assert conv.bias is not None
+        scale, bias = self.scale.item(), self.bias.item()
+        conv.weight.data.mul_(scale)
+        conv.bias.data.mul_(scale).add_(bias)
+        return nn.Hardtanh(bias, _HUGE, inplace=True) if scale > 0 else nn.Hardtanh(-_HUGE, bias, inplace=True)
+
 
 _CLASSES = {name.lower(): getattr(nn, name) for name in torch_activations.__all__ if name != "MultiheadAttention"}
-_CLASSES |= {"identity": nn.Identity, "swish": nn.SiLU}
+_CLASSES |= {"identity": nn.Identity, "swish": nn.SiLU, "scaledrelu": ScaledReLU}
 _CALL = re.compile(r"(?:torch\.)?(?:nn\.)?(\w+)(\(.*\))?")
 _default: ContextVar[str] = ContextVar("default_activation", default="silu")
 

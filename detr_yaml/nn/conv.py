@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from detr_yaml.nn.activations import Activation, activation_after_norm, make_activation
+from detr_yaml.nn.activations import Activation, ScaledReLU, activation_after_norm, make_activation
 
 Size = int | tuple[int, int] | list[int]
 
@@ -28,7 +28,7 @@ class FusedConv(nn.Module):
 
     def __init__(self, conv: nn.Conv2d, act: nn.Module) -> None:
         super().__init__()
-        self.conv, self.act = conv, act
+        self.conv, self.act = conv, act.folded_into(conv) if type(act) is ScaledReLU else act
 
     def forward(self, x: Tensor) -> Tensor:
         return self.act(self.conv(x))
@@ -154,3 +154,15 @@ class ADown(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         convolved, pooled = F.avg_pool2d(x, 2, stride=1).chunk(2, 1)
         return torch.cat([self.cv1(convolved), self.cv2(F.max_pool2d(pooled, 3, stride=2, padding=1))], 1)
+
+
+class SCDown(nn.Module):
+    """Cheap downsampling: a 1x1 Conv, and then a strided depthwise one with no activation."""
+
+    def __init__(self, c1: int, c2: int, k: int = 3, s: int = 2, act: Activation = True) -> None:
+        super().__init__()
+        self.cv1 = Conv(c1, c2, act=act)
+        self.cv2 = DWConv(c2, c2, k, s, act=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cv2(self.cv1(x))

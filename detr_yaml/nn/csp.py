@@ -144,6 +144,23 @@ class RepNCSPELAN4(nn.Module):
         return self.cv4(_aggregate(self.cv1(x), [self.cv2, self.cv3]))
 
 
+class RepELAN(nn.Module):
+    """D-FINE's fusion block: GELAN, with a RepC3 of `n` blocks in each of its two stages, `e / 2` times as wide."""
+
+    entries = ("cv1",)
+
+    def __init__(self, c1: int, c2: int, n: int = 1, e: float = 0.5, *, block: Factory | None = None) -> None:
+        super().__init__()
+        width = int(c2 * e // 2)
+        self.cv1 = Conv(c1, 2 * c2)
+        self.cv2 = nn.Sequential(RepC3(c2, width, n, block=block), Conv(width, width, 3))
+        self.cv3 = nn.Sequential(RepC3(width, width, n, block=block), Conv(width, width, 3))
+        self.cv4 = Conv(2 * c2 + 2 * width, c2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cv4(_aggregate(self.cv1(x), [self.cv2, self.cv3]))
+
+
 class SPPF(nn.Module):
     """Spatial pyramid pooling: `n` max pools in a chain, concatenated and mixed. `act` follows the first 1x1."""
 

@@ -80,19 +80,15 @@ class DeformableAttention(nn.Module):
 
     use_triton = False
 
-    def __init__(self, width: int, heads: int, points: tuple[int, ...]) -> None:
+    def __init__(self, width: int, heads: int, points: tuple[int, ...], project: bool = True) -> None:
         super().__init__()
         self.heads, self.points = heads, points
         self.sampling_offsets = nn.Linear(width, heads * sum(points) * 2)
         self.attention_weights = nn.Linear(width, heads * sum(points))
-        self.value_proj = nn.Linear(width, width)
-        self.output_proj = nn.Linear(width, width)
-
-        for linear in (self.sampling_offsets, self.attention_weights, self.value_proj, self.output_proj):
-            nn.init.zeros_(linear.weight)
-            nn.init.zeros_(linear.bias)
-        nn.init.xavier_uniform_(self.value_proj.weight)
-        nn.init.xavier_uniform_(self.output_proj.weight)
+        self.value_proj = nn.Linear(width, width) if project else nn.Identity()
+        self.output_proj = nn.Linear(width, width) if project else nn.Identity()
+        for name, parameter in self.named_parameters():
+            (nn.init.xavier_uniform_ if name.endswith("_proj.weight") else nn.init.zeros_)(parameter)
         # Each head starts looking in its own direction, its k-th point k steps out.
         angles = torch.arange(heads) * (2 * math.pi / heads)
         directions = F.normalize(torch.stack([angles.cos(), angles.sin()], 1), p=math.inf)

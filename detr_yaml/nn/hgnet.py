@@ -1,4 +1,4 @@
-"""HGNetv2, the backbone of RT-DETR-L and X."""
+"""HGNetv2, the backbone of RT-DETR-L and X and of D-FINE."""
 
 from collections import OrderedDict
 
@@ -13,13 +13,13 @@ from detr_yaml.nn.conv import Conv, DWConv
 class HGStem(nn.Module):
     """The stride-4 stem: a pooled and a convolved branch, `cm` wide, mixed to `c2`."""
 
-    def __init__(self, c1: int, cm: int, c2: int) -> None:
+    def __init__(self, c1: int, cm: int, c2: int, act: Activation = "relu") -> None:
         super().__init__()
-        self.stem1 = Conv(c1, cm, 3, 2, act="relu")
-        self.stem2a = Conv(cm, cm // 2, 2, 1, 0, act="relu")
-        self.stem2b = Conv(cm // 2, cm, 2, 1, 0, act="relu")
-        self.stem3 = Conv(2 * cm, cm, 3, 2, act="relu")
-        self.stem4 = Conv(cm, c2, act="relu")
+        self.stem1 = Conv(c1, cm, 3, 2, act=act)
+        self.stem2a = Conv(cm, cm // 2, 2, 1, 0, act=act)
+        self.stem2b = Conv(cm // 2, cm, 2, 1, 0, act=act)
+        self.stem3 = Conv(2 * cm, cm, 3, 2, act=act)
+        self.stem4 = Conv(cm, c2, act=act)
 
     def forward(self, x: Tensor) -> Tensor:
         after = [0, 1, 0, 1]  # a 2x2 kernel keeps the size when only the far edges are padded

@@ -1,6 +1,7 @@
 """RT-DETR's head (Zhao et al., 2024): query selection and the deformable decoder."""
 
 import math
+import re
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from detr_yaml.losses.boxes import inverse_sigmoid
 from detr_yaml.losses.class_losses import Matchability
 from detr_yaml.losses.criteria import QualityCriterion
+from detr_yaml.losses.edges import EdgeDistributions
 from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Output, Targets, TrainingOutput
 from detr_yaml.nn.activations import Activation
@@ -28,14 +30,14 @@ def _elongation(device: torch.device, height: int, width: int) -> Tensor:
     return torch.tensor([width, height], device=device) / min(height, width)
 
 
-def _as_on_a_square(boxes: Tensor, shapes: Shapes) -> Tensor:
+def as_on_a_square(boxes: Tensor, shapes: Shapes) -> Tensor:
     """With their sizes as shares of the image's shorter side, so that a square object has a square box."""
     if shapes[0][0] == shapes[0][1]:
         return boxes
     return torch.cat([boxes[..., :2], boxes[..., 2:] * _elongation(boxes, *shapes[0])], -1)
 
 
-def _as_on_the_image(change: Tensor, shapes: Shapes) -> Tensor:
+def as_on_the_image(change: Tensor, shapes: Shapes) -> Tensor:
     """A change to boxes' logits that moves a centre as many pixels along the longer side as along the shorter."""
     if shapes[0][0] == shapes[0][1]:
         return change
@@ -59,6 +61,21 @@ def _anchor_logits(device: torch.device, shapes: Shapes) -> Tensor:
 def _take(tokens: Tensor, chosen: Tensor) -> Tensor:
     """(B, N, C), (B, Q) -> (B, Q, C)."""
     return tokens.gather(1, chosen[..., None].expand(-1, -1, tokens.shape[2]))
+
+
+def _identities(own: dict[str, Tensor]) -> dict[str, Tensor]:
+    projections = (
+        key for key in own if re.fullmatch(r"input_proj\.\d\.conv\.weight|.*(value|output)_proj\.weight", key)
+    )
+    return {
+        key: torch.eye(len(own[key])).view_as(own[key]) for key in projections if len(own[key]) == own[key].shape[1]
+    }
+
+
+def with_zero_output(mlp: MLP) -> MLP:
+    for parameter in mlp.layers[-1].parameters():
+        nn.init.zeros_(parameter)
+    return mlp
 
 
 class RTDETRDecoder(nn.Module):
@@ -104,7 +121,7 @@ class RTDETRDecoder(nn.Module):
         self.input_proj = nn.ModuleList(Conv(width, hidden, act=False) for width in in_channels)
         self.enc_output = nn.Sequential(nn.Linear(hidden, hidden), nn.LayerNorm(hidden))
         self.enc_score_head = PreciseLinear(hidden, nc)
-        self.enc_bbox_head = MLP(hidden, hidden, hidden, 4)
+        self.enc_bbox_head = with_zero_output(MLP(hidden, hidden, hidden, 4))
         self.denoising_class_embed = nn.Embedding(nc + 1, hidden, padding_idx=nc)
         self.query_pos_head = MLP(4, 2 * hidden, hidden)
         self.layers = nn.ModuleList(
@@ -112,15 +129,12 @@ class RTDETRDecoder(nn.Module):
             for _ in range(layers)
         )
         self.dec_score_head = nn.ModuleList(PreciseLinear(hidden, nc) for _ in range(layers))
-        self.dec_bbox_head = nn.ModuleList(MLP(hidden, hidden, hidden, 4) for _ in range(layers))
+        self.dec_bbox_head = nn.ModuleList(with_zero_output(MLP(hidden, hidden, hidden, 4)) for _ in range(layers))
         self._initialise()
 
     def _initialise(self) -> None:
         for score_head in (self.enc_score_head, *self.dec_score_head):
             nn.init.constant_(score_head.get_parameter("bias"), -math.log(99))
-        for box_head in (self.enc_bbox_head, *self.dec_bbox_head):
-            for parameter in box_head.get_submodule("layers.2").parameters():
-                nn.init.zeros_(parameter)
         for name in ("enc_output.0", "query_pos_head.layers.0", "query_pos_head.layers.1"):
             nn.init.xavier_uniform_(self.get_parameter(f"{name}.weight"))
 
@@ -130,11 +144,7 @@ class RTDETRDecoder(nn.Module):
         memory = levels if self.folded_encoder else as_tokens(levels)
         content, box_logits = self._select_queries(memory, shapes)
         if not self.training or targets is None:
-            boxes = box_logits.sigmoid()
-            for layer in range(self.eval_layers):
-                content, change = self._refine(layer, content, boxes, None, memory, shapes)
-                boxes = (change + inverse_sigmoid(boxes)).sigmoid()
-            return Output(self.dec_score_head[self.eval_layers - 1](content), boxes)
+            return self.predict(content, box_logits.sigmoid(), memory, shapes)
         return self._supervised(content, box_logits, targets, memory, shapes)
 
     def _select_queries(self, memory: Memory, shapes: Shapes) -> tuple[Tensor, Tensor]:
@@ -155,15 +165,36 @@ class RTDETRDecoder(nn.Module):
         # Plain evaluation gives every cell a box, as the published network does: that is what `info` counts.
         lean = self.training or self.deployed
         offsets = self.enc_bbox_head(content) if lean else _take(self.enc_bbox_head(encoded), chosen)
-        return content.float(), _as_on_the_image(offsets, shapes) + anchors[chosen]
+        return content.float(), as_on_the_image(offsets, shapes) + anchors[chosen]
 
     def _refine(
         self, layer: int, content: Tensor, boxes: Tensor, visible: Tensor | None, memory: Memory, shapes: Shapes
     ) -> tuple[Tensor, Tensor]:
         """One layer's new content, and its change to the boxes' logits."""
-        position = self.query_pos_head(_as_on_a_square(boxes, shapes))
+        position = self.query_pos_head(as_on_a_square(boxes, shapes))
         content = self.layers[layer](content, position, visible, boxes, memory, shapes)
-        return content, _as_on_the_image(self.dec_bbox_head[layer](content), shapes)
+        return content, as_on_the_image(self.dec_bbox_head[layer](content), shapes)
+
+    def predict(self, content: Tensor, boxes: Tensor, memory: Memory, shapes: Shapes) -> Output:
+        """From the selected queries, through `eval_layers` layers."""
+        for layer in range(self.eval_layers):
+            content, change = self._refine(layer, content, boxes, None, memory, shapes)
+            boxes = (change + inverse_sigmoid(boxes)).sigmoid()
+        return Output(self.dec_score_head[self.eval_layers - 1](content), boxes)
+
+    def decode(
+        self, content: Tensor, boxes: Tensor, visible: Tensor | None, memory: Memory, shapes: Shapes
+    ) -> tuple[Output, EdgeDistributions | None]:
+        """Every set that the loss supervises, stacked: each layer's first."""
+        # Each layer starts from the last one's box, detached; yet its loss reaches that box too ("look forward twice").
+        all_logits, all_boxes = [], []
+        for layer, score_head in enumerate(self.dec_score_head):
+            content, change = self._refine(layer, content, boxes.detach(), visible, memory, shapes)
+            start = inverse_sigmoid(boxes)
+            all_logits.append(score_head(content))
+            all_boxes.append((change + start).sigmoid())
+            boxes = (change + start.detach()).sigmoid()
+        return Output(torch.stack(all_logits), torch.stack(all_boxes)), None
 
     def _supervised(
         self, content: Tensor, box_logits: Tensor, targets: Targets, memory: Memory, shapes: Shapes
@@ -178,21 +209,17 @@ class RTDETRDecoder(nn.Module):
             content = torch.cat([self.denoising_class_embed(labels), content], 1)
             box_logits = torch.cat([noised_logits, box_logits], 1)
 
-        # Each layer starts from the last one's box, detached; yet its loss reaches that box too ("look forward twice").
-        boxes, all_logits, all_boxes = box_logits.sigmoid(), [], []
-        for layer, score_head in enumerate(self.dec_score_head):
-            content, change = self._refine(layer, content, boxes.detach(), visible, memory, shapes)
-            start = inverse_sigmoid(boxes)
-            all_logits.append(score_head(content))
-            all_boxes.append((change + start).sigmoid())
-            boxes = (change + start.detach()).sigmoid()
+        sets, edges = self.decode(content, box_logits.sigmoid(), visible, memory, shapes)
 
-        sizes = [content.shape[1] - self.queries, self.queries]
-        denoised, matching = map(
-            Output._make, zip(*(torch.stack(part).split(sizes, 2) for part in (all_logits, all_boxes)))
-        )
+        sizes, last = [content.shape[1] - self.queries, self.queries], self.depth - 1
+        denoised, matching = map(Output._make, zip(*(part.split(sizes, 2) for part in sets)))
         layers = Output._make(torch.cat([decoded, proposed[None]]) for decoded, proposed in zip(matching, proposals))
-        return TrainingOutput(matching.logits[-1], matching.boxes[-1], layers, denoised if plan else None, plan)
+        output = TrainingOutput(matching.logits[last], matching.boxes[last], layers, denoised if plan else None, plan)
+        if edges is None:
+            return output
+        parts = zip(edges.logits.split(sizes, 2), edges.reference.split(sizes, 1))
+        denoised_edges, matching_edges = (EdgeDistributions(*part, edges.offsets) for part in parts)
+        return output._replace(edges=matching_edges, denoised_edges=denoised_edges)
 
     def criterion(self, settings: LossSettings) -> Criterion:
         return QualityCriterion(settings, settings.class_loss or Matchability())
@@ -234,6 +261,8 @@ class RTDETRDecoder(nn.Module):
             result |= {
                 f"input_proj.{level}.{k.removeprefix(prefix)}": v for k, v in tensors.items() if k.startswith(prefix)
             }
+        if "up" in tensors:  # D-FINE's has none of these, so they start by changing nothing
+            result = _identities(own) | result
         if len(set(self.points)) > 1:
             return result
         for key, fresh in own.items():

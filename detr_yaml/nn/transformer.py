@@ -1,5 +1,7 @@
 """The parts that every transformer here is made of, and RT-DETR's AIFI."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,11 +27,12 @@ class PreciseLinear(nn.Linear):
 class MLP(nn.Module):
     """Linear layers with ReLU between them. Those that read or write a box stay in fp32."""
 
-    def __init__(self, *widths: int) -> None:
+    def __init__(self, *widths: int, precise_output: bool = False) -> None:
         super().__init__()
+        pairs = list(itertools.pairwise(widths))
         self.layers = nn.ModuleList(
-            (PreciseLinear if 4 in pair else nn.Linear)(*pair)
-            for pair in zip(widths, widths[1:])  # noqa: RUF007
+            (PreciseLinear if 4 in pair or (precise_output and pair is pairs[-1]) else nn.Linear)(*pair)
+            for pair in pairs
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -165,11 +168,14 @@ class DecoderLayer(nn.Module):
         self.act = make_activation(act)
         self.dropout = nn.Dropout(dropout)
 
+    def join(self, content: Tensor, attended: Tensor) -> Tensor:
+        return content + attended
+
     def forward(self, content: Tensor, position: Tensor, visible: Tensor | None, *memory: object) -> Tensor:
         """(B, Q, C) -> (B, Q, C). `memory` is whatever the cross-attention takes after its queries."""
         placed = content + position
         content = self.norm1(content + self.dropout(self.self_attn(placed, placed, content, visible)))
-        content = self.norm2(content + self.dropout(self.cross_attn(content + position, *memory)))
+        content = self.norm2(self.join(content, self.dropout(self.cross_attn(content + position, *memory))))
         change = self.dropout(self.linear2(self.dropout(self.act(self.linear1(content)))))
         content = content + change
         if change.dtype == torch.float16:  # an overflow would turn the whole norm into NaN

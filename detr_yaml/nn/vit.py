@@ -56,6 +56,8 @@ class ViT(Timm):
     The first `frozen` blocks are not trained, and each other learns at `layer_decay` times the rate of the next.
     """
 
+    default_backbone_lr = 0.01  # five times this wrecks DINOv2's features within a hundred steps
+
     def __init__(
         self,
         in_channels: int,

@@ -36,6 +36,7 @@ class Group:
     section: str  # backbone or head
     origin: Origin
     lr_scale: float = 1.0  # from the row's own `lr_scales()`
+    backbone_lr: float = 0.0  # the row's own default, if it has one
 
 
 def uses_muon(options: OptimizerOptions) -> bool:
@@ -49,7 +50,8 @@ def _lr0(origin: Origin, options: OptimizerOptions) -> float:
 def peak_lr(group: Group, options: OptimizerOptions) -> float:
     lr = _lr0(group.origin, options)
     if group.section == "backbone":
-        lr *= DEFAULT_BACKBONE_LR[group.origin] if options.backbone_lr is None else options.backbone_lr
+        default = group.backbone_lr or DEFAULT_BACKBONE_LR[group.origin]
+        lr *= default if options.backbone_lr is None else options.backbone_lr
     return lr * group.lr_scale
 
 
@@ -61,7 +63,8 @@ def groups_of(graph: Graph, position: int) -> dict[str, Group]:
     for key, _ in module.named_parameters():
         origin = graph.origin_of(name := f"rows.{position}.{key}")
         # Slowing the early layers protects what they know, and new ones know nothing.
-        groups[name] = Group(row.section, origin, 1.0 if origin == "new" else scales.get(key, 1.0))
+        own = () if origin == "new" else (scales.get(key, 1.0), getattr(module, "default_backbone_lr", 0.0))
+        groups[name] = Group(row.section, origin, *own)
     return groups
 
 

@@ -16,12 +16,13 @@ def read_layout(origin: str, tensors: Tensors, config: dict[str, Any]) -> list[W
     if names and all(name.startswith("LABEL_") for name in names):
         names = None
     if "model.enc_score_head.weight" in tensors:
-        return [_official(origin, renamed(_pack_attention(tensors), _HUB_RTDETR), names)]
+        rules = [*_HUB_DFINE, *_HUB_RTDETR] if "model.decoder.up" in tensors else _HUB_RTDETR
+        return [_official(origin, renamed(_pack_attention(tensors), rules), names)]
     if "class_labels_classifier.weight" in tensors:
         return [_hub_detr(origin, _pack_attention(tensors), names)]
     if "decoder.enc_score_head.weight" in tensors:
         return [_official(origin, tensors, names)]
-    if "conv1.conv1_1.conv.weight" in tensors:
+    if "conv1.conv1_1.conv.weight" in tensors or "stem.stem1.conv.weight" in tensors:
         return [_official(origin, renamed(tensors, [("^", "backbone.")]), None)]
     if any(re.match(r"rows\.\d+\.", key) for key in tensors):
         return [_own_state_dict(origin, tensors)]
@@ -30,34 +31,74 @@ def read_layout(origin: str, tensors: Tensors, config: dict[str, Any]) -> list[W
     return _classifier(origin, tensors, config.get("pretrained_cfg", {}))
 
 
-# The official RT-DETR's modules as the rows of cfg/rtdetr-r18.yaml: number, prefix, stride, the rows that feed it.
-_OFFICIAL_ROWS = [
-    (0, "backbone.conv1.conv1_1.", 2, []),
-    (1, "backbone.conv1.conv1_2.", 2, [0]),
-    (2, "backbone.conv1.conv1_3.", 2, [1]),
-    (4, "backbone.res_layers.0.", 4, [2]),
-    (5, "backbone.res_layers.1.", 8, [4]),
-    (6, "backbone.res_layers.2.", 16, [5]),
-    (7, "backbone.res_layers.3.", 32, [6]),
-    (8, "encoder.input_proj.2.", 32, [7]),
-    (9, "encoder.encoder.0.layers.0.", 32, [8]),
-    (10, "encoder.lateral_convs.0.", 32, [9]),
-    (12, "encoder.input_proj.1.", 16, [6]),
-    (14, "encoder.fpn_blocks.0.", 16, [10, 12]),
-    (15, "encoder.lateral_convs.1.", 16, [14]),
-    (17, "encoder.input_proj.0.", 8, [5]),
-    (19, "encoder.fpn_blocks.1.", 8, [15, 17]),
-    (20, "encoder.downsample_convs.0.", 16, [19]),
-    (22, "encoder.pan_blocks.0.", 16, [15, 20]),
-    (23, "encoder.downsample_convs.1.", 32, [22]),
-    (25, "encoder.pan_blocks.1.", 32, [10, 23]),
-    (26, "decoder.", None, [19, 22, 25]),
+class _OfficialRows:
+    """The official modules, numbered as the rows of the bundled files, with their strides and what feeds them."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors, self.rows, self.number = tensors, list[StoredRow](), 0
+        self._neck(self._hgnet() if "backbone.stem.stem1.conv.weight" in tensors else self._resnet())
+
+    def _add(self, prefix: str, stride: int | None, *parents: int) -> int:
+        if own := under(self.tensors, prefix):
+            self.rows.append(StoredRow(self.number, own, stride=stride, parents=list(parents)))
+        self.number += 1
+        return self.number - 1
+
+    def _count(self, prefix: str) -> int:
+        return len({key.partition(".")[0] for key in under(self.tensors, prefix)})
+
+    def _resnet(self) -> list[int]:
+        """Returns each stage's last row."""
+        stages = [self._add("backbone.conv1.conv1_1.", 2)]
+        for part in (2, 3):
+            stages.append(self._add(f"backbone.conv1.conv1_{part}.", 2, stages[-1]))
+        self.number += 1  # the pool
+        for stage in range(4):
+            stages.append(self._add(f"backbone.res_layers.{stage}.", 4 << stage, stages[-1]))
+        return stages
+
+    def _hgnet(self) -> list[int]:
+        last, stages = self._add("backbone.stem.", 4), []
+        for stage in range(4):
+            prefix = f"backbone.stages.{stage}."
+            if stage:
+                last = self._add(f"{prefix}downsample.", 4 << stage, last)
+            for block in range(self._count(f"{prefix}blocks.")):
+                last = self._add(f"{prefix}blocks.{block}.", 4 << stage, last)
+            stages.append(last)
+        return stages
+
+    def _neck(self, stages: list[int]) -> None:
+        levels = self._count("encoder.input_proj.")
+        last = self._add(f"encoder.input_proj.{levels - 1}.", 32, stages[-1])
+        last, laterals = self._add("encoder.encoder.0.layers.0.", 32, last), []
+        for step in range(levels - 1):
+            laterals.append(self._add(f"encoder.lateral_convs.{step}.", 32 >> step, last))
+            self.number += 1  # the upsampling
+            projected = self._add(f"encoder.input_proj.{levels - 2 - step}.", 16 >> step, stages[-2 - step])
+            self.number += 1  # the concatenation
+            last = self._add(f"encoder.fpn_blocks.{step}.", 16 >> step, laterals[-1], projected)
+        outputs = [last]
+        for step, lateral in enumerate(reversed(laterals)):
+            stride = 32 >> (levels - 2 - step)
+            reduced = self._add(f"encoder.downsample_convs.{step}.", stride, outputs[-1])
+            self.number += 1
+            outputs.append(self._add(f"encoder.pan_blocks.{step}.", stride, lateral, reduced))
+        self._add("decoder.", None, *outputs)
+
+
+_OFFICIAL_HGNET = [
+    (r"^(backbone\.stages\..*)\.layers\.", r"\1.m."),
+    (r"\.aggregation\.0\.", ".sc."),
+    (r"\.aggregation\.1\.", ".ec."),
+    (r"\.lab\.", ".act."),
 ]
 _PROJECTIONS = [(r"(input_proj\.\d)\.0\.", r"\1.conv."), (r"(input_proj\.\d)\.(1|norm)\.", r"\1.bn.")]
 _OFFICIAL_NECK = [
     *_PROJECTIONS,
     (r"^(encoder\..*)\.norm\.", r"\1.bn."),
-    (r"(_blocks\.\d)\.conv(\d)\.", r"\1.cv\2."),
+    (r"(_blocks\.\d(?:\.cv\d\.0)?)\.conv(\d)\.", r"\1.cv\2."),
+    (r"(downsample_convs\.\d)\.0\.", r"\1."),
     (r"\.bottlenecks\.", ".m."),
     (r"^(encoder\..*)\.self_attn\.", r"\1.ma."),
     (r"^(encoder\..*)\.linear(\d)\.", r"\1.fc\2."),
@@ -68,6 +109,14 @@ _DECODER = [
     (r"^enc_output\.proj\.", "enc_output.0."),
     (r"^enc_output\.norm\.", "enc_output.1."),
 ]
+_DFINE_DECODER = [
+    (r"^decoder\.(up|reg_scale)$", r"\1"),
+    (r"^dec_bbox_head\.", "edge_head."),
+    (r"^(decoder\.)?pre_bbox_head\.", "dec_bbox_head.0."),
+    (r"^(?:decoder\.)?lqe_layers\.(\d)\.reg_conf\.", r"quality_head.\1."),
+    (r"\.gateway\.gate\.", ".gate."),
+    (r"\.gateway\.norm\.", ".norm2."),
+]
 
 
 def _class_count(decoder: Tensors) -> int | None:
@@ -75,19 +124,15 @@ def _class_count(decoder: Tensors) -> int | None:
 
 
 def _as_decoder(row: StoredRow) -> None:
-    row.tensors = renamed(row.tensors, _DECODER)
-    levels = len({key.split(".")[1] for key in row.tensors if key.startswith("input_proj.")})
+    is_dfine = any("pre_bbox_head" in key for key in row.tensors)
+    row.tensors = renamed(row.tensors, [*(_DFINE_DECODER if is_dfine else []), *_DECODER])
+    levels = len(row.parents or {key.split(".")[1] for key in row.tensors if key.startswith("input_proj.")})
     # No layout records strides. Pyramids end at stride 32 far more often than anywhere else.
     row.input_strides = [32 >> level for level in reversed(range(levels))]
 
 
 def _official(origin: str, tensors: Tensors, names: list[str] | None) -> Weights:
-    tensors = renamed(tensors, _OFFICIAL_NECK)
-    rows = [
-        StoredRow(index, own, stride=stride, parents=parents)
-        for index, prefix, stride, parents in _OFFICIAL_ROWS
-        if (own := under(tensors, prefix))
-    ]
+    rows = _OfficialRows(renamed(tensors, [*_OFFICIAL_HGNET, *_OFFICIAL_NECK])).rows
     if nc := _class_count(rows[-1].tensors):
         _as_decoder(rows[-1])
     return Weights(origin, rows, nc, names or (COCO if nc == len(COCO) else None))
@@ -115,6 +160,18 @@ _HUB_RTDETR: list[tuple[str, Any]] = [
     (r"^(decoder\.)?class_embed\.", "decoder.dec_score_head."),
     (r"^(decoder\.)?bbox_embed\.", "decoder.dec_bbox_head."),
     (r"^(enc_|denoising_)", r"decoder.\1"),
+]
+
+
+_HUB_DFINE: list[tuple[str, Any]] = [
+    (r"^model\.backbone\.model\.embedder\.", "backbone.stem."),
+    (r"^model\.backbone\.model\.encoder\.", "backbone."),
+    (r"^(backbone\..*)\.normalization\.", r"\1.bn."),
+    (r"(_blocks\.\d)\.csp_rep1\.", r"\1.cv2.0."),
+    (r"(_blocks\.\d)\.csp_rep2\.", r"\1.cv3.0."),
+    (r"(_blocks\.\d)\.conv([23])\.", r"\1.cv\2.1."),
+    (r"(downsample_convs\.\d)\.conv(\d)\.", r"\1.cv\2."),
+    (r"\.mlp\.layers\.(\d)\.", lambda match: f".fc{int(match[1]) + 1}."),
 ]
 
 

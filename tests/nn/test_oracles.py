@@ -1,5 +1,7 @@
 """Against transformers and timm, with weights in the layouts that they save."""
 
+import runpy
+
 import pytest
 import timm
 import torch
@@ -9,7 +11,8 @@ from safetensors.torch import save_file
 from detr_yaml import DETR
 from detr_yaml.losses.criteria import QualityCriterion
 from detr_yaml.losses.structures import Output, TrainingOutput
-from tests.helpers import built, distance, random_targets, randomised, write
+from detr_yaml.nn import ViT
+from tests.helpers import ROOT, built, distance, random_targets, randomised, write
 
 
 @pytest.mark.parametrize(
@@ -140,3 +143,62 @@ def test_rtdetrs_losses_match_transformers():
     torch.testing.assert_close(
         *(torch.autograd.grad(loss.sum(), layers) for loss in (ours, theirs)), rtol=1e-3, atol=1e-6
     )
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("n", 3_782_693), ("s", 10_321_877), ("m", 19_590_064)])
+def test_dfines_parameter_counts(name, parameters):
+    assert DETR(f"dfine-{name}", imgsz=288).info()["parameters"] == parameters
+
+
+@torch.no_grad()
+def test_dfine_matches_transformers():
+    theirs = randomised(runpy.run_path(str(ROOT / "scripts/peers.py"))["transformers_dfine"](num_labels=3))
+    for norm in (module for module in theirs.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.momentum = 1.0
+    for weight in (parameter for parameter in theirs.parameters() if parameter.dim() > 1):
+        weight.normal_(0, weight[0].numel() ** -0.5)
+    theirs.train()(torch.rand(2, 3, 160, 160))
+    theirs.eval().save_pretrained("saved")
+    detector, images = DETR("dfine-s", imgsz=128, pretrained="saved"), torch.rand(1, 3, 160, 160)
+    expected, output = theirs(images), detector.model(images)
+    assert detector.report.complete
+    assert distance((output.logits[0], output.boxes[0]), (expected.logits[0], expected.pred_boxes[0])) < 1e-4
+
+
+VITS = [
+    "vit_small_patch14_dinov2",
+    "vit_small_patch14_reg4_dinov2",
+    "vit_small_patch16_dinov3",
+    "eva02_tiny_patch14_224",
+    "vit_tiny_patch16_224",
+]
+
+
+@pytest.mark.parametrize("name", VITS)
+@torch.no_grad()
+def test_a_vit_row_matches_timm_on_a_rectangle(name):
+    theirs = randomised(timm.create_model(name, dynamic_img_size=True)).eval()
+    save_file(theirs.state_dict(), "vit.safetensors")
+    model = write("m.yaml", f"backbone: [[-1, 1, ViT, [{name}, [0, 2]]]]")
+    detector, images = DETR(model, imgsz=(48, 80), pretrained="vit.safetensors"), torch.rand(2, 3, 48, 80)
+    row, patch = detector.model.rows[0], theirs.patch_embed.patch_size[0]
+    resized = torch.nn.functional.interpolate(
+        (images - row.input_mean) / row.input_std, (3 * patch, 5 * patch), mode="bilinear"
+    )
+    expected = theirs.forward_intermediates(resized, [0, 2], norm=True, intermediates_only=True)
+    torch.testing.assert_close(detector.model(images), torch.cat(expected, 1), atol=1e-4, rtol=0)
+    assert (detector.report.complete, detector.model.traces[0].stride) == (True, 16)
+
+
+@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "vit_small_patch16_dinov3"])
+@torch.no_grad()
+def test_a_window_sees_only_its_own_cells(name):
+    row = randomised(ViT(3, name, [1], window=4)).eval()
+    row.m.blocks[1].attn.proj.weight.zero_()  # the tapped block, which is global, then mixes nothing
+    images = torch.rand(1, 3, 7 * 16, 8 * 16)
+    changed = images.clone()
+    changed[..., -16:, :16] = 0
+    moved = (row(images) - row(changed)).abs().amax(1)[0] > 1e-6
+    expected = torch.zeros(7, 8, dtype=torch.bool)
+    expected[4:, :4] = True
+    assert torch.equal(moved, expected)

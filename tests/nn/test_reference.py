@@ -21,6 +21,9 @@ LAYOUTS = {
     "rtdetr_r50vd_m": "rtdetr-r50-m",
     "rtdetr_r101vd": "rtdetr-r101",
     "rtdetrv2_r18vd": "rtdetrv2-r18",
+    "dfine_n": "dfine-n",
+    "dfine_s": "dfine-s",
+    "dfine_m": "dfine-m",
 }
 
 
@@ -28,12 +31,13 @@ LAYOUTS = {
 def official(shared):
     script = runpy.run_path(str(shared / "reference/official.py"))
 
-    def load(name):
+    def load(name, seed=None):
         torch.save({"ema": {"module": script["state_dict"](name)}}, "official.pth")
-        detector = DETR(LAYOUTS[name], imgsz=128, pretrained="official.pth")
+        detector = DETR(LAYOUTS[name], imgsz=320, pretrained="official.pth")
         assert detector.report.complete
-        images = torch.from_numpy(script["images"]()).permute(0, 3, 1, 2) / 255
-        return detector.model, images, np.load(shared / f"reference/expected/{name}.npz")
+        expected = np.load(shared / f"reference/expected/{name}.npz")
+        pixels = script["images"](int(expected.get("image_seed", 0)) if seed is None else seed)
+        return detector.model, torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255, expected
 
     return load
 
@@ -42,8 +46,9 @@ def official(shared):
 @torch.no_grad()
 def test_outputs(official, name):
     model, images, expected = official(name)
-    output = model(images[:1])
-    assert distance((output.logits[0], output.boxes[0]), (expected["logits"], expected["boxes"])) < 1e-4
+    for network in (model, Deployed(model).graph):
+        output = network(images[:1])
+        assert distance((output.logits[0], output.boxes[0]), (expected["logits"], expected["boxes"])) < 1e-4
 
 
 @pytest.mark.parametrize(("layers", "suffix"), [(1, "_1_layers"), (2, "_2_layers"), (None, "")])
@@ -55,25 +60,34 @@ def test_the_deployed_graph_at_each_depth(official, layers, suffix):
     )
 
 
-def test_losses_and_gradients(official, shared):
-    model, images, _ = official("rtdetr_r18vd")
-    expected = json.loads((shared / "reference/expected/rtdetr_r18vd_train.json").read_text())
+SETS = {
+    "rtdetr_r18vd": ("_aux_0", "_aux_1", "", "_aux_2"),
+    "dfine_s": ("_aux_0", "_aux_1", "", "_pre", "_enc_0"),
+}
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_losses_and_gradients(official, shared, name):
+    model, images, _ = official(name, seed=0)
+    expected = json.loads((shared / f"reference/expected/{name}_train.json").read_text())
     targets = padded([(target["labels"], target["boxes"]) for target in expected["targets"]])
     model.train().head.denoising = 0
     terms = model.head.criterion(LossSettings(class_loss=Varifocal()))(model(images, targets), targets)
-    terms = torch.stack(list(terms.values()))
-    names = [
-        [f"loss_{term}{suffix}" for suffix in ("_aux_0", "_aux_1", "", "_aux_2")] for term in ("giou", "vfl", "bbox")
-    ]
-    np.testing.assert_allclose(terms.detach(), [[expected["terms"][name] for name in row] for row in names], rtol=1e-4)
-
-    terms.sum().backward()
+    theirs = {"cls": "vfl", "l1": "bbox"}
+    found = {
+        f"loss_{theirs.get(term, term)}{suffix}": value
+        for term, values in terms.items()
+        for suffix, value in zip(SETS[name], values.tolist())
+    }
+    assert found == pytest.approx(expected["terms"], rel=1e-4)
+    sum(values.sum() for values in terms.values()).backward()
     [norms] = read_layout(
         "norms", {key: torch.tensor([value]) for key, value in expected["gradient_norms"].items()}, {}
     )
     pairs = [
         (model.rows[row.index].get_parameter(key), norm) for row in norms.rows for key, norm in row.tensors.items()
     ]
+    assert len(pairs) == len(expected["gradient_norms"])
     ratios = [(parameter.grad.norm() / norm).item() for parameter, norm in pairs if norm > 1e-3]
     assert len(ratios) > 250
     np.testing.assert_allclose(ratios, 1, rtol=0.01)

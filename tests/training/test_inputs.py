@@ -20,7 +20,9 @@ def changed(change, **counts):
     folder = write_demo(Path("set"), **({"train": 16, "val": 6} | counts))
     for file in list(folder.rglob("*.jpg")):
         image = change(cv2.imread(str(file))[..., ::-1])
-        tifffile.imwrite(file.with_suffix(".tif"), image, photometric="minisblack", planarconfig="contig" if image.ndim > 2 else None)
+        tifffile.imwrite(
+            file.with_suffix(".tif"), image, photometric="minisblack", planarconfig="contig" if image.ndim > 2 else None
+        )
         file.unlink()
     return folder
 
