@@ -49,7 +49,7 @@ class Deployed(nn.Module):
             for module in row.modules():
                 if type(module) in (nn.Conv2d, nn.ConvTranspose2d, nn.Linear):
                     module.to(hardware.dtype)
-            if hardware.is_cpu and hardware.dtype == torch.bfloat16 and not trace.contiguous:
+            if hardware.is_cpu and not trace.contiguous:
                 pack(row)
 
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,8 @@
 """Images in, boxes and probabilities out: the one path that validation and prediction share."""
 
+import weakref
+from contextlib import ExitStack
+from detr_yaml.hardware.memory import reusing_freed_memory
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,6 +27,8 @@ from detr_yaml.inference.detections import Chosen, choose_detections
 from detr_yaml.log import log
 from detr_yaml.options import PixelRange
 from detr_yaml.sizes import Size, sides, size_text
+
+_REUSED_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -123,6 +128,10 @@ class TorchRunner(Runner):
             raise UserError("cuda_graph=true needs one input size, and this model keeps each image's shape")
         self.network = Deployed(graph, layers, queries)
         self.network.place(hardware)
+        if hardware.is_cpu:  # for as long as it lives: fresh pages for every image can take a third of the time
+            reusing = ExitStack()
+            reusing.enter_context(reusing_freed_memory(_REUSED_BYTES))
+            weakref.finalize(self, reusing.close).atexit = False  # type: ignore[misc]
         self.largest_batch: int | None = None  # that fits in memory, once a larger one has not
         self.captured: Captured | None = None
         if hardware.cuda_graph:

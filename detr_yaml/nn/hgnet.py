@@ -18,6 +18,7 @@ class HGStem(nn.Module):
         self.stem1 = Conv(c1, cm, 3, 2, act=act)
         self.stem2a = Conv(cm, cm // 2, 2, 1, 0, act=act)
         self.stem2b = Conv(cm // 2, cm, 2, 1, 0, act=act)
+        self.pool = nn.MaxPool2d(2, 1)
         self.stem3 = Conv(2 * cm, cm, 3, 2, act=act)
         self.stem4 = Conv(cm, c2, act=act)
 
@@ -25,7 +26,7 @@ class HGStem(nn.Module):
         after = [0, 1, 0, 1]  # a 2x2 kernel keeps the size when only the far edges are padded
         x = F.pad(self.stem1(x), after)
         convolved = self.stem2b(F.pad(self.stem2a(x), after))
-        return self.stem4(self.stem3(torch.cat([F.max_pool2d(x, 2, 1), convolved], 1)))
+        return self.stem4(self.stem3(torch.cat([self.pool(x), convolved], 1)))
 
 
 class HGBlock(nn.Module):

@@ -54,15 +54,27 @@ class Attention(nn.Module):
         self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
         self.out_proj = nn.Linear(width, width)
         nn.init.zeros_(self.out_proj.bias)
+        self.projections: nn.ModuleList | None = None
+
+    def fuse(self) -> nn.Module:
+        """The three projections become layers of their own, which can be rounded and packed like any other."""
+        width = self.out_proj.in_features
+        self.projections = nn.ModuleList(nn.Linear(width, width, device="meta") for _ in range(3))
+        for linear, weight, bias in zip(self.projections, self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3)):
+            linear.load_state_dict({"weight": weight.clone(), "bias": bias.clone()}, assign=True)
+        del self.in_proj_weight, self.in_proj_bias
+        self.projections.requires_grad_(False)
+        return self
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
         """`visible` broadcasts to (B, heads, queries, keys), and is true where attention is allowed."""
-        q, k, v = (
-            F.linear(tokens, weight, bias).unflatten(2, (self.heads, -1)).transpose(1, 2)
-            for tokens, weight, bias in zip(
-                (query, key, value), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3)
-            )
-        )
+        inputs = (query, key, value)
+        if self.projections:
+            projected = [linear(tokens) for linear, tokens in zip(self.projections, inputs)]
+        else:
+            parts = zip(self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3))
+            projected = [F.linear(tokens, weight, bias) for tokens, (weight, bias) in zip(inputs, parts)]
+        q, k, v = (tokens.unflatten(2, (self.heads, -1)).transpose(1, 2) for tokens in projected)
         attended = _attend(q, k, v, visible, self.dropout if self.training else 0.0)
         return self.out_proj(attended.transpose(1, 2).flatten(2))
 

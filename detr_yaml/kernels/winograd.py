@@ -1,0 +1,105 @@
+"""3x3 convolutions in fp32 on a CPU by Winograd's F(4x4, 3x3) (Lavin and Gray, 2016): 36 products in place of 144.
+
+A channels-last map is a table with a row for each cell. Each transform is then a sparse matrix times that table, which
+`embedding_bag` does in one pass, and the 36 products are one grouped 1x1 convolution.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_TILE, _PATCH = 4, 6
+_BAND_VALUES = 2**20  # of transformed tiles at a time, so that they stay in the cache
+_TILES_TO_A_WEIGHT = 400  # in a band, for each 128 x 128 of a product's weights, which every band reads anew
+_FEWEST_CELLS = 14 * 14
+# The transforms are bound by memory, so the faster the products, the more channels it takes to repay them.
+_FEWEST_CHANNELS = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
+# These interpolation points round several times less than the usual 0, 1, -1, 2 and -2.
+_POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
+
+
+def _evaluation(terms: int) -> Tensor:
+    """(6, terms) in fp64: a polynomial's values at the points, and at infinity."""
+    finite = torch.tensor(_POINTS, dtype=torch.float64)[:, None] ** torch.arange(terms)
+    return torch.cat([finite, torch.eye(terms, dtype=torch.float64)[-1:]])
+
+
+class _SparseMatrix(NamedTuple):
+    columns: Tensor
+    starts: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(cls, columns: Tensor, values: Tensor) -> "_SparseMatrix":
+        """From (rows, entries) of each. Zeros are left out."""
+        kept = values.abs() > 1e-9
+        counts = kept.sum(1)
+        return cls(columns[kept].int(), (counts.cumsum(0) - counts).int(), values[kept].float())
+
+    def times(self, table: Tensor) -> Tensor:
+        return F.embedding_bag(self.columns, table, self.starts, mode="sum", per_sample_weights=self.values)
+
+
+@functools.lru_cache(64)
+def _transforms(height: int, width: int, above: int, below: int) -> tuple[_SparseMatrix, _SparseMatrix]:
+    """From a band's cells to each tile's 36 values, and from 36 products back to cells.
+
+    The input has a further line `above` and `below` the band, unless the map ends there. Padding is implied.
+    """
+    to_input, to_output = _evaluation(_PATCH).inverse().T, _evaluation(_TILE).T
+    down, across = (torch.arange(-1, side - 1, _TILE)[:, None] + torch.arange(_PATCH) for side in (height, width))
+    rows, columns = above + down[:, None, :, None], across[None, :, None, :]  # (tiles down, tiles across, 6, 6)
+    cells = (rows * width + columns).view(-1, 1, _PATCH**2)
+    inside = ((rows >= 0) & (rows < above + height + below) & (columns >= 0) & (columns < width)).view(-1, 1, _PATCH**2)
+    values = (torch.kron(to_input.contiguous(), to_input.contiguous()) * inside).flatten(0, 1)
+    forth = _SparseMatrix.of(cells.expand(-1, _PATCH**2, -1).flatten(0, 1), values)
+
+    y, x = torch.arange(height)[:, None], torch.arange(width)
+    tiles, places = (y // _TILE * len(across) + x // _TILE).flatten(), (y % _TILE * _TILE + x % _TILE).flatten()
+    values = torch.kron(to_output.contiguous(), to_output.contiguous())[places]
+    return forth, _SparseMatrix.of(tiles[:, None] * _PATCH**2 + torch.arange(_PATCH**2), values)
+
+
+def products_of(conv: nn.Conv2d) -> nn.Conv2d:
+    """The grouped 1x1 convolution that stands for a 3x3 one."""
+    assert conv.bias is not None
+    outputs, inputs, points = conv.out_channels, conv.in_channels, _PATCH**2
+    products = nn.Conv2d(points * inputs, points * outputs, 1, groups=points, device="meta")
+    weight = torch.kron(_evaluation(3), _evaluation(3)).float() @ conv.weight.permute(2, 3, 0, 1).reshape(9, -1)
+    flat = torch.linalg.pinv(_evaluation(_TILE).T).sum(1)  # what the output's transform turns into ones
+    products.weight = nn.Parameter(weight.view(-1, inputs, 1, 1), requires_grad=False)
+    products.bias = nn.Parameter(torch.outer(torch.kron(flat, flat).float(), conv.bias).flatten(), requires_grad=False)
+    return products
+
+
+def suits(conv: nn.Conv2d) -> bool:
+    is_plain = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups) == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
+    return is_plain and conv.bias is not None and min(conv.in_channels, conv.out_channels) >= _FEWEST_CHANNELS
+
+
+def repays(x: Tensor) -> bool:
+    """On a smaller map, reading four times the weights costs more than the products save."""
+    return x.shape[2] * x.shape[3] >= _FEWEST_CELLS and min(x.shape[2:]) >= _PATCH
+
+
+def convolve(x: Tensor, outputs: int, products: Callable[[Tensor], Tensor], act: Callable[[Tensor], Tensor]) -> Tensor:
+    """(B, C, H, W) -> (B, outputs, H, W). `products` runs what `products_of` made; `act` is elementwise."""
+    batch, channels, height, width = x.shape
+    tiles = max(_BAND_VALUES // (_PATCH**2 * max(channels, outputs)), _TILES_TO_A_WEIGHT * channels * outputs // 128**2)
+    bands = math.ceil(height * width / _TILE**2 / tiles)
+    lines, results = _TILE * math.ceil(height / _TILE / bands), x.new_empty(batch, height, width, outputs)
+    for image, result in zip(x.permute(0, 2, 3, 1).contiguous(), results):
+        for top in range(0, height, lines):
+            bottom = min(top + lines, height)
+            above, below = int(top > 0), int(bottom < height)
+            forth, back = _transforms(bottom - top, width, above, below)
+            transformed = forth.times(image[top - above : bottom + below].view(-1, channels))
+            multiplied = products(transformed.view(1, -1, 1, _PATCH**2 * channels).permute(0, 3, 1, 2))
+            cells = back.times(multiplied.permute(0, 2, 3, 1).reshape(-1, outputs))
+            result[top:bottom] = act(cells).view(-1, width, outputs)
+    return results.permute(0, 3, 1, 2)
