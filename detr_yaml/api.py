@@ -17,8 +17,8 @@ from detr_yaml.experiments import compare as comparison
 from detr_yaml.experiments.benchmark import benchmark
 from detr_yaml.experiments.describe import describe
 from detr_yaml.experiments.explain import explain
+from detr_yaml.experiments.export import export
 from detr_yaml.graph import Graph
-from detr_yaml.inference.export import export
 from detr_yaml.inference.predict import Prediction
 from detr_yaml.inference.results import Result
 from detr_yaml.inference.runner import Runner
@@ -159,7 +159,7 @@ class DETR:
         chosen = kinds.PredictOptions.parse(options)
         frames = Frames(source, chosen.vid_stride, chosen.project)
         if frames.is_live and not stream:
-            raise UserError("a camera never ends, so it needs stream=True")
+            raise UserError("a camera or a live stream never ends, so it needs stream=True")
         results: Iterator[Result] = iter(Prediction(self._runner_for(chosen, is_long(frames)), frames, chosen))
         return results if stream else list(results)
 

@@ -117,8 +117,8 @@ def predict(chosen: options.PredictOptions, model: str) -> None:
 
 @_command(options.ExportOptions, "MODEL")
 def export(chosen: options.ExportOptions, model: str) -> None:
-    """Write ONNX, OpenVINO or torch.export, checked against PyTorch."""
-    from detr_yaml.inference.export import export
+    """Write ONNX, OpenVINO or torch.export, in fp32, fp16 or INT8, checked against PyTorch."""
+    from detr_yaml.experiments.export import export
     from detr_yaml.weights.source import ModelSource
 
     print(export(ModelSource.open(model, chosen).build_for_inference(), Path(model).stem, chosen))

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 import shlex
 import subprocess
 import sys
@@ -12,6 +13,19 @@ from types import ModuleType
 
 class UserError(Exception):
     """Bad input. The command prints the message alone and exits with status 2."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
+
+
+def without_secrets(text: str) -> str:
+    """With the login and the query of any URL in it left out, as well as a password that cameras take in the path."""
+
+    def cleaned(url: re.Match[str]) -> str:
+        address = re.sub(r"(?i)((?:password|passwd|pass|pwd)=)[^&_]*", r"\1***", url[2].partition("?")[0])
+        return url[1] + address
+
+    return re.sub(r"(?i)\b((?:rt[sm]ps?|https?)://)(?:.*@)?([^\s'\"]*)", cleaned, text)
 
 
 @dataclass(frozen=True)

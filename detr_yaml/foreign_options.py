@@ -23,7 +23,7 @@ _ANSWERS = {
     "save": "train always saves its checkpoints, and val has plots= and save_json=",
     "profile": "use `detr-yaml info MODEL --profile` or `detr-yaml benchmark`",
     "channels_last": "it is always used where it is faster",
-    "half": "the best precision is the default, and amp=false is fp32",
+    "half": "here the best precision is the default, and amp=false is fp32; only `export` takes half=",
     "quantize": "use amp= to run a model, and half= or int8= to export one",
     "iou agnostic_nms nms end2end": "there is no NMS",
     "conf max_det": "AP is taken over all of a model's detections",

@@ -191,6 +191,9 @@ class StepOptions(OptimizerOptions, LossOptions):
     freeze_norm: bool | None = option(
         None, "leave the backbone's batch norms untrained (default: in rows that come from a trained detector)"
     )
+    teacher_gain: float = option(
+        20.0, "the weight of imitating the teacher's feature maps; 0 takes only its boxes", 0, 1e4
+    )
     clip: float = option(0.1, "the largest gradient norm", 1e-9)
 
 
@@ -251,6 +254,10 @@ class TrainOptions(
     queries: int | None = option(
         None, "the head's query count, for crowded images (default: the model file's)", 1, limits.ARGUMENT
     )
+    teacher: str | None = option(
+        None, "a trained detector to learn from: a checkpoint, or a model file with weights", path=True
+    )
+    unlabelled: str | None = option(None, "a folder of further images, for the teacher to label", path=True)
     resume: bool = option(False, "continue the run whose last.pt is given as MODEL", incidental=True)
     seed: int = option(0, "seeds the start values, the data order and the augmentation", 0, 2**32)
     deterministic: bool = option(False, "the same weights for the same seed on a GPU too, at some cost in speed")
@@ -288,7 +295,7 @@ class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectO
 
 @dataclass(frozen=True)
 class PredictOptions(InferenceOptions, MergingOptions, LoadingOptions):
-    source: Any = option(None, "an image, a video, a folder, a glob or a camera's number")
+    source: Any = option(None, "an image, a video, a folder, a glob, a camera's number, or an rtsp or http URL")
     conf: float = option(0.25, "the lowest confidence to keep", 0, 1)
     classes: tuple[str, ...] = option((), "keep only these classes, by name or number")
     max_det: int | None = option(None, "the most boxes to keep in an image (default: all)", 1)
@@ -302,9 +309,13 @@ class PredictOptions(InferenceOptions, MergingOptions, LoadingOptions):
 
 
 @dataclass(frozen=True)
-class ExportOptions(OutputOptions, CutOptions, PixelOptions):
+class ExportOptions(DataOptions, OutputOptions, CutOptions, PixelOptions):
     format: Literal["onnx", "openvino", "torch"] = option("onnx", "onnx, openvino, or torch for a torch.export program")
-    opset: int = option(18, "the ONNX opset", 17, 30)
+    opset: int = option(18, "the ONNX opset", 16, 30)
+    half: bool = option(False, "fp16, with boxes, scores and norms in fp32")
+    int8: bool = option(False, "INT8, calibrated and scored on data=")
+    max_loss: float = option(0.01, "refuse an INT8 or fp16 export that loses more AP than this on data=", 0, 1)
+    batch: int | None = option(None, "a fixed batch size (default: any)", 1, 4096)
 
 
 @dataclass(frozen=True)

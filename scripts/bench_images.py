@@ -82,8 +82,10 @@ def learning(bench):
     three = {"epochs": 10, "batch": 2, "val_period": 10}
     cases = {
         # 200 images, or 1,400 windows of them: 1,050 steps either way.
-        "drone-whole": ("slim.yaml", "drone", {"imgsz": 224, "epochs": 21, "val_period": 21}),
-        "drone-tiles": ("slim.yaml", "drone", {"imgsz": 224, "tile": 224, "epochs": 3, "val_period": 3}),
+        "drone-224-whole": ("slim.yaml", "drone", {"imgsz": 224, "epochs": 21, "val_period": 21}),
+        "drone-224-tiles": ("slim.yaml", "drone", {"imgsz": 224, "tile": 224, "epochs": 3, "val_period": 3}),
+        "drone-128-whole": ("slim.yaml", "drone", {"imgsz": 128, "epochs": 21, "val_period": 21}),
+        "drone-128-tiles": ("slim.yaml", "drone", {"imgsz": 128, "tile": 224, "epochs": 3, "val_period": 3}),
         "three-square": ("rtdetr-nano", copy("three"), three | {"imgsz": 288}),
         "three-rect": ("rtdetr-nano", copy("three"), three | {"imgsz": 288, "rect": True}),
         "bccd-8-bit": ("rtdetr-nano", "bccd", NANO),

@@ -1,7 +1,6 @@
 """Whatever `source=` may be, as a stream of BGR frames."""
 
 import glob
-import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -17,10 +16,8 @@ from detr_yaml.data.decoding import Decoded, swap_red_and_blue
 from detr_yaml.data.images import IMAGE_SUFFIXES
 from detr_yaml.data.paths import files_under
 from detr_yaml.data.pixels import ImageFormat
+from detr_yaml.data.video import VIDEO_SUFFIXES, Video, is_url
 from detr_yaml.errors import UserError
-from detr_yaml.opencv import cv2
-
-VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".ts", ".gif")
 
 
 @dataclass(frozen=True)
@@ -37,71 +34,58 @@ class Frame:
 
 
 class Frames:
+    """One video that is damaged, or a stream that is lost, does not stop the rest. `problems` then names it."""
+
     def __init__(self, source: Any, stride: int = 1, outputs: str | None = None) -> None:
         """A search of folders leaves out `outputs`, where earlier results lie."""
-        self.items, self.stride = _items(source, outputs and os.path.realpath(outputs) + os.sep), stride
-        if stride > 1 and not any(map(_is_video, self.items)):
+        items = _items(source, outputs and os.path.realpath(outputs) + os.sep)
+        self.items = [Video(item) if _is_video(item) else item for item in items]
+        self.videos, self.stride = [item for item in self.items if isinstance(item, Video)], stride
+        if stride > 1 and not self.videos:
             raise UserError("vid_stride= applies to videos and cameras, and the source has none")
-        self.is_live = any(isinstance(item, int) for item in self.items)
+        self.is_live = any(video.is_live for video in self.videos)
+        self.problems: list[str] = []
 
     def paths(self) -> list[str]:
+        """What each item's results are saved as."""
+        paths = [item.name if isinstance(item, Video) else item for item in self.items]
         return [
-            item if isinstance(item, str) else f"camera{item}" if isinstance(item, int) else f"image{place}.jpg"
-            for place, item in enumerate(self.items)
+            f"image{place}.jpg" if not isinstance(path, str) else f"stream{place}" if is_url(path) else path
+            for place, path in enumerate(paths)
         ]
 
     def count(self) -> int | None:
         """For a progress bar; containers only estimate it."""
-        videos = [item for item in self.items if _is_video(item)]
-        if self.is_live or len(videos) > 100:
+        if self.is_live or len(self.videos) > 100:
             return None
-        lengths = (max(_open_video(video).get(cv2.CAP_PROP_FRAME_COUNT), 0) for video in videos)
-        return len(self.items) - len(videos) + sum(math.ceil(length / self.stride) for length in lengths)
+        return (
+            len(self.items) - len(self.videos) + sum(math.ceil(video.length() / self.stride) for video in self.videos)
+        )
 
     def __iter__(self) -> Iterator[Frame]:
         for place, (item, path) in enumerate(zip(self.items, self.paths())):
-            if _is_video(item):
-                yield from self._play(item, path, place)
-            else:
+            if not isinstance(item, Video):
                 yield Frame(item, path, place)
-
-    def _play(self, video: str | int, path: str, place: int) -> Iterator[Frame]:
-        capture = _open_video(video)
-        rate = capture.get(cv2.CAP_PROP_FPS)
-        try:
-            for number in itertools.count():
-                if not capture.grab():
-                    break
-                if number % self.stride == 0 and (image := capture.retrieve()[1]) is not None:
-                    yield Frame(image, path, place, number, (rate if rate > 0 else 30) / self.stride)
-        finally:
-            capture.release()
-        if not number:
-            raise UserError(f"{path} gave no frames")
+                continue
+            try:
+                for number, image in item.frames(self.stride):
+                    yield Frame(image, item.name, place, number, item.rate / self.stride)
+            except UserError as error:
+                self.problems.append(str(error))
 
 
 def _is_video(item: Any) -> bool:
-    return isinstance(item, int) or (isinstance(item, str) and item.lower().endswith(VIDEO_SUFFIXES))
-
-
-def _open_video(video: str | int) -> Any:
-    # An absolute path, so that FFmpeg takes no part of a file's name for a protocol.
-    capture = cv2.VideoCapture(video if isinstance(video, int) else str(Path(video).absolute()))
-    if not capture.isOpened():
-        raise UserError(
-            f"cannot open camera {video}" if isinstance(video, int) else f"{video}: not a video, or damaged"
-        )
-    return capture
+    return isinstance(item, int) or is_url(item) or (isinstance(item, str) and item.lower().endswith(VIDEO_SUFFIXES))
 
 
 def _items(source: Any, outputs: str | None) -> list[Any]:
     if source is None:
-        raise UserError("predict needs source=PATH: an image, a video, a folder, a glob or a camera's number")
+        raise UserError("predict needs source=PATH: an image, a video, a folder, a glob, a camera's number or a URL")
     if isinstance(source, list | tuple):
         return [item for part in source for item in _items(part, outputs)]
     if isinstance(source, np.ndarray | torch.Tensor) and source.ndim == 4:
         return list(source)
-    if isinstance(source, np.ndarray | torch.Tensor | Image.Image) or type(source) is int:
+    if isinstance(source, np.ndarray | torch.Tensor | Image.Image) or type(source) is int or is_url(source):
         return [source]
     if not isinstance(source, str | os.PathLike):
         raise UserError(

@@ -22,7 +22,7 @@ from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding
 from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.table import Samples
 from detr_yaml.data.transform import Transform
-from detr_yaml.data.windows import GROUP_BYTES, choose_tile, grouped_order, windows_in
+from detr_yaml.data.windows import GROUP_BYTES, box_weights, choose_tile, grouped_order, visits, windows_in
 from detr_yaml.graph import Graph
 from detr_yaml.options import AugmentOptions
 from detr_yaml.sizes import Size, scaled, sides
@@ -140,13 +140,15 @@ class Loader:
         self.batches_per_epoch = math.ceil(images_per_epoch(samples, shape.tile) / batch / accumulate) * accumulate
         kept_sizes, decoded_bytes = shape.kept_sizes(self.sizes), shape.decoded_bytes(self.sizes)
 
+        self.weights = weights = box_weights(samples.labels)
+
         def read(index: int) -> np.ndarray:
             return halve_towards(shape.image_format.read(samples.paths[index]), kept_sizes[index].tolist())
 
         def order(epoch: int) -> np.ndarray:
             random = np.random.default_rng([seed, epoch])
             if shape.tile:
-                return grouped_order(windows_in(samples.sizes, shape.tile), decoded_bytes, random)
+                return grouped_order(visits(samples.sizes, shape.tile, samples.owners, weights), decoded_bytes, random)
             return random.permutation(len(samples))
 
         self.order = functools.lru_cache(2)(order)
@@ -214,4 +216,6 @@ class Loader:
         if not self.shape.tile:
             return sample
         random = np.random.default_rng([self.seed, number, slot, 4])
-        return sample._replace(view=choose_tile(sample.boxes, self.sizes[index], self.shape.tile, random))
+        return sample._replace(
+            view=choose_tile(sample.boxes, self.weights[own], self.sizes[index], self.shape.tile, random)
+        )

@@ -14,20 +14,35 @@ def windows_in(sizes: np.ndarray, tile: int) -> np.ndarray:
     return np.maximum(np.maximum(sizes / tile, 1).prod(1).round(), 1).astype(np.int64)
 
 
+def box_weights(labels: np.ndarray) -> np.ndarray:
+    """How often each box gets a window. Those of rare classes get more, since AP counts every class alike."""
+    return np.bincount(labels)[labels] ** -0.5
+
+
+def visits(sizes: np.ndarray, tile: int, owners: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(N,): the epoch's windows, shared out mostly by the images' objects, and with at least one for each."""
+    by_area = windows_in(sizes, tile)
+    by_objects = np.bincount(owners, weights, len(sizes)) if len(owners) else by_area
+    shares = _ON_AN_OBJECT * by_objects / by_objects.sum() + (1 - _ON_AN_OBJECT) * by_area / by_area.sum()
+    return 1 + np.diff((shares.cumsum() * (by_area.sum() - len(sizes))).round(), prepend=0).astype(np.int64)
+
+
 def grouped_order(counts: np.ndarray, decoded_bytes: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Each image, `counts` times. It is shuffled within groups that fit in memory, so each is decoded only once."""
     images = random.permutation(len(counts))
     groups = (np.cumsum(decoded_bytes[images]) - decoded_bytes[images]) // GROUP_BYTES
-    visits, groups = np.repeat(images, counts[images]), np.repeat(groups, counts[images])
-    return visits[np.lexsort((random.random(len(visits)), groups))]
+    order, groups = np.repeat(images, counts[images]), np.repeat(groups, counts[images])
+    return order[np.lexsort((random.random(len(order)), groups))]
 
 
-def choose_tile(boxes: np.ndarray, size: np.ndarray, tile: int, random: np.random.Generator) -> Window:
+def choose_tile(
+    boxes: np.ndarray, weights: np.ndarray, size: np.ndarray, tile: int, random: np.random.Generator
+) -> Window:
     """In shares of the image. Most hold a box that was drawn at random; the rest lie anywhere."""
     sides = np.minimum(tile / size, 1)
     low, high = np.zeros(2), 1 - sides
     if len(boxes) and random.random() < _ON_AN_OBJECT:
-        box = boxes[random.integers(len(boxes))]
+        box = boxes[random.choice(len(boxes), p=weights / weights.sum())]
         if (box[2:] - box[:2] > LARGE * tile / size).any() and random.random() < 0.5:
             return WHOLE  # as prediction will see such an object
         low, high = np.sort([box[2:] - sides, box[:2]], 0).clip(low, high)

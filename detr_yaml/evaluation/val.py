@@ -30,7 +30,7 @@ from detr_yaml.evaluation.plots import draw_results, draw_worst, write_images_ta
 from detr_yaml.evaluation.predictions import read_predictions, write_predictions
 from detr_yaml.files import digest
 from detr_yaml.graph.model import HeldOut
-from detr_yaml.inference.runner import Runner
+from detr_yaml.inference.runner import ModelCard, Runner
 from detr_yaml.inference.runtimes import open_runner
 from detr_yaml.inference.tiling import Tiling
 from detr_yaml.log import log
@@ -68,25 +68,30 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     return _report(split, dataset.names, found, about, replace(options, save_json=False), image_format)
 
 
+def load_split_for(card: ModelCard, held_out: HeldOut, options: ValOptions) -> tuple[ValOptions, list[str], Split]:
+    """The options as the model completes them, the data's classes that count, and the split with only those."""
+    whole, split = load_split(replace(options, classes=(), single_cls=False), held_out)
+    if card.names == [SINGLE_CLASS] and SINGLE_CLASS not in whole.names and "single_cls" not in options.given:
+        log.info("the model was trained with single_cls=true, so all classes count as one")
+        options = replace(options, single_cls=True)
+    dataset = select_classes(replace(whole, splits={split.name: split}), options)
+    if problems := faults(dataset, skip_bad=True):
+        raise UserError(f"with classes={','.join(options.classes)}, {problems[0]}")
+    check_channels(split, card.image_format(options.pixel_range), dataset.channels)
+    chosen = [name for name, label in zip(whole.names, new_labels(whole.names, options)) if label >= 0]
+    return options, chosen, dataset.splits[split.name]
+
+
 def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) -> dict[str, Any]:
     if idle := sorted(options.given & _ONLY_FOR_FILES):
         raise UserError(f"{idle[0]}= says how to read a file of predictions, and this is a model")
     runner = open_model(options)
-    whole, split = load_split(replace(options, classes=(), single_cls=False), runner.held_out)
-    if runner.card.names == [SINGLE_CLASS] and SINGLE_CLASS not in whole.names and "single_cls" not in options.given:
-        log.info("the model was trained with single_cls=true, so all classes count as one")
-        options = replace(options, single_cls=True)
-    dataset = select_classes(replace(whole, splits={split.name: split}), options)
-    split = dataset.splits[split.name]
-    if problems := faults(dataset, skip_bad=True):
-        raise UserError(f"with classes={','.join(options.classes)}, {problems[0]}")
+    options, chosen, split = load_split_for(runner.card, runner.held_out, options)
     if options.rect:
         imgsz = with_aspect(runner.card.imgsz, usual_aspect(split.samples), runner.size_step)
         runner = open_model(replace(options, imgsz=imgsz))
     image_format = runner.card.image_format(options.pixel_range)
-    check_channels(split, image_format, dataset.channels)
 
-    chosen = [name for name, label in zip(whole.names, new_labels(whole.names, options)) if label >= 0]
     started = time.perf_counter()
     found = detect_all(runner, split.samples, chosen, options)
     milliseconds = 1000 * (time.perf_counter() - started) / len(split.samples)
@@ -95,7 +100,7 @@ def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) ->
     # Checkpoints of runs that differ only by seed count as one model's, if they are also run alike.
     how = [runner.card, runner.hardware.precision, options.layers, options.queries, tile, options.overlap, image_format]
     about["group"] = digest([about["group"], repr(how)]) if about.get("group") else digest_of(found)
-    return _report(split, dataset.names, found, about, options, image_format)
+    return _report(split, [SINGLE_CLASS] if options.single_cls else chosen, found, about, options, image_format)
 
 
 def digest_of(found: Detections) -> str:

@@ -12,17 +12,14 @@ import numpy as np
 import torch
 
 from detr_yaml.errors import UserError
-from detr_yaml.evaluation.detecting import detect_all
-from detr_yaml.evaluation.metrics import score
-from detr_yaml.evaluation.val import load_split
+from detr_yaml.experiments.export import Referee, write_checked
 from detr_yaml.experiments.timing import forward_call, time_in_turn
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware, choose_hardware
-from detr_yaml.inference.export import write_checked
 from detr_yaml.inference.exported import FORMATS, ExportedRunner, runs_on
 from detr_yaml.inference.runner import Runner, TorchRunner
 from detr_yaml.log import log
-from detr_yaml.options import BenchmarkOptions, ExportOptions, ValOptions
+from detr_yaml.options import BenchmarkOptions, ExportOptions
 from detr_yaml.report import charts
 
 _NEEDS = {
@@ -39,20 +36,24 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
         raise UserError(f"unknown runtime {unknown.pop()!r}; choose from {', '.join(_NEEDS)}")
     hardware = choose_hardware(options)
     runtimes = options.runtimes or [name for name, needs in _NEEDS.items() if all(map(importlib.util.find_spec, needs))]
-    if options.data:
-        scoring = ValOptions(data=options.data, skip_bad=options.skip_bad, pixel_range=options.pixel_range)
-        dataset, split = load_split(scoring, graph.held_out)
+    exporting = ExportOptions(
+        data=options.data, skip_bad=options.skip_bad, pixel_range=options.pixel_range, queries=options.queries
+    )
+    referee = Referee.of(graph, replace(exporting, int8=True)) if options.data else None
     batch = options.batch or (4 if hardware.is_cpu else 32)
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     for layers in [options.layers] if options.layers else range(graph.head.depth, 0, -1):
-        for runtime, runner, size in _runners(graph, hardware, runtimes, layers, options.queries):
+        every_kind = not rows  # fp16 and INT8 files are made at the first depth only
+        for runtime, precision, runner, size in _runners(
+            graph, hardware, runtimes, replace(exporting, layers=layers), referee, every_kind
+        ):
             [single] = time_in_turn([forward_call(runner)], fewest=20)
             [batched] = time_in_turn([forward_call(runner, batch)], seconds=1, fewest=2)
             row: dict[str, Any] = {
                 "runtime": _TITLES[runtime],
                 "device": runner.hardware.device.type,
-                "precision": runner.hardware.precision,
+                "precision": precision,
             }
             row |= {
                 "layers": layers,
@@ -60,10 +61,8 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
                 "images_per_second": 1000 * batch / float(np.median(batched)),
             }
             row |= {"median_ms": float(np.median(single)), "p95_ms": float(np.percentile(single, 95))}
-            if options.data:
-                stats = score(
-                    split.truth, detect_all(runner, split.samples, dataset.names, scoring), len(dataset.names)
-                ).stats
+            if referee:
+                stats = referee.stats_of(runner)
                 row |= {"map": stats["map"], "map50": stats["map50"]}
             log.info(f"{row['runtime']} in {row['precision']}, layers={layers}: {row['median_ms']:.1f} ms")
             rows.append(row)
@@ -76,22 +75,45 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
 
 
 def _runners(
-    graph: Graph, hardware: Hardware, runtimes: Any, layers: int, queries: int | None
-) -> Iterator[tuple[str, Runner, int]]:
+    graph: Graph, hardware: Hardware, runtimes: Any, options: ExportOptions, referee: Referee | None, every_kind: bool
+) -> Iterator[tuple[str, str, Runner, int]]:
     """Each runtime at each of its precisions, with the bytes that its weights take."""
     for runtime in runtimes:
         if runtime == "pytorch":
             for dtype in dict.fromkeys([hardware.dtype, torch.float32]):
-                runner = TorchRunner(graph, replace(hardware, dtype=dtype), layers, queries)
-                yield runtime, runner, sum(parameter.nbytes for parameter in runner.network.parameters())
-            continue
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path = Path(folder, "model" + FORMATS[runtime])
-            write_checked(graph, path, ExportOptions(format=runtime, layers=layers, queries=queries))
-            own = hardware if runs_on(path, hardware.device) else Hardware(torch.device("cpu"))
-            for dtype in dict.fromkeys([own.dtype, torch.float32]) if runtime == "openvino" else [torch.float32]:
+                runner = TorchRunner(graph, replace(hardware, dtype=dtype), options.layers, options.queries)
                 yield (
                     runtime,
-                    ExportedRunner(path, replace(own, dtype=dtype)),
-                    sum(f.stat().st_size for f in path.parent.iterdir()),
+                    runner.hardware.precision,
+                    runner,
+                    sum(each.nbytes for each in runner.network.parameters()),
                 )
+            continue
+        plain = replace(options, format=runtime, max_loss=1.0)  # a loss is to be shown, not refused
+        kinds = [plain]
+        if every_kind and runtime != "torch":
+            kinds.append(replace(plain, half=True))
+        if (
+            every_kind
+            and referee
+            and (runtime == "onnx" or (runtime == "openvino" and importlib.util.find_spec("nncf")))
+        ):
+            kinds.append(replace(plain, int8=True))
+        for kind in kinds:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                path = Path(folder, "model" + FORMATS[runtime])
+                write_checked(graph, path, kind, referee if kind.int8 else None)
+                own = hardware if runs_on(path, hardware.device) else Hardware(torch.device("cpu"))
+                size = sum(file.stat().st_size for file in path.parent.iterdir())
+                for dtype in (
+                    dict.fromkeys([own.dtype, torch.float32])
+                    if runtime == "openvino" and kind is plain
+                    else [torch.float32]
+                ):
+                    exported = ExportedRunner(path, replace(own, dtype=dtype))
+                    yield (
+                        runtime,
+                        exported.hardware.precision if kind is plain else exported.stored_precision,
+                        exported,
+                        size,
+                    )

@@ -138,14 +138,21 @@ class Graph(nn.Module):
                 needed.update(row.sources)
 
     def forward(self, images: Tensor, targets: Targets | None = None, padding_mask: Tensor | None = None) -> Any:
+        return self.last_row(self.head_inputs(images, targets, padding_mask), targets, padding_mask)
+
+    def head_inputs(self, images: Tensor, targets: Targets | None = None, padding_mask: Tensor | None = None) -> Any:
+        """What the last row reads."""
         outputs, context = {IMAGE: images}, {"targets": targets, "padding_mask": padding_mask}
-        for step in self.steps:
+        for step in self.steps[:-1]:
             row = self.spec.rows[step.position]
             output = step.call(self.rows[step.position], read_inputs(row, outputs), context)
             for number in step.releases:
                 del outputs[number]
             outputs.update(numbered_outputs(row, output))
-        return output
+        return read_inputs(self.spec.rows[-1], outputs)
+
+    def last_row(self, inputs: Any, targets: Targets | None = None, padding_mask: Tensor | None = None) -> Any:
+        return self.steps[-1].call(self.rows[-1], inputs, {"targets": targets, "padding_mask": padding_mask})
 
     @property
     def has_head(self) -> bool:

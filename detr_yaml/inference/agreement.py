@@ -16,3 +16,12 @@ def query_gap(found: Tensor, expected: Tensor) -> float:
     distances = torch.cdist(found.float(), expected.float(), p=torch.inf).nan_to_num(torch.inf)
     nearest = torch.cat([distances.amin(2), distances.amin(1)])
     return nearest.quantile(_AGREEING, dim=1, interpolation="higher").max().item()
+
+
+def detection_gap(found: Tensor, expected: Tensor, confident: float) -> float:
+    """(B, Q, 4 + C) each -> how far any confident query, on either side, is from its nearest on the other."""
+    if found.shape != expected.shape or not found.isfinite().all():
+        return float("inf")
+    distances = torch.cdist(found.float(), expected.float(), p=torch.inf)
+    nearest, scores = torch.cat([distances.amin(2), distances.amin(1)]), torch.cat([found, expected])[..., 4:].amax(2)
+    return torch.where(scores >= confident, nearest, 0).max().item()

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -97,11 +98,19 @@ class ExportedRunner(Runner):
         known = {field.name: metadata[field.name] for field in fields(ModelCard) if field.name in metadata}
         known |= {key: tuple(known[key]) for key in ("imgsz", "pixel_range") if isinstance(known.get(key), list)}
         self.card = ModelCard(**known)
+        self.batch, self.stored_precision = metadata.get("batch"), metadata.get("precision", "fp32")
         self.about = {"model": path.name}
         self.held_out = metadata["held_out_from"]
         self.hardware = Hardware(hardware.device, hardware.dtype if path.suffix == ".xml" else torch.float32)
 
+    def default_batch(self, on_cpu: int, on_gpu: int) -> int:
+        return self.batch if self.batch and not self.card.keep_aspect else super().default_batch(on_cpu, on_gpu)
+
     def run(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        if self.batch and len(images) != self.batch:  # the last part is filled up with repeats
+            filled = images[torch.arange(math.ceil(len(images) / self.batch) * self.batch) % len(images)]
+            corners, probabilities = map(torch.cat, zip(*map(self.run, filled.split(self.batch))))
+            return corners[: len(images)], probabilities[: len(images)]
         with torch.no_grad(), self.hardware.active():
             corners, _, _, probabilities = self.call(images.contiguous())
         return torch.as_tensor(corners), torch.as_tensor(probabilities)

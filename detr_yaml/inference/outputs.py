@@ -6,10 +6,12 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from detr_yaml.data.frames import Frame
 from detr_yaml.data.pixels import viewable
+from detr_yaml.data.video import Video
 from detr_yaml.errors import UserError
 from detr_yaml.files import atomic_write, distinct, relative_names
 from detr_yaml.inference.results import Result
@@ -23,6 +25,27 @@ def _folder_name(name: str) -> str:
     return re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", name)[:60].strip(". ") or "_"
 
 
+class _VideoFile:
+    def __init__(self, path: Path, frame: Frame, shape: tuple[int, int]) -> None:
+        self.path, self.item, self.size, self.written = path, frame.item, shape[::-1], 0
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.writer = cv2.VideoWriter(str(path.absolute()), cv2.VideoWriter.fourcc(*"mp4v"), frame.rate, self.size)
+        if not self.writer.isOpened():
+            raise UserError(f"cannot write the video {path}")
+
+    def write(self, image: np.ndarray) -> None:
+        # A stream may come back at another size, and OpenCV would drop those frames without a word.
+        self.writer.write(image if image.shape[1::-1] == self.size else cv2.resize(image, self.size))
+        self.written += 1
+
+    def close(self) -> str | None:
+        """OpenCV reports no failed write, so the file is opened again. Returns what is wrong with it."""
+        self.writer.release()
+        if (found := Video(str(self.path)).length()) < self.written:
+            return f"{self.path} holds {found:,} of the {self.written:,} frames that were written; is the disk full?"
+        return None
+
+
 class Outputs:
     """Files keep their sources' folders below the folder that all share. Nothing accumulates in memory."""
 
@@ -31,7 +54,8 @@ class Outputs:
         self.relative = list(map(Path, relative_names(paths)))
         self.stems = distinct([str(path.with_suffix("")) for path in self.relative])
         self.class_folders = distinct(list(map(_folder_name, names)))
-        self.video: tuple[int, Any] | None = None
+        self.video: _VideoFile | None = None
+        self.problems: list[str] = []
         self.json_parts = [tempfile.TemporaryFile("w+b", dir=folder) for _ in range(2 if options.save_json else 0)]  # noqa: SIM115
         self.images = self.boxes = 0
 
@@ -41,7 +65,7 @@ class Outputs:
             suffix = self.relative[frame.item].suffix
             result.save(self.folder / (stem + (suffix if suffix.lower() in _WRITTEN_AS_IS else ".jpg")))
         elif options.save:
-            self._video_writer(frame, result).write(result.plot())
+            self._video_file(frame, result).write(result.plot())
         stem += "" if frame.number is None else f"{os.sep}{frame.number:06}"
         if options.save_txt:
             self._write_labels(self.folder / "labels" / f"{stem}.txt", result)
@@ -54,16 +78,11 @@ class Outputs:
         if options.save_json:
             self._add_to_json(frame, result)
 
-    def _video_writer(self, frame: Frame, result: Result) -> Any:
-        if self.video is None or self.video[0] != frame.item:
+    def _video_file(self, frame: Frame, result: Result) -> _VideoFile:
+        if self.video is None or self.video.item != frame.item:
             self._close_video()
-            path = (self.folder / f"{self.stems[frame.item]}.mp4").absolute()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), frame.rate, result.orig_shape[::-1])
-            if not writer.isOpened():
-                raise UserError(f"cannot write the video {path}")
-            self.video = frame.item, writer
-        return self.video[1]
+            self.video = _VideoFile(self.folder / f"{self.stems[frame.item]}.mp4", frame, result.orig_shape)
+        return self.video
 
     def _write_labels(self, path: Path, result: Result) -> None:
         boxes = result.boxes
@@ -89,8 +108,9 @@ class Outputs:
             self.json_parts[1].write(((",\n" if self.boxes > 1 else "") + json.dumps(entry)).encode())
 
     def _close_video(self) -> None:
-        if self.video:
-            self.video[1].release()
+        video, self.video = self.video, None
+        if video and (problem := video.close()):
+            self.problems.append(problem)
 
     def close(self) -> None:
         self._close_video()

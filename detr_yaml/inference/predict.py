@@ -59,7 +59,7 @@ class Prediction:
         self.batch = options.batch or (
             1 if frames.is_live and not self.tiling.tile else runner.default_batch(on_cpu=1, on_gpu=16)
         )
-        self.unreadable: list[str] = []
+        self.problems = frames.problems
         if options.save_conf and not options.save_txt:
             raise UserError("save_conf=true adds to YOLO labels, so it needs save_txt=true")
         saves = options.save or options.save_txt or options.save_json or options.save_crop
@@ -72,7 +72,9 @@ class Prediction:
         # Decoding overlaps the network; but a thread would only delay a lone image or a camera.
         alone = frames.is_live or (len(frames.items) == 1 and frames.count() == 1)
         workers = self.options.workers
-        if workers is None:
+        if frames.is_live:  # whatever is read ahead would be stale
+            workers = 0
+        elif workers is None:
             workers = 0 if alone else max(min(self.runner.hardware.spare_cores(), 4), 1)
         loads = prefetched(self._load, frames, workers)
         outputs = self.folder and Outputs(self.folder, frames.paths(), self.runner.card.names, self.options)
@@ -82,17 +84,17 @@ class Prediction:
                     if outputs:
                         outputs.write(loaded.frame, result)
                     yield result
-        if self.unreadable:
-            several = f"{len(self.unreadable)} images could not be read:{listing(self.unreadable, 1000)}"
-            saved = f"\nthe others' results are in {self.folder}" if self.folder else ""
-            raise UserError(several + saved if len(frames.items) > 1 else self.unreadable[0])
+        if problems := self.problems + (outputs.problems if outputs else []):
+            several = f"{counted(len(problems), 'file')} could not be read or written:{listing(problems, 1000)}"
+            saved = f"\nthe other results are in {self.folder}" if self.folder else ""
+            raise UserError(several + saved if len(frames.items) > 1 else problems[0])
 
     def _load(self, frame: Frame) -> _Loaded | None:
         began = time.perf_counter()
         try:
             image = frame.load(self.image_format)
         except UserError as error:
-            self.unreadable.append(str(error))
+            self.problems.append(str(error))
             return None
         regions = self.tiling.regions(image.shape[1], image.shape[0])
         card = self.runner.card

@@ -22,6 +22,8 @@ class Boxes:
     data: Any  # (N, 6): x1, y1, x2, y2, confidence, class. A tensor, or an array after `numpy()`
     orig_shape: tuple[int, int]  # height, width
 
+    id = None  # a track's; other libraries look for it
+
     def __len__(self) -> int:
         return len(self.data)
 
@@ -74,6 +76,8 @@ class Result:
     path: str
     frame: int | None = None  # in a video, from 0
     speed: dict[str, float] = field(default_factory=dict, repr=False)  # milliseconds
+
+    masks = keypoints = obb = probs = None  # other libraries look for these
 
     def __len__(self) -> int:
         return len(self.boxes)

@@ -1,10 +1,9 @@
 """Images in, boxes and probabilities out: the one path that validation and prediction share."""
 
 import weakref
-from contextlib import ExitStack
-from detr_yaml.hardware.memory import reusing_freed_memory
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from detr_yaml.graph.model import HeldOut
 from detr_yaml.graph.summary import costs_of
 from detr_yaml.hardware.capture import Captured
 from detr_yaml.hardware.device import Hardware
+from detr_yaml.hardware.memory import reusing_freed_memory
 from detr_yaml.hardware.repeatability import capture_obstacle
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.detections import Chosen, choose_detections
@@ -131,7 +131,7 @@ class TorchRunner(Runner):
         if hardware.is_cpu:  # for as long as it lives: fresh pages for every image can take a third of the time
             reusing = ExitStack()
             reusing.enter_context(reusing_freed_memory(_REUSED_BYTES))
-            weakref.finalize(self, reusing.close).atexit = False  # type: ignore[misc]
+            weakref.finalize(self, reusing.close).atexit = False
         self.largest_batch: int | None = None  # that fits in memory, once a larger one has not
         self.captured: Captured | None = None
         if hardware.cuda_graph:

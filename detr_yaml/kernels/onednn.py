@@ -16,7 +16,9 @@ def is_available() -> bool:
     return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in _OPERATORS)
 
 
-def packed_convolution(conv: nn.Conv2d, post_op: str = "none", scalars: Sequence[float] = ()) -> Callable[[Tensor], Tensor]:
+def packed_convolution(
+    conv: nn.Conv2d, post_op: str = "none", scalars: Sequence[float] = ()
+) -> Callable[[Tensor], Tensor]:
     weight, bias, geometry = conv.weight, conv.bias, (conv.padding, conv.stride, conv.dilation, conv.groups)
     packed: list[Tensor] = []
 

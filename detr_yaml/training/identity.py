@@ -14,6 +14,7 @@ from detr_yaml.training.parts import Parts
 from detr_yaml.weights.source import ModelSource
 
 MODEL, CODE, START = "model", "drop-in code", "starting weights"
+TEACHER = "teacher or its unlabelled images"
 VAL_PARTS = ("val labels", "val images")
 
 
@@ -26,7 +27,14 @@ class Identity:
 
     @classmethod
     def of(
-        cls, graph: Graph, source: ModelSource, options: TrainOptions, names: list[str], train: Split, val: Split
+        cls,
+        graph: Graph,
+        source: ModelSource,
+        options: TrainOptions,
+        names: list[str],
+        train: Split,
+        val: Split,
+        teacher: str | None,
     ) -> "Identity":
         runs_imports = graph.drop_ins or Parts(graph.spec.imports).any_imported(options)
         parts = {
@@ -34,7 +42,8 @@ class Identity:
             CODE: list(map(code_digest, graph.spec.imports)) if runs_imports else [],
             START: source.weights[0].digest() if source.weights else "its library's" if graph.origins else "random",
             "frozen parameters": digest(sorted(source.frozen)) if source.frozen else None,
-            "classes": digest(names),
+            TEACHER: teacher,
+            "class names": digest(names),
             "training labels": train.samples.digest(),
             "training images": train.images_digest(),
             "val labels": val.samples.digest(),
@@ -46,7 +55,10 @@ class Identity:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Identity":
         """An option that a run does not record came later, with a default that does what that run did."""
-        return cls(TrainOptions().affecting_result() | stored["parts"], stored["start_name"])
+        parts = dict(stored["parts"])
+        if isinstance(parts.get("classes"), str):  # before 0.3.0, which has an option of that name
+            parts["class names"] = parts.pop("classes")
+        return cls({TEACHER: None} | TrainOptions().affecting_result() | parts, stored["start_name"])
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -16,7 +16,7 @@ from detr_yaml.data.holdout import hold_out, record_of
 from detr_yaml.data.loader import InputShape, Loader, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.selection import select_classes
-from detr_yaml.data.table import Split
+from detr_yaml.data.table import Samples, Split
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.hardware import fast_path
@@ -33,6 +33,7 @@ from detr_yaml.training.inputs import with_inputs_for
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.recipe import cannot_resume, completed, stored_recipe
 from detr_yaml.training.step import criterion_of
+from detr_yaml.training.teacher import Teacher, consult
 from detr_yaml.weights.source import ModelSource, check_usable
 from detr_yaml.weights.stored import batch_norms
 
@@ -56,6 +57,7 @@ class Job:
     options: TrainOptions  # with the length, the batch and the image size filled in
     data: TrainingData
     identity: Identity
+    teacher: Teacher | None
     # How this machine runs it. These are kept out of `options`, which must serve on any other machine too.
     hardware: Hardware  # the leading rank's
     compiled: bool
@@ -66,6 +68,11 @@ class Job:
     def batch(self) -> int:
         assert self.options.batch is not None
         return self.options.batch
+
+    @property
+    def samples(self) -> Samples:
+        """What it learns from."""
+        return self.teacher.taught if self.teacher else self.data.train.samples
 
     @property
     def resumed(self) -> dict[str, Any]:
@@ -148,7 +155,7 @@ def settle(
     options = replace(
         options,
         **source.given,  # in Python, these may have been given to DETR(...) or to `load`
-        data=str(Path(options.data).expanduser().absolute()),
+        **{name: _absolute(getattr(options, name)) for name in ("data", "teacher", "unlabelled")},
         imgsz=graph.spec.imgsz,
         tile=graph.spec.tile or options.tile,
         epochs=options.epochs or (None if options.time else DEFAULT_EPOCHS),
@@ -156,7 +163,11 @@ def settle(
     )
     _check_mixing(options)
     graph.spec = replace(graph.spec, train=stored_recipe(graph.spec.train, options))
-    identity = Identity.of(graph, source, options, data.names, data.train, data.val)
+    teacher = consult(options, graph, data.train, _scored_images(options, data), hardware)
+    identity = Identity.of(
+        graph, source, options, data.names, data.train, data.val, teacher.digest if teacher else None
+    )
+    samples = teacher.taught if teacher else data.train.samples
     if options.resume:
         stored = Identity.from_dict(source.checkpoint["identity"])
         identity = Identity(identity.parts | {START: stored.parts.get(START, "unknown")}, stored.start_name)
@@ -166,18 +177,33 @@ def settle(
             raise cannot_resume(differences)
 
     processes = ranks.local_count * neighbours
-    fits = InputShape.of(graph).decoded_bytes(data.train.samples.sizes).sum() * processes < memory_bytes() / 4
+    fits = InputShape.of(graph).decoded_bytes(samples.sizes).sum() * processes < memory_bytes() / 4
     job = Job(
         source,
         options,
         data,
         identity,
+        teacher,
         hardware=_with_fast_path(graph, options, data, hardware),
         compiled=_wants_compile(graph, options, data, hardware) if options.compile is None else options.compile,
         workers=hardware.spare_cores(processes) if options.workers is None else options.workers,
         cache=bool(fits) if options.cache is None else bool(options.cache),
     )
     return job, graph
+
+
+def _absolute(path: str | None) -> Any:
+    """A bundled model's name stays as it is."""
+    return str(Path(path).expanduser().absolute()) if path and Path(path).expanduser().exists() else path
+
+
+def _scored_images(options: TrainOptions, data: TrainingData) -> np.ndarray:
+    """The fingerprints of the val and test splits."""
+    if not options.unlabelled or "test" not in (layout := discover(str(options.data))).readers:
+        return data.val.fingerprints
+    return np.concatenate(
+        [data.val.fingerprints, load_dataset(str(options.data), layout, ["test"]).splits["test"].fingerprints]
+    )
 
 
 def _check_parts(graph: Graph, options: TrainOptions, parts: Parts) -> None:
@@ -232,7 +258,8 @@ def _with_fast_path(graph: Graph, options: TrainOptions, data: TrainingData, har
     is_long = _lasts(options, data, _STEPS_TO_REPAY_A_TRIAL * options.batch, _HOURS_TO_REPAY_A_TRIAL)
     if options.deterministic or not is_long:  # a trial's timings could choose differently for two such runs
         kernels, cuda_graph = bool(kernels), bool(cuda_graph)
-    if graph.spec.keep_aspect:  # nearly every batch has a shape of its own
+    # With `keep_aspect`, nearly every batch has a shape of its own. And no trial shows that a teacher repeats itself.
+    if graph.spec.keep_aspect or options.teacher:
         cuda_graph = bool(cuda_graph)
     chosen = fast_path.choose(trial.TRIAL, hardware, kernels, cuda_graph)
     if chosen.cuda_graph:

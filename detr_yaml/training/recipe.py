@@ -84,7 +84,8 @@ def resumed_options(checkpoint: dict[str, Any], options: TrainOptions) -> TrainO
     for name in options.given.intersection(_CHOOSE_THE_START):
         if given[name] != stored[name]:
             raise cannot_resume([f"{name}={given[name]} differs from the run's {name}={stored[name]}"])
-    stored |= {"data": checkpoint["training"].get("data"), "project": TrainOptions.project, "exist_ok": False}
+    stored |= {name: checkpoint["training"].get(name) for name in ("data", "teacher", "unlabelled")}
+    stored |= {"project": TrainOptions.project, "exist_ok": False}
     return TrainOptions.parse(stored | options.values(only_given=True))
 
 

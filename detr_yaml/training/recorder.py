@@ -89,6 +89,8 @@ class Recorder:
         training = {
             "progress": asdict(self.progress),
             "data": self.job.options.data,
+            "teacher": self.job.options.teacher,
+            "unlabelled": self.job.options.unlabelled,
             "origins": self.step.graph.origins,
             "frozen": sorted(self.job.source.frozen),
             "step": map_tensors(lambda tensor: tensor.to("cpu", copy=True), state),

@@ -18,9 +18,11 @@ from detr_yaml.losses.structures import Targets
 from detr_yaml.nn.head import Criterion
 from detr_yaml.nn.protocol import optional_method
 from detr_yaml.options import LossOptions, OptimizerOptions, StepOptions
+from detr_yaml.tensors import tensors_in
 from detr_yaml.torch_private import add_each
 from detr_yaml.training.flat import FlatModel
 from detr_yaml.training.groups import freeze, origins_after_training
+from detr_yaml.training.imitation import Imitation
 from detr_yaml.training.loss_state import LossState
 from detr_yaml.training.optimizer import Optimizer
 from detr_yaml.training.other_optimizers import OtherOptimizer
@@ -53,12 +55,25 @@ def _modules_among(**candidates: Any) -> nn.Module:
 class Step:
     """Call `accumulate` for each batch, then `update`. A step that is not finite changes nothing but the counts."""
 
-    def __init__(self, graph: Graph, options: StepOptions, hardware: Hardware, compiled: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        options: StepOptions,
+        hardware: Hardware,
+        compiled: bool = False,
+        teacher: Graph | None = None,
+    ) -> None:
         self.graph, self.options, self.hardware = graph, options, hardware
         parts = Parts(graph.spec.imports)
         settings = parts.loss_settings(options.part(LossOptions), hardware.kernels)
         self.criterion = criterion_of(graph, settings)
-        losses = _modules_among(box=settings.box_loss, cls=settings.class_loss, criterion=self.criterion)
+        self.imitation = (
+            Imitation(graph, teacher, options.teacher_gain, hardware) if teacher and options.teacher_gain else None
+        )
+        adapters = self.imitation and self.imitation.adapters
+        losses = _modules_among(
+            box=settings.box_loss, cls=settings.class_loss, criterion=self.criterion, adapters=adapters
+        )
         self.loss_state = LossState(losses)
         losses.to(hardware.device)
         self.loss_state.remember()
@@ -89,17 +104,19 @@ class Step:
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         targets = Targets(batch.labels, batch.boxes, batch.mask, batch.normalizer)
-        images = as_channels(to_network_input(batch.pixels), self.graph.spec.ch)
+        images = to_network_input(batch.pixels)
         if not self.hardware.channels_last:
             images = images.contiguous()
         with self.hardware.autocast():
-            output = self.graph(images, targets, batch.padding_mask)
+            maps = self.graph.head_inputs(as_channels(images, self.graph.spec.ch), targets, batch.padding_mask)
+            taught = {"teacher": self.imitation(tensors_in(maps), images, batch.padding_mask)} if self.imitation else {}
+            output = self.graph.last_row(maps, targets, batch.padding_mask)
         terms = self.criterion(output, targets)
         if not (isinstance(terms, dict) and terms and all(isinstance(term, Tensor) for term in terms.values())):
             raise self.graph.spec.rows[-1].error(
                 "its criterion must return a dict of tensors, with a name for each term"
             )
-        return {name: term.sum() for name, term in terms.items()}
+        return {name: term.sum() for name, term in terms.items()} | taught
 
     def accumulate(self, batch: Batch) -> None:
         self.backward(self.loss_terms(batch))

@@ -54,7 +54,7 @@ class Trainer:
         self.callbacks = callbacks if ranks.leads else ()
         options, hardware = job.options, job.hardware
         self.loader = Loader(
-            job.data.train.samples,
+            job.samples,
             options.part(AugmentOptions),
             InputShape.of(graph, static=job.compiled or hardware.cuda_graph),
             job.batch,
@@ -75,7 +75,9 @@ class Trainer:
         self.images_per_step = job.batch * options.accumulate
         self.schedule = options.part(ScheduleOptions)
 
-        self.step = Step(graph, options.part(StepOptions), hardware, job.compiled)
+        self.step = Step(
+            graph, options.part(StepOptions), hardware, job.compiled, job.teacher.graph() if job.teacher else None
+        )
         self.fast = Accelerated(self.step, job.compiled)
         self.progress = Progress(**job.resumed.get("progress", {}))
         if state := job.resumed.get("step"):

@@ -1,0 +1,125 @@
+"""`teacher=`: a trained detector of any kind supplies the boxes that images lack, and feature maps to imitate."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from detr_yaml.classes import match_classes
+from detr_yaml.data.depth import check_channels
+from detr_yaml.data.inspection import inspect_images
+from detr_yaml.data.paths import images_under
+from detr_yaml.data.table import Samples, Split
+from detr_yaml.errors import UserError, counted, listing
+from detr_yaml.evaluation.detecting import detect_all
+from detr_yaml.evaluation.metrics import Detections, overlaps, score
+from detr_yaml.files import digest
+from detr_yaml.graph import Graph
+from detr_yaml.hardware.device import Hardware
+from detr_yaml.inference.runner import TorchRunner
+from detr_yaml.log import log, verbosity
+from detr_yaml.options import ModelOptions, TrainOptions, ValOptions
+from detr_yaml.weights.source import ModelSource
+from detr_yaml.weights.stored import weights_of
+
+_SAME_OBJECT = 0.3  # IoU with a labelled box, of any class
+
+
+@dataclass(frozen=True)
+class Teacher:
+    source: ModelSource
+    digest: str  # of its weights, and of the unlabelled images
+    taught: Samples  # the training images and the unlabelled ones, with its boxes added
+
+    def graph(self) -> Graph:
+        with torch.random.fork_rng([]), verbosity(False):
+            return self.source.build_for_inference()
+
+
+def consult(
+    options: TrainOptions, student: Graph, train: Split, withheld: np.ndarray, hardware: Hardware
+) -> Teacher | None:
+    """`withheld` holds the fingerprints of the images that models are scored on, which are never learnt from."""
+    if not options.teacher:
+        if options.unlabelled:
+            raise UserError("unlabelled= needs teacher=WEIGHTS to label those images")
+        return None
+    imports = ModelOptions(imports=tuple(map(str, student.spec.imports)))
+    with torch.random.fork_rng([]):
+        source = ModelSource.open(options.teacher, imports).with_default_weights()
+        graph = source.build_for_inference()
+    runner = TorchRunner(graph, replace(hardware, cuda_graph=False))
+    runner.card = replace(runner.card, one_class_per_query=True)
+
+    pool = _with_unlabelled(train, options, withheld)
+    check_channels(pool, runner.card.image_format(), None)
+    mark = digest([weights_of(graph).digest(), pool.images_digest()])
+    if options.single_cls or any(
+        place is not None for place in match_classes(student.names, graph.names, runner.card.is_named)
+    ):
+        scoring = ValOptions(
+            workers=options.workers, single_cls=options.single_cls, pixel_range=student.spec.pixel_range
+        )
+        return Teacher(
+            source,
+            mark,
+            _with_its_boxes(pool.samples, detect_all(runner, pool.samples, student.names, scoring), len(student.names)),
+        )
+    if options.unlabelled:
+        raise UserError(f"{options.teacher} has none of the data's classes, so it cannot label the unlabelled images")
+    log.info(f"{options.teacher} has none of the data's classes, so it teaches only its feature maps")
+    return Teacher(source, mark, pool.samples)
+
+
+def _with_unlabelled(train: Split, options: TrainOptions, withheld: np.ndarray) -> Split:
+    if not options.unlabelled:
+        return train
+    if not (paths := images_under(Path(options.unlabelled).expanduser().absolute())):
+        raise UserError(f"unlabelled: no images in {options.unlabelled}")
+    problems: dict[int, str] = {}
+    facts = inspect_images(paths, problems)
+    if problems and not options.skip_bad:
+        raise UserError(
+            f"{len(problems)} unlabelled images cannot be used:{listing(problems.values())}\n"
+            "hint: go on without them with skip_bad=true"
+        )
+    is_scored, is_labelled = (np.isin(facts["fingerprint"], known) for known in (withheld, train.fingerprints))
+    new = ~(is_scored | is_labelled)
+    new[list(problems)] = False
+    log.info(
+        f"unlabelled: {counted(int(new.sum()), 'image')}, leaving out {is_labelled.sum()} that are among the training "
+        f"images and {is_scored.sum()} that are in the val or test split"
+    )
+    own, added = train.samples, [path for path, kept in zip(paths, new) if kept]
+    sizes = np.concatenate([own.sizes, facts["size"][new].astype(own.sizes.dtype)])
+    samples = replace(own, paths=own.paths + added, ids=[*range(len(sizes))], sizes=sizes)
+    return replace(train, samples=samples, truth=samples, facts=np.concatenate([train.facts, facts[new]]))
+
+
+def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Samples:
+    """Its boxes that overlap no label, from the confidence at which it best fits the labels. These stay as they are."""
+    labelled = samples.counts() > 0
+    confidence = score(samples, found.take(labelled[found.images]), class_count).confidence
+    found = found.take(found.scores >= confidence)
+    is_new = found.boxes[:, 2:].min(1) > 0
+    is_new[overlaps(samples, found, same_class=False, least=_SAME_OBJECT)[0]] = False
+    found = found.take(is_new)
+    beside = int(labelled[found.images].sum())
+    log.info(
+        f"from a confidence of {confidence}, the teacher adds {counted(len(found.images) - beside, 'box', 'boxes')} "
+        f"to images that have none, and {beside:,} to the others"
+    )
+
+    corners = np.hstack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]])
+    added = {
+        "owners": found.images,
+        "labels": found.labels,
+        "boxes": corners,
+        "crowd": np.zeros(len(corners), bool),
+        "areas": found.boxes[:, 2:].prod(1),
+    }
+    order = np.argsort(np.concatenate([samples.owners, found.images]), kind="stable")
+    return replace(
+        samples, **{name: np.concatenate([getattr(samples, name), values])[order] for name, values in added.items()}
+    )

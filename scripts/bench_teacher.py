@@ -1,0 +1,37 @@
+"""Whether a teacher helps rtdetr-nano on BCCD, with the labels of only a fifth of the training images.
+
+python scripts/bench_teacher.py DATA [--seeds N]      DATA holds bccd
+
+The teacher has no more labels than its student. Every student takes 260 steps. Runs are kept as in bench_learning.py.
+"""
+
+from bench_learning import Bench, parse_arguments
+
+import detr_yaml
+from detr_yaml.report.comparison import comparison_text
+
+FIFTH = {"imgsz": 224, "fraction": 0.2}  # 41 images, or 11 steps an epoch
+
+
+def main():
+    bench = Bench(parse_arguments(__doc__))
+    bench.run("teacher", "slim.yaml", "bccd", **FIFTH, epochs=60, val_period=60)
+    teacher = {"teacher": str(bench.project / "teacher/weights/best.pt")}
+    unlabelled = {"unlabelled": str(bench.arguments.data / "bccd/JPEGImages"), "epochs": 5, "val_period": 5}
+    alone = {"epochs": 24, "val_period": 24}
+    cases = {
+        "alone": alone,
+        "maps": alone | teacher,
+        "boxes": unlabelled | teacher | {"teacher_gain": 0},
+        "both": unlabelled | teacher,
+    }
+    names = [(f"student-{case}-seed{seed}", case, seed) for case in cases for seed in range(bench.arguments.seeds)]
+    done = [
+        name for name, case, seed in names if bench.run(name, "rtdetr-nano", "bccd", seed=seed, **FIFTH, **cases[case])
+    ]
+    if not bench.arguments.only:
+        print(comparison_text(detr_yaml.compare(*(bench.project / name for name in done), project=bench.project)))
+
+
+if __name__ == "__main__":
+    main()
