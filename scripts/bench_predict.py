@@ -2,6 +2,8 @@
 
 python scripts/bench_predict.py              image in, boxes out
 python scripts/bench_predict.py --exported   each one's ONNX file on ONNX Runtime and on OpenVINO
+python scripts/bench_predict.py --models     the bundled models, in PyTorch and on ONNX Runtime
+python scripts/bench_predict.py --int8 DATA  INT8 exports, calibrated on a YOLO data.yaml
 """
 
 import argparse
@@ -18,11 +20,13 @@ from detr_yaml.experiments.timing import time_in_turn
 from detr_yaml.inference.exported import import_runtime, openvino_core
 from detr_yaml.report.text import table
 
+MODELS = ("dfine-s", "dfine-n", "dfine-m", "rtdetr-nano", "rtdetr-r18", "rtdetr-dinov2-s")
+
 
 def report(title, calls):
     times = time_in_turn(list(calls.values()), seconds=2, fewest=20)
     medians = np.median(times, 1)
-    best = min(median for name, median in zip(calls, medians) if name.startswith("detr-yaml"))
+    best = min((median for name, median in zip(calls, medians) if name.startswith("detr-yaml")), default=medians[0])
     rows = [
         [name, f"{median:.1f}", f"{np.percentile(own, 95):.1f}", f"{median / best:.2f}"]
         for name, median, own in zip(calls, medians, times)
@@ -30,23 +34,41 @@ def report(title, calls):
     print(table([[title, "median ms", "p95 ms", "it / ours"], *rows], "<>>>"), end="\n\n", flush=True)
 
 
+def ultralytics_call(model, image, imgsz, device="cpu"):
+    threads = torch.get_num_threads()
+    call = functools.partial(model.predict, image, imgsz=imgsz, device=device, verbose=False)
+    call()
+    torch.set_num_threads(threads)  # it has just given one up
+    return call
+
+
+def varied(model):
+    """Exporters merge equal tensors and drop products with zeros, which trained weights would not allow."""
+    for parameter in model.parameters():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    return model
+
+
+def as_if_trained(name, imgsz):
+    detector = DETR(name, pretrained=False, imgsz=imgsz)
+    varied(detector.model).load_state_dict(detector.model.state_dict())
+    return detector
+
+
 def end_to_end(size, imgsz, device, folder):
     from transformers import RTDetrImageProcessor
 
-    threads, image = torch.get_num_threads(), peers.photo(np.random.default_rng(0))
+    image = peers.photo(np.random.default_rng(0))
     variants = {"detr-yaml": {}, "detr-yaml amp=false": {"amp": False}}
     variants |= {"detr-yaml captured": {"kernels": True, "cuda_graph": True}} if device == "cuda" else {}
     calls = {
         name: functools.partial(
-            DETR(f"rtdetr-{size}", pretrained=False, imgsz=imgsz).predict, image, device=device, **settings
+            DETR(peers.our_name(size), pretrained=False, imgsz=imgsz).predict, image, device=device, **settings
         )
         for name, settings in variants.items()
     }
-    calls["ultralytics"] = functools.partial(
-        peers.ultralytics_model(size, folder).predict, image, imgsz=imgsz, device=device, verbose=False
-    )
-    calls["ultralytics"]()
-    torch.set_num_threads(threads)  # it has just given one up
+    if not size.startswith("dfine"):
+        calls["ultralytics"] = ultralytics_call(peers.ultralytics_model(size, folder), image, imgsz, device)
     processor = RTDetrImageProcessor(size={"height": imgsz, "width": imgsz})
 
     def run(model, layout, tuned):
@@ -64,12 +86,6 @@ def exported(size, imgsz, folder):
     threads, images = torch.get_num_threads(), np.random.default_rng(0).random((1, 3, imgsz, imgsz), np.float32)
     runtime, openvino = import_runtime("onnx"), openvino_core()
 
-    def varied(model):
-        """Exporters merge equal tensors and drop products with zeros, which trained weights would not allow."""
-        for parameter in model.parameters():
-            parameter.data += 0.01 * torch.randn_like(parameter)
-        return model
-
     class Plain(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -79,8 +95,7 @@ def exported(size, imgsz, folder):
             output = self.model(images)
             return output.logits, output.pred_boxes
 
-    ours, theirs = DETR(f"rtdetr-{size}", pretrained=False, imgsz=imgsz), peers.ultralytics_model(size, folder)
-    varied(ours.model).load_state_dict(ours.model.state_dict())
+    ours, theirs = as_if_trained(peers.our_name(size), imgsz), peers.ultralytics_model(size, folder)
     varied(theirs.model)
     files = {
         "detr-yaml": ours.export(project=folder),
@@ -110,16 +125,50 @@ def exported(size, imgsz, folder):
         report(f"OpenVINO, {precision} precision", calls)
 
 
+def models(imgsz, folder):
+    image, detectors = peers.photo(np.random.default_rng(0)), {}
+    for name in MODELS:
+        saved = as_if_trained(name, imgsz).save(Path(folder, f"{name}.pt"))
+        detectors[name] = DETR(saved), DETR(DETR(saved).export(project=folder))
+    for title, place, amp in (("PyTorch, fp32", 0, False), ("PyTorch", 0, True), ("ONNX Runtime", 1, False)):
+        report(
+            title, {name: functools.partial(pair[place].predict, image, amp=amp) for name, pair in detectors.items()}
+        )
+
+
+def int8(size, imgsz, data, folder):
+    """Speed alone: the weights are random."""
+    from ultralytics import RTDETR
+
+    image, calls = peers.photo(np.random.default_rng(0)), {}
+    ours, theirs = as_if_trained(peers.our_name(size), imgsz), peers.ultralytics_model(size, folder)
+    for runtime in ("openvino", "onnx"):
+        for precision, options in (("int8", {"int8": True, "data": data, "max_loss": 1}), ("fp32", {})):
+            detector = DETR(ours.export(format=runtime, project=folder, **options))
+            calls[f"detr-yaml {runtime} {precision}"] = functools.partial(detector.predict, image, amp=False)
+    calls["ultralytics predict"] = ultralytics_call(theirs, image, imgsz)
+    varied(theirs.model)
+    quantised = RTDETR(theirs.export(format="openvino", int8=True, data=data, imgsz=imgsz))
+    calls["ultralytics openvino int8"] = ultralytics_call(quantised, image, imgsz)
+    report(f"{size} at {imgsz}", calls)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--size", default="r18", choices=["r18", "r50"])
+    parser.add_argument("--size", default="r18", choices=["r18", "r50", "dfine-s"])
     parser.add_argument("--imgsz", type=int, default=640)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     parser.add_argument("--exported", action="store_true")
+    parser.add_argument("--models", action="store_true")
+    parser.add_argument("--int8", metavar="DATA")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.exported:
             exported(arguments.size, arguments.imgsz, folder)
+        elif arguments.models:
+            models(arguments.imgsz, folder)
+        elif arguments.int8:
+            int8(arguments.size, arguments.imgsz, arguments.int8, folder)
         else:
             end_to_end(arguments.size, arguments.imgsz, arguments.device, folder)
 

@@ -2,6 +2,7 @@
 
 python scripts/bench_train.py                      every case
 python scripts/bench_train.py r18:640:4:sparse     model:imgsz:batch:labels
+python scripts/bench_train.py dfine-s:640:4:sparse --only ...
 python scripts/bench_train.py --loader             the loaders alone, on one core
 """
 
@@ -70,7 +71,7 @@ def ours(job, clock, **settings):
     class Timer(Callback):
         on_step_end = staticmethod(clock.tick)
 
-    DETR(f"rtdetr-{job['size']}", imgsz=128).train(**common(job), pretrained=False, callbacks=[Timer()], **settings)
+    DETR(peers.our_name(job["size"]), imgsz=128).train(**common(job), pretrained=False, callbacks=[Timer()], **settings)
 
 
 def ultralytics(job, clock, best=False):

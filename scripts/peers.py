@@ -1,4 +1,4 @@
-"""RT-DETR-R18 and R50 as Ultralytics and transformers build them, and data for benchmarks. Neither is a dependency."""
+"""Our models as Ultralytics and transformers build them, and data for benchmarks. Neither is a dependency."""
 
 import os
 from pathlib import Path
@@ -13,6 +13,10 @@ from detr_yaml.config import load_spec
 from detr_yaml.nn import ConvNormLayer
 
 os.environ |= {"YOLO_OFFLINE": "1", "YOLO_VERBOSE": "false", "YOLO_AUTOINSTALL": "false"}
+
+
+def our_name(size):
+    return size if size.startswith("dfine") else f"rtdetr-{size}"
 
 
 def ultralytics_model(size, folder):

@@ -5,14 +5,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from detr_yaml.config import load_spec
+from detr_yaml.config import ModelSpec, load_spec
 from detr_yaml.graph.build import build
 from detr_yaml.graph.model import Graph
+from detr_yaml.sizes import sides
 
 
 def reference_model(name: str, imgsz: int) -> Graph:
     """A bundled model with seeded weights, and denoising without its noise, which differs from device to device."""
-    spec = replace(load_spec(name), imgsz=imgsz, head_arguments={"label_noise": 0.0, "box_noise": 0.0})
+    return with_seeded_weights(
+        replace(load_spec(name), imgsz=imgsz, head_arguments={"label_noise": 0.0, "box_noise": 0.0})
+    )
+
+
+def with_seeded_weights(spec: ModelSpec) -> Graph:
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         graph = build(spec)
@@ -23,7 +29,7 @@ def reference_model(name: str, imgsz: int) -> Graph:
         for norm in graph.modules():
             if isinstance(norm, torch.nn.BatchNorm2d):
                 norm.momentum = 1.0
-        graph.train()(smooth_images(4, imgsz, imgsz))
+        graph.train()(smooth_images(4, *sides(spec.imgsz), spec.ch))
     return graph.eval()
 
 

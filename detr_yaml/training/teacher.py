@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -120,6 +121,5 @@ def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Sa
         "areas": found.boxes[:, 2:].prod(1),
     }
     order = np.argsort(np.concatenate([samples.owners, found.images]), kind="stable")
-    return replace(
-        samples, **{name: np.concatenate([getattr(samples, name), values])[order] for name, values in added.items()}
-    )
+    joined: dict[str, Any] = {name: np.concatenate([getattr(samples, name), own])[order] for name, own in added.items()}
+    return replace(samples, **joined)

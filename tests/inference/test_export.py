@@ -13,10 +13,14 @@ import pytest
 import torch
 
 from detr_yaml import DETR, UserError
+from detr_yaml.experiments.export import Referee
 from detr_yaml.graph.flops import FlopCounter
 from detr_yaml.inference import exported as runtimes
 from detr_yaml.inference.agreement import query_gap
 from detr_yaml.inference.deploy import Deployed
+from detr_yaml.inference.export_check import check_export
+from detr_yaml.inference.exported import ExportedRunner
+from detr_yaml.options import ExportOptions
 from tests.helpers import CONFIGS, ROOT, TINY, built, distance, randomised, write
 
 onnx = pytest.importorskip("onnx")
@@ -30,18 +34,19 @@ def exported(trained, tmp_path_factory):
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 @torch.no_grad()
 def test_deploying_is_exact_and_saves_work(path):
-    graph, images = built(path, imgsz=128), torch.rand(1, 3, 128, 160)
+    graph = built(path, imgsz=(128, 160) if path.stem != "dfine-n" else (256, 288))
+    images = torch.rand(1, graph.spec.ch, *graph.spec.imgsz)
     randomised(graph).train()
     for norm in (module for module in graph.modules() if isinstance(module, torch.nn.BatchNorm2d)):
         norm.momentum = 1.0  # statistics that fit, or every cell would end up alike
-    graph(torch.rand(2, 3, 128, 160))
+    graph(torch.rand(2, *images.shape[1:]))
     networks, outputs, flops = [Deployed(graph, fuse=False), Deployed(graph)], [], []
     for network in networks:
         with (counter := FlopCounter()).counting():
             outputs.append([part[0] for part in network(images)])
         flops.append(counter.flops)
     assert distance(*outputs) < 2e-3
-    assert flops[1] < flops[0] or path.stem == "detr-r50"
+    assert flops[1] < flops[0] or path.stem in ("detr-r50",)
 
 
 def test_the_onnx_file(exported):
@@ -157,3 +162,57 @@ def test_openvino_leaves_its_files_free_to_be_deleted(trained):
     detector = DETR(path)
     assert len(detector.names) == 3
     assert not any(Path(mapped.path).name == "best.bin" for mapped in psutil.Process().memory_maps())
+
+
+@pytest.mark.parametrize("options", [{"opset": 16, "batch": 4}, {"half": True}], ids=["opset 16 and a batch", "fp16"])
+def test_other_kinds_lie_beside_the_first_and_score_alike(trained, exported, options):
+    run, data = trained
+    detector = DETR(run.best)
+    path = detector.export(project=exported.parents[1], **options)
+    model = onnx.load(path)
+    assert (path.parent, path.name) == (exported.parent, "best_fp16.onnx" if "half" in options else "best_batch4.onnx")
+    assert DETR(path).val(data, plots=False)["map"] == pytest.approx(
+        DETR(exported).val(data, plots=False)["map"], abs=0.003
+    )
+    if "half" in options:
+        assert path.stat().st_size < 0.7 * exported.stat().st_size
+        assert {output.type.tensor_type.elem_type for output in model.graph.output} == {
+            onnx.TensorProto.FLOAT,
+            onnx.TensorProto.INT64,
+        }
+    else:
+        assert (model.opset_import[0].version, model.graph.input[0].type.tensor_type.shape.dim[0].dim_value) == (16, 4)
+        assert len(DETR(path).predict(data / "val/images", batch=7)) == 24
+
+
+@pytest.mark.parametrize("format", ["onnx", "openvino"])
+def test_int8(cli, trained, format):
+    run, data = trained
+    printed = cli("export", run.best, "int8=true", f"data={data}", f"format={format}", "max_loss=0.05")
+    before, after = map(float, re.search(r"AP ([\d.]+) -> ([\d.]+)", printed.err).groups())
+    path = Path(printed.out.strip())
+    assert DETR(path).val(data, amp=False, plots=False)["map"] == pytest.approx(after, abs=1e-3)
+    assert before - 0.05 <= after != before
+    assert (b"QuantizeLinear" if format == "onnx" else b"FakeQuantize") in path.read_bytes()
+
+
+def test_a_lossy_export_is_refused_and_leaves_nothing(cli, trained, monkeypatch):
+    run, data = trained
+    assert "needs data=" in cli("export", run.best, "int8=true", status=2).err
+    monkeypatch.setattr(Referee, "pictures", lambda self, split, count, batch: [torch.zeros(batch, 3, 96, 96)])
+    message = cli("export", run.best, "int8=true", f"data={data}", status=2).err
+    assert "convolutions alone" in message and "loses more than max_loss=0.01" in message
+    assert not Path("runs").exists()
+
+
+def test_one_wrong_detection_among_right_queries_fails_the_check(trained, exported, monkeypatch):
+    graph, real = DETR(trained[0].best).model, ExportedRunner.run
+
+    def blind_to_the_best(runner, images):
+        corners, probabilities = real(runner, images)
+        return corners, probabilities * (probabilities < probabilities.max().clamp(min=0.3))
+
+    assert check_export(graph, exported, ExportOptions())[1] > 0
+    monkeypatch.setattr(ExportedRunner, "run", blind_to_the_best)
+    with pytest.raises(UserError, match="differs from PyTorch"):
+        check_export(graph, exported, ExportOptions())

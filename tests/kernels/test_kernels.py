@@ -8,9 +8,14 @@ import sys
 import pytest
 import torch
 
+from detr_yaml.kernels import winograd
+from detr_yaml.kernels.pooling import max_pool
 from detr_yaml.kernels.sampling_cpu import sample_by_gather
 from detr_yaml.losses.matcher import assign
+from detr_yaml.nn import Conv
 from detr_yaml.nn.deformable import point_levels, sample_by_grid, sample_by_index
+from detr_yaml.nn.packing import pack
+from tests.helpers import randomised
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
@@ -99,3 +104,29 @@ def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
     assert done.stdout.split() == ["True"] * 6, done.stderr
+
+
+@pytest.mark.parametrize(("batch", "size"), [(1, (14, 14)), (2, (23, 17)), (1, (90, 131))])
+@pytest.mark.parametrize("act", ["silu", "scaled_relu", False])
+@torch.no_grad()
+def test_winograd_is_the_convolution(batch, size, act):
+    layer, x = randomised(Conv(64, 96, 3, act=act)).eval(), torch.randn(batch, 64, *size)
+    fused = layer.fuse()
+    pack(fused)
+    assert winograd.suits(fused.conv) and winograd.repays(x)
+    torch.testing.assert_close(fused(x), layer(x), atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("geometry", [(3, 2, 1), (2, 1, 0), (2, 2, 0), (5, 1, 2)])
+@pytest.mark.parametrize("size", [(2, 3), (8, 9)])
+def test_pooling_by_maxima(geometry, size):
+    x = torch.randn(2, 3, *size)
+    assert torch.equal(max_pool(x, *geometry), torch.nn.functional.max_pool2d(x, *geometry))
+
+
+@pytest.mark.parametrize("scale", [1.3, -0.7, 0.0])
+@torch.no_grad()
+def test_a_scaled_relu_folds_whatever_its_sign(scale):
+    layer, x = randomised(Conv(4, 4, 3, act="scaled_relu")).eval(), torch.randn(1, 4, 5, 5)
+    layer.act.scale.fill_(scale)
+    torch.testing.assert_close(layer.fuse()(x), layer(x))

@@ -1,0 +1,28 @@
+"""Export every file in cfg/ to ONNX. `export` runs each against PyTorch, and raises if they differ."""
+
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from detr_yaml.config import load_spec
+from detr_yaml.experiments.export import export
+from detr_yaml.graph.reference import with_seeded_weights
+from detr_yaml.options import ExportOptions
+
+FILES = sorted((Path(__file__).parents[1] / "cfg").glob("*.yaml"))
+
+
+def check(file):
+    torch.set_num_threads(1)
+    graph = with_seeded_weights(replace(load_spec(file), imgsz=288 if file.stem == "dfine-n" else 160))
+    with tempfile.TemporaryDirectory() as folder:
+        export(graph, file.stem, ExportOptions(project=folder))
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(2, max_tasks_per_child=4) as pool:
+        list(pool.map(check, FILES))
+    print(f"exported all {len(FILES)} files")

@@ -1,0 +1,107 @@
+"""Against a camera of the test's own, on the loopback address."""
+
+import base64
+import re
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+from detr_yaml import DETR, UserError
+from detr_yaml.cli import main
+from detr_yaml.data import video
+from detr_yaml.errors import without_secrets
+from tests.helpers import ROOT
+
+PASSWORD, FRAME_SECONDS = "hunter2", 0.01
+
+
+class Camera(BaseHTTPRequestHandler):
+    """Each frame is as bright as its number. Each connection is dropped after the next of `server.lengths` frames."""
+
+    def do_GET(self):
+        if self.headers.get("Authorization") != "Basic " + base64.b64encode(f"me:{PASSWORD}".encode()).decode():
+            self.send_response(401)
+            self.send_header("WWW-Authenticate", 'Basic realm="camera"')
+            return self.end_headers()
+        if not self.server.lengths:
+            return self.send_error(503)
+        self.send_response(200)
+        self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+        self.end_headers()
+        for _ in range(self.server.lengths.pop(0)):
+            self.server.sent += 1
+            jpeg = cv2.imencode(".jpg", np.full((48, 64, 3), self.server.sent, np.uint8))[1].tobytes()
+            self.wfile.write(
+                b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%b\r\n" % (len(jpeg), jpeg)
+            )
+            time.sleep(FRAME_SECONDS)
+        return None
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def camera(monkeypatch):
+    monkeypatch.setattr(video, "RETRY_SECONDS", (0.01, 0.01))
+    for proxy in ("http_proxy", "HTTP_PROXY"):
+        monkeypatch.delenv(proxy, raising=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Camera) as server:
+        server.sent, server.url = 0, f"http://me:{PASSWORD}@127.0.0.1:{server.server_port}/live.mjpg?token={PASSWORD}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_slow_reader_gets_the_newest_frame_across_a_dropped_connection(camera, trained):
+    camera.lengths = [100, 140]
+    results = DETR(trained[0].best).predict(camera.url, stream=True)
+    first = next(results)
+    while camera.lengths or camera.sent < 240:
+        time.sleep(FRAME_SECONDS)
+    time.sleep(1)
+    assert next(results).orig_img.mean() > 230
+    assert first.path == f"http://127.0.0.1:{camera.server_port}/live.mjpg"
+    with pytest.raises(UserError, match="broke off after"):
+        list(results)
+
+
+def test_the_password_is_neither_printed_nor_saved(camera, trained, capfd):
+
+    camera.lengths = [60, 60]
+    assert main(["predict", str(trained[0].best), f"source={camera.url}", "--save_json", "--save_txt"]) == 2
+    assert main(["predict", str(trained[0].best), f"source={camera.url}"]) == 2
+    assert main(["predict", str(trained[0].best), camera.url]) == 2
+    printed = "".join(capfd.readouterr())
+    assert "trying again" in printed and "cannot open" in printed and PASSWORD not in printed
+    files = [path for path in Path("runs").rglob("*") if path.is_file()]
+    assert Path("runs/predict/stream0.mp4") in files
+    assert not any(PASSWORD in str(path) or PASSWORD.encode() in path.read_bytes() for path in files)
+
+
+@pytest.mark.parametrize("url", ["rtsp://me:p@ss/w#rd@cam:554/live", "rtsp://cam:554/live?pwd=w#rd"])
+def test_odd_passwords(url):
+    assert without_secrets(f"cannot read '{url}' at all") == "cannot read 'rtsp://cam:554/live' at all"
+    assert "w0rd" not in without_secrets("rtsp://cam/user=me&password=w0rd&channel=1")
+
+
+def test_the_documented_tracking_counts_what_crosses_the_line(trained):
+    pytest.importorskip("trackers")
+    writer = cv2.VideoWriter("street.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 25, (160, 160))
+    for x in range(30, 130, 3):
+        writer.write(
+            cv2.rectangle(np.full((160, 160, 3), 40, np.uint8), (x - 20, 60), (x + 20, 100), (90, 250, 200), -1)
+        )
+    writer.release()
+    DETR(trained[0].best).save("best.pt")
+    code = re.search(r"```python\n(import supervision.*?)```", (ROOT / "docs/deploy.md").read_text("utf-8"), re.DOTALL)[
+        1
+    ]
+    exec(code.replace("Point(320, 0), sv.Point(320, 480)", "Point(80, 0), sv.Point(80, 160)"), names := {})
+    assert len(code.strip().splitlines()) <= 12
+    assert sorted([names["line"].in_count, names["line"].out_count]) == [0, 1]
