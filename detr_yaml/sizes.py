@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from detr_yaml import limits
+from detr_yaml.errors import UserError
 
 Size = int | tuple[int, int]
 
@@ -43,3 +44,8 @@ def with_aspect(size: Size, aspect: float, step: int) -> Size:
         return math.hypot(math.log(math.prod(pair) / area), math.log(pair[1] / pair[0] / aspect))
 
     return as_size(min(((height, width) for height in sorted(heights) for width in sorted(widths)), key=distance))
+
+
+def refuse_rect_with(tile: int | None) -> None:
+    if tile:
+        raise UserError(f"rect=true takes the shape of whole images, and with tile={tile} the network sees squares")

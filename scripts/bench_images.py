@@ -86,6 +86,8 @@ def learning(bench):
         "drone-224-tiles": ("slim.yaml", "drone", {"imgsz": 224, "tile": 224, "epochs": 3, "val_period": 3}),
         "drone-128-whole": ("slim.yaml", "drone", {"imgsz": 128, "epochs": 21, "val_period": 21}),
         "drone-128-tiles": ("slim.yaml", "drone", {"imgsz": 128, "tile": 224, "epochs": 3, "val_period": 3}),
+        "drone-nano-whole": ("rtdetr-nano", "drone", {"imgsz": 224, "epochs": 21, "val_period": 21}),
+        "drone-nano-tiles": ("rtdetr-nano", "drone", {"imgsz": 224, "tile": 224, "epochs": 3, "val_period": 3}),
         "three-square": ("rtdetr-nano", copy("three"), three | {"imgsz": 288}),
         "three-rect": ("rtdetr-nano", copy("three"), three | {"imgsz": 288, "rect": True}),
         "bccd-8-bit": ("rtdetr-nano", "bccd", NANO),

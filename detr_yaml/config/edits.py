@@ -86,6 +86,10 @@ class Edits:
         replacements, insertions = (_new_rows(base, document, edit, variables) for edit in ("replace", "insert_after"))
         for index in removals.keys() & replacements.keys():
             raise removals[index].error(f"{anchors[index].label} is both replaced and removed")
+        for index, rows in replacements.items():  # two files that make the same of a row then make the same rows
+            rows[:] = [
+                replace(row, token=f"{anchors[index].token} > {at} {row.to_yaml()}") for at, row in enumerate(rows)
+            ]
         return cls(
             {index: NewRows(rows, index) for index, rows in replacements.items()},
             {index: NewRows(rows, anchors[index].numbers.stop) for index, rows in insertions.items()},

@@ -34,19 +34,16 @@ class Ledger:
     def __init__(self) -> None:
         self.claims: dict[ModelFile, dict[str, Claim]] = {}  # by token
         self.successors: dict[ModelFile, dict[Output, Output]] = {}  # what an output's readers were given in its place
+        self.insertions: dict[ModelFile, dict[str, Claim]] = {}  # by the token of the row that they follow
         self.notes: list[str] = []
 
     def claim(self, file: ModelFile, row: Row, claim: Claim) -> bool:
         """Whether this is still to be done."""
-        rival = self.rival(file, row)
+        rival = _rival(self.claims, file, row)
         if rival and (rival.verb, rival.result) != (claim.verb, claim.result):
             raise clash(row, claim, rival)
         self.claims.setdefault(file, {})[row.token] = claim
         return rival is None
-
-    def rival(self, file: ModelFile, row: Row) -> Claim | None:
-        claims = (own.get(row.token) for other, own in self.claims.items() if other not in file.lineage)
-        return next(filter(None, claims), None)
 
     def record(self, file: ModelFile, before: list[Row], after: list[Row], moves: dict[int, int]) -> None:
         old, new = outputs_of(before), outputs_of(after)
@@ -70,6 +67,8 @@ class Ledger:
         anchors, places = {row.index: row for row in own}, {row.token: row.index for row in rows}
         numbering, result = self.numbering(file, own, rows), Edits()
         for index, location in edits.removals.items():
+            if rival := _rival(self.insertions, file, anchors[index]):
+                raise clash(anchors[index], Claim("removed", location), rival)
             if self.claim(file, anchors[index], Claim("removed", location)):
                 result.removals[places[anchors[index].token]] = location
         for index, new in edits.replacements.items():
@@ -78,16 +77,22 @@ class Ledger:
                 result.replacements[places[anchors[index].token]] = new
         for index, new in edits.insertions.items():
             anchor, location = anchors[index], new.rows[0].location
-            rival, last = self.rival(file, anchor), numbering.outputs.get(anchor.numbers[-1])
+            claim = Claim("followed by new rows", location)
+            rival, last = _rival(self.claims, file, anchor), numbering.outputs.get(anchor.numbers[-1])
             target = next((row for row in rows if row.numbers[-1] == last), None)
             if rival and (rival.verb == "removed" or target is None):
-                raise clash(anchor, Claim("followed by new rows", location), rival)
+                raise clash(anchor, claim, rival)
+            self.insertions.setdefault(file, {})[anchor.token] = claim
             assert target is not None
             if target.inserted and target.token != anchor.token:
                 at = target.location
                 self.notes.append(f"{location.file}:{location.line}: these rows follow those of {at.file}:{at.line}")
             result.insertions[target.index] = new
         return result
+
+
+def _rival(claims: dict[ModelFile, dict[str, Claim]], file: ModelFile, row: Row) -> Claim | None:
+    return next(filter(None, (own.get(row.token) for other, own in claims.items() if other not in file.lineage)), None)
 
 
 def clash(row: Row, claim: Claim, rival: Claim) -> UserError:

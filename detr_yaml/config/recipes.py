@@ -8,7 +8,8 @@ from detr_yaml.document import Mapping, plain, read_yaml
 from detr_yaml.errors import UserError
 from detr_yaml.options import TrainOptions
 
-_TOP_LEVEL_KEYS = ("imports", "scale", "swap")
+TOP_LEVEL_KEYS = ("imports", "scale", "swap")
+_ALSO_AT_TOP_LEVEL = {"imgsz", "tile", "pixel_range", "ch", "pretrained"}
 
 
 def read_recipe(path: Path) -> Mapping:
@@ -23,6 +24,10 @@ def read_recipe(path: Path) -> Mapping:
 def train_options(files: tuple[ModelFile, ...]) -> dict[str, Any]:
     """What the files' `train:` blocks add up to."""
     blocks = {file: _block(file.document) for file in files if isinstance(file.document.get("train"), Mapping)}
+    for file in files:  # a file's own `imgsz:` outranks the one under its base's `train:`
+        for base in blocks.keys() & file.ancestors:
+            for key in _ALSO_AT_TOP_LEVEL.intersection(file.document):
+                blocks[base].pop(key, None)
     return plain(last_words(blocks))
 
 
@@ -38,11 +43,11 @@ def _block(document: Mapping) -> Mapping:
             raise written.locations["cfg"].error(str(error)) from None
     block.update({key: value for key, value in written.items() if key != "cfg"})
     block.locations |= written.locations
-    for key in (*_TOP_LEVEL_KEYS, "resume"):
+    for key in (*TOP_LEVEL_KEYS, "resume"):
         if block.pop(key, None):
             where = "on the command line" if key == "resume" else "at the top level of the model file"
             raise block.locations[key].error(f"`{key}` belongs {where}, not under `train:`")
-    for key in ("data", "pretrained"):
+    for key in ("data", "pretrained", "teacher", "unlabelled"):
         if isinstance(written.get(key), str) and (folder / written[key]).exists():
             block[key] = str((folder / written[key]).resolve())
     return block

@@ -13,6 +13,7 @@ from detr_yaml.errors import UserError, first_line
 from detr_yaml.opencv import cv2
 
 ORIENTATION_TAG = 0x0112
+_NO_DATA_TAG = 42113  # GDAL's
 JPEG_START = b"\xff\xd8"
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GREY, _RGB = 1, 2  # of TIFF's photometric interpretations; the others need converting
@@ -80,16 +81,19 @@ def _tiff(encoded: np.ndarray) -> Decoded:
 
     with tifffile.TiffFile(io.BytesIO(encoded.data)) as file:
         series: Any = file.series[0]
-        page = series.keyframe
-        count = math.prod(series.shape) // (page.imagewidth * page.imagelength)
+        page, alike = series.keyframe, [each for each in file.series if each.shape == series.shape]
+        count = len(alike) * math.prod(series.shape) // (page.imagewidth * page.imagelength)
         if page.imagewidth * page.imagelength > limits.IMAGE_PIXELS or count > limits.CHANNELS:
             raise ValueError(f"it is past the limit of {limits.IMAGE_PIXELS:,} pixels or {limits.CHANNELS} channels")
-        pixels, orientation = series.asarray(), int(page.tags.valueof(ORIENTATION_TAG, 1))
+        pixels = np.stack([each.asarray() for each in alike]) if len(alike) > 1 else series.asarray()[None]
+        orientation = int(page.tags.valueof(ORIENTATION_TAG, 1))
         if page.photometric not in (_GREY, _RGB) and page.bitspersample <= 8:  # a palette, CMYK, YCbCr or a fax
             return _as_8_bit_rgb(encoded)._replace(orientation=orientation)
-        pixels = np.moveaxis(pixels, [series.axes.index(axis) for axis in "YX"], [0, 1])
+        pixels = np.moveaxis(pixels, [1 + series.axes.index(axis) for axis in "YX"], [0, 1])
         pixels = pixels.reshape(*pixels.shape[:2], count)
         has_alpha = count in (2, 4) and any(sample in _ALPHA_SAMPLES for sample in page.extrasamples)
+        if _NO_DATA_TAG in page.tags and pixels.itemsize > 1 and not has_alpha:  # it would stretch the range
+            pixels = np.where(pixels == page.nodata, np.float32("nan"), pixels)
     if pixels.dtype == bool:
         pixels = pixels.astype(np.uint8) * 255
     # OpenCV writes transparency without saying so, and a fourth channel that is the same everywhere is no data.

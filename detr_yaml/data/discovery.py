@@ -1,18 +1,20 @@
 """What `data=` points at: which format, and which files make up each split."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 from detr_yaml.data import coco_files
 from detr_yaml.data.coco import CocoReader
 from detr_yaml.data.description import Description, description_in, read_description
 from detr_yaml.data.images import IMAGE_SUFFIXES
 from detr_yaml.data.labelme import LabelMeReader, looks_like_labelme
-from detr_yaml.data.one_file_each import Entry, FileForEachImage
-from detr_yaml.data.pairing import NAME_FILES, Pairing, pair_labels
-from detr_yaml.data.paths import UNSPLIT, files_under, read_lines, split_named, split_of, stem_of
+from detr_yaml.data.one_file_each import Entry, FileForEachImage, find_image
+from detr_yaml.data.pairing import NAME_FILES, by_folder, copies_among, mirrors, pair_labels
+from detr_yaml.data.paths import UNSPLIT, ImageFinder, files_under, read_lines, split_named, split_of, stem_of
 from detr_yaml.data.split_lists import listed_images, listed_names, lists_in
 from detr_yaml.data.voc import VocReader
 from detr_yaml.data.yolo import YoloReader
@@ -20,6 +22,8 @@ from detr_yaml.errors import UserError
 
 Reader = CocoReader | FileForEachImage | YoloReader
 _LABEL_SUFFIXES = (".xml", ".txt", ".json", ".names", ".labels")
+_UNTAKEN, _UNLISTED = "no image takes them", "no split has them"
+_COPIES = "they are named like labelled images, as previews and masks are (a folder named `backgrounds` is used)"
 
 
 @dataclass
@@ -57,6 +61,13 @@ def _described(description: Description, layout: Layout) -> None:
         elif first.is_dir() and not others and not layout.readers[split].files() and _has_other_labels(first):
             _in_folder(first, inner := Layout(notes=layout.notes, seen=layout.seen), may_be_described=False)
             layout.readers[split] = next(iter(inner.readers.values()))
+        elif not layout.readers[split].files() and (paired := pair_labels(listed[split][0], ".xml").labels):
+            entries = [Entry(paired.get(image), image, stem_of(image)) for image in listed[split][0]]
+            layout.readers[split] = VocReader(entries, root, split)
+        for folder in {each for place in (first, *others) for each in (place, *mirrors(place, ".txt"))}:
+            for file in files_under(folder, (*IMAGE_SUFFIXES, ".txt")):
+                if not _is_note(file):
+                    layout.seen.setdefault(file, _UNTAKEN if file.lower().endswith(".txt") else _UNLISTED)
 
 
 def _has_other_labels(folder: Path) -> bool:
@@ -95,7 +106,7 @@ def _unlisted(root: Path, files: list[str], layout: Layout) -> None:
         ".txt": having(".txt"),
         ".json": list(filter(looks_like_labelme, having(".json"))),
     }
-    labelled = {suffix: stems.intersection(map(stem_of, own)) for suffix, own in by_suffix.items()}
+    labelled = {suffix: stems.intersection(_stems_of(own)) for suffix, own in by_suffix.items()}
     suffix = max(labelled, key=lambda suffix: len(labelled[suffix]))
     if not labelled[suffix]:  # XML and JSON files may name their images themselves
         suffix = ".xml" if by_suffix[".xml"] else ".json" if by_suffix[".json"] else ".txt"
@@ -111,19 +122,39 @@ def _unlisted(root: Path, files: list[str], layout: Layout) -> None:
             if other != suffix and stem_of(file) in own
         }
 
-    pairing = pair_labels(images, suffix)
-    layout.seen |= dict.fromkeys(images, "no split has them")
-    layout.seen |= dict.fromkeys(pairing.copies, "they are named like labelled images, as previews and masks are")
-    images = [image for image in images if image not in pairing.copies]
+    layout.seen |= dict.fromkeys(images, _UNLISTED)
     if suffix != ".txt":
-        return _file_for_each_image(root, by_suffix[suffix], images, pairing, layout)
+        return _file_for_each_image(root, by_suffix[suffix], images, _folders_with_lists(root, files), layout)
 
+    paired = set(pair_labels(images, suffix).labels)
+    images = _without_copies(root, images, paired, layout)
     name_files = [file for name in NAME_FILES for file in files if os.path.basename(file).lower() == name]  # noqa: PTH119
-    layout.seen |= {file: "no image takes them" for file in by_suffix[suffix] if stem_of(file) in stems}
+    for file in by_suffix[suffix]:
+        if stem_of(file) in stems or (f"{os.sep}labels{os.sep}" in file.removeprefix(str(root)) and not _is_note(file)):
+            layout.seen[file] = _UNTAKEN
     listed = {
         split: listed_images([file], root, split, others) for split, (file, *others) in lists_in(root).items()
-    } or {split: (own, []) for split, own in _by_split(root, images, set(pairing.labels), layout).items()}
+    } or {split: (own, []) for split, own in _by_split(root, images, paired, layout).items()}
     return _yolo(listed, {split: _names(root, name_files, split) for split in listed}, layout)
+
+
+def _stems_of(files: list[str]) -> list[str]:
+    """Label Studio writes them as in a URL."""
+    stems = list(map(stem_of, files))
+    return stems + [unquote(stem) for stem in stems if "%" in stem]
+
+
+def _is_note(file: str) -> bool:
+    """A text file that lies among labels and is none."""
+    stem = stem_of(file).lower()
+    is_list = stem.isalpha() and (bool(split_named(stem)) or f"{stem}.txt" in NAME_FILES)
+    return is_list or stem.startswith(("readme", "licen"))
+
+
+def _without_copies(root: Path, images: list[str], labelled: set[str], layout: Layout) -> list[str]:
+    copies = copies_among(images, labelled, root)
+    layout.seen |= dict.fromkeys(copies, _COPIES)
+    return [image for image in images if image not in copies]
 
 
 def _no_labels(root: Path, images: list[str], json_files: list[str]) -> UserError:
@@ -137,10 +168,8 @@ def _no_labels(root: Path, images: list[str], json_files: list[str]) -> UserErro
 
 
 def _by_split(root: Path, paths: list[str], labelled: set[str], layout: Layout) -> dict[str, list[str]]:
-    by_folder, groups = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
-    for path in paths:
-        by_folder[path.rpartition(os.sep)[0]].append(path)
-    for folder, inside in by_folder.items():
+    groups = defaultdict[str, list[str]](list)
+    for folder, inside in by_folder(paths).items():
         groups[split_of(folder, root) or UNSPLIT] += inside
     return _settled(groups, labelled, layout)
 
@@ -181,12 +210,7 @@ def _yolo(
 ) -> None:
     """`listed` has each split's images, and its problems with those that were not found."""
     pairing = pair_labels(list(dict.fromkeys(image for images, _ in listed.values() for image in images)), ".txt")
-    notes = ("readme", "licen")
-    layout.seen |= {
-        file: "no image takes them"
-        for file in pairing.seen.difference(pairing.labels.values())
-        if not (stem := stem_of(file).lower()).startswith(notes) and not (stem.isalpha() and split_named(stem))
-    }
+    layout.seen |= {file: _UNTAKEN for file in pairing.seen.difference(pairing.labels.values()) if not _is_note(file)}
     for split, (images, missing) in listed.items():
         labels = list(map(pairing.labels.get, images))
         layout.readers[split] = YoloReader(images, labels, names[split], tuple(missing), boxes_first)
@@ -198,22 +222,57 @@ def _names(root: Path, name_files: list[str], split: str) -> dict[int, str] | No
     return dict(enumerate(filter(None, map(str.strip, read_lines(files[0]))))) or None if files else None
 
 
-def _file_for_each_image(root: Path, files: list[str], images: list[str], pairing: Pairing, layout: Layout) -> None:
-    def name_of(path: str) -> str:
-        return path.removeprefix(f"{root}{os.sep}").rpartition(".")[0].replace(os.sep, "/")
+def _folders_with_lists(root: Path, files: list[str]) -> list[Path]:
+    """Those that have Pascal VOC's `ImageSets`, as VOC2007 and VOC2012 each do, unless they are splits themselves."""
+    mark = f"{os.sep}ImageSets{os.sep}"
+    folders = sorted({Path(file.rpartition(mark)[0]) for file in files if mark in file.removeprefix(str(root))})
+    return [root] if root in folders else [folder for folder in folders if not split_of(str(folder), root)]
 
-    image_of = {file: image for image, file in reversed(pairing.labels.items())}
-    layout.seen |= dict.fromkeys(files, "no split has them")
-    if lists := lists_in(root / "ImageSets" / "Main") or lists_in(root / "ImageSets"):
-        known = {stem_of(file): file for file in files} | {name_of(file).partition("/")[2]: file for file in files}
-        entries = {
-            split: [Entry(known.get(name), image_of.get(known.get(name, "")), name) for name in names]
-            for split, names in listed_names(lists, set(known)).items()
-        }
-    else:
-        by_path = {file: Entry(file, image_of.get(file), name_of(file)) for file in files}
-        by_path |= {image: Entry(None, image, name_of(image)) for image in images if image not in pairing.labels}
-        groups = _by_split(root, list(by_path), set(files), layout)
-        entries = {split: [by_path[path] for path in own] for split, own in groups.items()}
+
+def _file_for_each_image(root: Path, files: list[str], images: list[str], listing: list[Path], layout: Layout) -> None:
     reader = VocReader if files[0].lower().endswith(".xml") else LabelMeReader
+    image_of = _image_of_each(root, files, images, reader)
+    labelled = set(image_of.values())
+    images = _without_copies(root, images, labelled, layout)
+    layout.seen |= dict.fromkeys(files, _UNLISTED)
+
+    entries = defaultdict[str, list[Entry]](list)
+    for folder in listing:
+        own = [file for file in files if file.startswith(f"{folder}{os.sep}")]
+        known = {stem_of(file): file for file in own} | {_name_of(file, folder).partition("/")[2]: file for file in own}
+        lists = lists_in(folder / "ImageSets" / "Main") or lists_in(folder / "ImageSets")
+        for split, names in listed_names(lists, set(known)).items():
+            entries[split] += [Entry(known.get(name), image_of.get(known.get(name, "")), name) for name in names]
+    if not entries:
+        backgrounds = {stem_of(image): image for image in images if image not in labelled}
+        by_path = {}  # by the path that says which split it is in: the label file's, or else the image's
+        for folder_name, inside in by_folder(files).items():
+            is_in_split = split_of(folder_name, root)
+            for file in inside:
+                path = file if is_in_split else image_of.get(file) or backgrounds.get(stem_of(file), file)
+                by_path[file if path in by_path else path] = Entry(file, image_of.get(file), _name_of(file, root))
+        for image in images:
+            if image not in labelled:
+                by_path.setdefault(image, Entry(None, image, _name_of(image, root)))
+        for split, paths in _by_split(root, list(by_path), {*files, *labelled}, layout).items():
+            entries[split] = [by_path[path] for path in paths]
     layout.readers |= {split: reader(own, root, split) for split, own in entries.items() if own}
+
+
+def _name_of(path: str, root: Path) -> str:
+    return path.removeprefix(f"{root}{os.sep}").rpartition(".")[0].replace(os.sep, "/")
+
+
+def _image_of_each(root: Path, files: list[str], images: list[str], reader: type[FileForEachImage]) -> dict[str, str]:
+    """By label file. One whose image cannot be told is left out, and reading it says why."""
+    paired = pair_labels(images, Path(files[0]).suffix.lower()).labels
+    takers = Counter(paired.values())
+    image_of = {file: image for image, file in paired.items() if takers[file] == 1}
+    finder, taken = ImageFinder(root, [], None), set(image_of.values())
+    for file in files:
+        if file not in image_of:
+            with suppress(LookupError, UserError):
+                if (image := find_image(finder, _name_of(file, root), reader.parse(file).image)) not in taken:
+                    image_of[file] = image
+                    taken.add(image)
+    return image_of

@@ -26,7 +26,8 @@ def looks_like_labelme(file: str) -> bool:
 class LabelMeReader(FileForEachImage):
     format = "LabelMe"
 
-    def parse(self, file: str) -> Labels:
+    @staticmethod
+    def parse(file: str) -> Labels:
         document = read_json(Path(file))
         try:
             return _labels(document)

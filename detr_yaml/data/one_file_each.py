@@ -35,8 +35,9 @@ class FileForEachImage(ABC):
     split: str | None
     format: ClassVar[str]
 
+    @staticmethod
     @abstractmethod
-    def parse(self, file: str) -> Labels: ...
+    def parse(file: str) -> Labels: ...
 
     def files(self) -> list[str]:
         return [entry.file for entry in self.entries if entry.file]
@@ -50,7 +51,7 @@ class FileForEachImage(ABC):
                 continue
             place, labels = len(result.paths), self.parse(file) if file else Labels(None, (0, 0), [])
             try:
-                if not image and (image := _find(finder, name, labels.image)) in taken:
+                if not image and (image := find_image(finder, name, labels.image)) in taken:
                     raise LookupError(f"{image} has another label file too")
             except LookupError as error:
                 result.problems[place] = f"the image of {file or name}: {error}"
@@ -69,7 +70,7 @@ class FileForEachImage(ABC):
         return result
 
 
-def _find(finder: ImageFinder, name: str, stated: str | None) -> str:
+def find_image(finder: ImageFinder, name: str, stated: str | None) -> str:
     """By the label file's own name first: files get renamed in pairs, and the name inside is left behind."""
     try:
         return finder.find(f"{name}.jpg", any_suffix=True)

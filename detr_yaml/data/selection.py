@@ -1,13 +1,16 @@
 """`classes=` and `single_cls=`: a data set with some of its classes, or with all as one."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from detr_yaml.classes import places_of
 from detr_yaml.data.table import DataSet, Samples, Split
+from detr_yaml.log import log
 from detr_yaml.options import ClassOptions
 
+Options = TypeVar("Options", bound=ClassOptions)
 SINGLE_CLASS = "object"
 
 
@@ -17,6 +20,24 @@ def new_labels(names: list[str], options: ClassOptions) -> np.ndarray:
     kept = places_of(options.classes, names, "the data") if options.classes else list(range(len(names)))
     labels[kept] = 0 if options.single_cls else np.arange(len(kept))
     return labels
+
+
+def single_name(chosen: list[str], options: ClassOptions) -> str:
+    """Of the class that stands for several. It says which, so that `val` can choose the same."""
+    return "+".join(chosen) if options.classes else SINGLE_CLASS
+
+
+def as_trained(model_names: list[str], names: list[str], options: Options) -> Options:
+    """With the `single_cls` and `classes` that gave a model its one class, unless the user has said otherwise."""
+    if len(model_names) > 1 or model_names[0] in names or "single_cls" in options.given:
+        return options
+    if model_names == [SINGLE_CLASS]:
+        log.info("the model was trained with single_cls=true, so all classes count as one")
+        return replace(options, single_cls=True)
+    if set(merged := model_names[0].split("+")) <= set(names):
+        log.info(f"the model was trained on {' and '.join(merged)} as one class, and is scored so")
+        return replace(options, single_cls=True, classes=options.classes or tuple(merged))
+    return options
 
 
 def select_classes(dataset: DataSet, options: ClassOptions) -> DataSet:
@@ -34,5 +55,7 @@ def select_classes(dataset: DataSet, options: ClassOptions) -> DataSet:
         ids = [split.category_ids[place] for place in kept]
         return replace(split, samples=relabelled(split.samples), truth=relabelled(split.truth), category_ids=ids)
 
-    names = [SINGLE_CLASS] if options.single_cls else [dataset.names[place] for place in kept]
+    names = [name for name, label in zip(dataset.names, labels) if label >= 0]
+    if options.single_cls:
+        names = [single_name(names, options)]
     return replace(dataset, names=names, splits={name: selected(split) for name, split in dataset.splits.items()})

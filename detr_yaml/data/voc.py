@@ -11,7 +11,8 @@ from detr_yaml.errors import Location, UserError
 class VocReader(FileForEachImage):
     format = "Pascal VOC"
 
-    def parse(self, file: str) -> Labels:
+    @staticmethod
+    def parse(file: str) -> Labels:
         annotation, boxes = _parse(file), []
         for item in annotation.findall("object"):
             if not (label := (item.findtext("name") or "").strip()):

@@ -14,7 +14,7 @@ from detr_yaml.data.table import Annotations
 from detr_yaml.errors import Location
 
 _OVERHANG = 1.5  # a share of the image past which a value is no overhanging box but a count of pixels
-_FILES_TO_JUDGE_BY, _MOSTLY = 300, 0.8
+_FILES_TO_JUDGE_BY, _MOSTLY, _NEARLY_ALL = 300, 0.8, 0.95
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class YoloReader:
             return False
         if all(len(words) == 7 and words[6].isdecimal() for *_, words in lines):  # a confidence and a track's id
             return True
+        if sum(_is_convex(line[3]) for line in lines) >= _NEARLY_ALL * len(lines):  # as oriented boxes are
+            return False
         if len(poses := [line for line in lines if _holds_its_points(line[3])]) >= _MOSTLY * len(lines):
             raise Location(*poses[0][:3]).error(
                 "this could be a box with keypoints, or an outline",
@@ -114,6 +116,16 @@ def _what_follows(words: list[str]) -> str:
     if words[5].isdecimal():
         return "boxes with a sixth value, read as a track's id (if it is an angle, write the four corners instead)"
     return "boxes with a sixth value, read as a confidence"
+
+
+def _is_convex(words: list[str]) -> bool:
+    try:
+        points = np.array(words[1:], float).reshape(-1, 2)
+    except ValueError:
+        return False
+    x, y = (np.roll(points, -1, 0) - points).T
+    turns = x * np.roll(y, -1) - y * np.roll(x, -1)
+    return bool((turns > 0).all() or (turns < 0).all())
 
 
 def _holds_its_points(words: list[str]) -> bool:

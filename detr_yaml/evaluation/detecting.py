@@ -7,6 +7,7 @@ import torch
 
 from detr_yaml.classes import match_classes, pairs_in_order
 from detr_yaml.data.loader import prefetched
+from detr_yaml.data.selection import SINGLE_CLASS, single_name
 from detr_yaml.data.table import Samples
 from detr_yaml.errors import UserError
 from detr_yaml.evaluation.metrics import Detections
@@ -31,6 +32,8 @@ def _shared_classes(card: ModelCard, names: list[str], options: ValOptions) -> t
     known = [label for label, place in enumerate(places) if place is not None]
     if options.single_cls:
         columns = [place for place in places if place is not None and options.classes] or list(range(len(card.names)))
+        if options.classes and not known and card.names not in ([SINGLE_CLASS], [single_name(names, options)]):
+            warn_once(f"the model has no class named {', '.join(names)}, so its boxes of every class are scored")
         return torch.tensor(columns), np.zeros(len(columns), np.int64)
     if not known:
         model, data = (", ".join(each[:6]) + (", ..." if len(each) > 6 else "") for each in (card.names, names))

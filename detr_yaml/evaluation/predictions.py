@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from detr_yaml.classes import match_classes
-from detr_yaml.data.coco import id_key, read_json
+from detr_yaml.data.coco import CocoReader, id_key, read_json
 from detr_yaml.data.paths import parts_of, stem_of
-from detr_yaml.data.table import Split
+from detr_yaml.data.table import DataSet, Split
 from detr_yaml.errors import UserError
 from detr_yaml.evaluation.metrics import Detections, confusion
 from detr_yaml.files import atomic_write
@@ -36,9 +36,9 @@ def write_predictions(path: Path, split: Split, found: Detections) -> None:
         file.write(b"]\n")
 
 
-def read_predictions(path: Path, split: Split, names: list[str], options: ValOptions) -> Detections:
+def read_predictions(path: Path, dataset: DataSet, split: Split, options: ValOptions) -> Detections:
     """A list of results, or a whole COCO file whose annotations have scores, as `predict --save_json` writes."""
-    document = read_json(path)
+    document, names = read_json(path), dataset.names
     entries = document.get("annotations") if isinstance(document, dict) else document
     if not isinstance(entries, list):
         raise UserError(f"{path} holds no predictions: expected a list of image_id, category_id, bbox and score")
@@ -64,7 +64,7 @@ def read_predictions(path: Path, split: Split, names: list[str], options: ValOpt
         classes = dict(zip(categories, match_classes(list(categories.values()), names)))
     else:
         by_ultralytics = bool(entries) and "file_name" in entries[0]
-        classes = _classes(path, set(map(id_key, distinct_ids)), by_ultralytics, split, names, options)
+        classes = _classes(path, set(map(id_key, distinct_ids)), by_ultralytics, dataset, split, options)
     label_of = {identifier: classes.get(id_key(identifier)) for identifier in distinct_ids}
     if foreign := sorted(str(identifier) for identifier, label in label_of.items() if label is None):
         log.warning(f"leaving out the predictions of classes that the data lacks: category_id {', '.join(foreign)}")
@@ -89,6 +89,13 @@ def _image_places(path: Path, images: list[tuple[Any, str | None]], split: Split
     by_id = {id_key(identifier): [place] for place, identifier in enumerate(split.samples.ids)}
     keys = {id_key(identifier) for identifier, _ in images}
     unnamed = by_id if keys <= by_id.keys() or len(keys & by_id.keys()) >= len(keys & by_stem.keys()) else by_stem
+    bare = {id_key(identifier) for identifier, file in images if not file}
+    both_fit = bool(bare) and bare <= by_id.keys() and bare <= by_stem.keys()
+    if both_fit and any(by_id[key] != by_stem[key] for key in bare):
+        log.warning(
+            "image_id is read as the data set's ids, though it fits the files' names too; "
+            "a file_name in each prediction would say otherwise"
+        )
 
     places = {}
     for identifier, file in images:
@@ -112,9 +119,10 @@ def _image_places(path: Path, images: list[tuple[Any, str | None]], split: Split
 
 
 def _classes(
-    path: Path, used: set[str], by_ultralytics: bool, split: Split, names: list[str], options: ValOptions
+    path: Path, used: set[str], by_ultralytics: bool, dataset: DataSet, split: Split, options: ValOptions
 ) -> dict[str, int | None]:
     """Each category id's class."""
+    names = dataset.names
     order = match_classes(list(options.names), names) if options.names else list(range(len(names)))
     readings: dict[str, dict[str, int | None]] = {
         "data": {id_key(identifier): label for label, identifier in enumerate(split.category_ids)},
@@ -123,6 +131,8 @@ def _classes(
     }
     # Ultralytics, which alone writes file names, counts from 1 on any data but COCO.
     preferred = ["from1", "data", "from0"] if by_ultralytics else ["data", "from1", "from0"]
+    if options.names and options.category_ids == "data":
+        raise UserError("names= lists another model's classes, and category_ids=data takes the data's: give only one")
     if options.names:
         preferred.remove("data")
     tried = [options.category_ids] if options.category_ids else preferred
@@ -136,7 +146,8 @@ def _classes(
         )
     chosen = readings[fitting[0]]
     rivals = [other for other in fitting if any(readings[other][key] != chosen[key] for key in used)]
-    if rivals and fitting[0] != "data" and not by_ultralytics:
+    has_own_ids = fitting[0] == "data" and dataset.format == CocoReader.format  # other formats' ids are ours
+    if rivals and not has_own_ids and not by_ultralytics:
         raise UserError(
             f"{path}: category_id could be {_READINGS[fitting[0]]} or {_READINGS[rivals[0]]}: "
             f"say which, with category_ids={fitting[0]} or category_ids={rivals[0]}"

@@ -19,7 +19,7 @@ from detr_yaml.data.discovery import discover
 from detr_yaml.data.holdout import recorded_images
 from detr_yaml.data.paths import split_named
 from detr_yaml.data.pixels import ImageFormat
-from detr_yaml.data.selection import SINGLE_CLASS, new_labels, select_classes
+from detr_yaml.data.selection import as_trained, new_labels, select_classes, single_name
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.document import plain
 from detr_yaml.errors import UserError
@@ -35,7 +35,7 @@ from detr_yaml.inference.runtimes import open_runner
 from detr_yaml.inference.tiling import Tiling
 from detr_yaml.log import log
 from detr_yaml.options import ValOptions
-from detr_yaml.sizes import with_aspect
+from detr_yaml.sizes import refuse_rect_with, with_aspect
 
 _ONLY_FOR_FILES = {"category_ids", "names"}
 _FOR_FILES_TOO = {"data", "skip_bad", "json", "split", "plots", "project", "name", "exist_ok", "verbose"}
@@ -56,7 +56,7 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"no such file: {path}")
     whole, split = load_split(replace(options, classes=(), single_cls=False), None)
-    found = read_predictions(path, split, whole.names, options)
+    found = read_predictions(path, whole, split, options)
     found = found._replace(labels=new_labels(whole.names, options)[found.labels])
     dataset = select_classes(replace(whole, splits={split.name: split}), options)
     found, split = found.take(found.labels >= 0), dataset.splits[split.name]
@@ -71,9 +71,7 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
 def load_split_for(card: ModelCard, held_out: HeldOut, options: ValOptions) -> tuple[ValOptions, list[str], Split]:
     """The options as the model completes them, the data's classes that count, and the split with only those."""
     whole, split = load_split(replace(options, classes=(), single_cls=False), held_out)
-    if card.names == [SINGLE_CLASS] and SINGLE_CLASS not in whole.names and "single_cls" not in options.given:
-        log.info("the model was trained with single_cls=true, so all classes count as one")
-        options = replace(options, single_cls=True)
+    options = as_trained(card.names, whole.names, options)
     dataset = select_classes(replace(whole, splits={split.name: split}), options)
     if problems := faults(dataset, skip_bad=True):
         raise UserError(f"with classes={','.join(options.classes)}, {problems[0]}")
@@ -87,7 +85,9 @@ def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) ->
         raise UserError(f"{idle[0]}= says how to read a file of predictions, and this is a model")
     runner = open_model(options)
     options, chosen, split = load_split_for(runner.card, runner.held_out, options)
+    tile = Tiling.of(runner.card.tile, options).tile
     if options.rect:
+        refuse_rect_with(tile)
         imgsz = with_aspect(runner.card.imgsz, usual_aspect(split.samples), runner.size_step)
         runner = open_model(replace(options, imgsz=imgsz))
     image_format = runner.card.image_format(options.pixel_range)
@@ -95,12 +95,12 @@ def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) ->
     started = time.perf_counter()
     found = detect_all(runner, split.samples, chosen, options)
     milliseconds = 1000 * (time.perf_counter() - started) / len(split.samples)
-    tile = Tiling.of(runner.card.tile, options).tile
     about = runner.about | {"imgsz": plain(runner.card.imgsz), "tile": tile, "ms_per_image": milliseconds}
     # Checkpoints of runs that differ only by seed count as one model's, if they are also run alike.
     how = [runner.card, runner.hardware.precision, options.layers, options.queries, tile, options.overlap, image_format]
     about["group"] = digest([about["group"], repr(how)]) if about.get("group") else digest_of(found)
-    return _report(split, [SINGLE_CLASS] if options.single_cls else chosen, found, about, options, image_format)
+    names = [single_name(chosen, options)] if options.single_cls else chosen
+    return _report(split, names, found, about, options, image_format)
 
 
 def digest_of(found: Detections) -> str:

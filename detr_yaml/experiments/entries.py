@@ -47,7 +47,7 @@ class Scored:
     @property
     def scored_on(self) -> list[str | None]:
         """Digests of the labels and the images, where they were recorded."""
-        return self.metrics.get("scored_on", [str(self.folder), None])
+        return self.metrics.get("scored_on", [None, None])
 
     def settings(self) -> dict[str, Any]:
         return {}

@@ -10,7 +10,7 @@ import torch
 
 from detr_yaml import limits
 from detr_yaml.config import find_config
-from detr_yaml.config.recipes import read_recipe
+from detr_yaml.config.recipes import TOP_LEVEL_KEYS, read_recipe
 from detr_yaml.document import plain, read_yaml
 from detr_yaml.errors import UserError, listing
 from detr_yaml.files import distinct
@@ -34,18 +34,30 @@ _SAME_FOR_ALL = ("seed", "data", "project", "name", "device")
 @dataclass(frozen=True)
 class Variant:
     name: str
+    baseline: str
     models: tuple[str, ...]  # to be combined
     recipes: tuple[str, ...] = ()  # files of training options alone
 
     def open(self, options: AblateOptions) -> tuple[ModelSource, AblateOptions]:
         """Its model with no weights chosen yet, and its options."""
-        shape = replace(options, pretrained=True, backbone_only=False, imgsz=None, ch=None)
-        source = ModelSource.open(self.models if len(self.models) > 1 else self.models[0], shape)
         train: dict[str, Any] = {}
         for file in self.recipes:
             for key, value in plain(read_recipe(find_config(file))).items():
                 if train.setdefault(key, value) != value:
                     raise UserError(f"{' and '.join(self.recipes)} cannot be combined: they differ in {key}")
+        for key in TOP_LEVEL_KEYS:
+            if train.pop(key, None):
+                raise UserError(
+                    f"{self.name} is only training options, and `{key}` belongs to a model\n"
+                    "hint: start that file with `extends:` and the baseline, and put the options under `train:`"
+                )
+        shape = replace(options, pretrained=True, backbone_only=False, imgsz=None, ch=None)
+        source = ModelSource.open(self.models if len(self.models) > 1 else self.models[0], shape)
+        if train and self.baseline not in self.models:
+            inherited = ModelSource.open(self.baseline, shape).spec.train
+            for key, value in source.spec.train.items():
+                if value != inherited.get(key) and train.get(key, value) != value:
+                    raise UserError(f"the parts of {self.name} cannot be combined: they differ in {key}")
         source = replace(source, spec=replace(source.spec, name=self.name, train=source.spec.train | train))
         options = with_model_recipe(options, source)
         if options.pretrained is False and "backbone_only" not in options.given:
@@ -69,12 +81,12 @@ def list_variants(files: Sequence[str], combine: bool) -> list[Variant]:
     if combine and (checkpoints := list(filter(names_a_checkpoint, others))):
         raise UserError(f"combine=true joins the edits of model files, and {checkpoints[0]} is a checkpoint")
     names = distinct([_name_of(file) for file in files])
-    variants = [Variant(names[0], (baseline,))]
+    variants = [Variant(names[0], baseline, (baseline,))]
     for count in range(1, len(others) + 1 if combine else 2):
         for chosen in itertools.combinations(zip(names[1:], others), count):
             recipes = tuple(file for _, file in chosen if _is_recipe(file))
             models = tuple(file for _, file in chosen if file not in recipes) or (baseline,)
-            variants.append(Variant("+".join(name for name, _ in chosen), models, recipes))
+            variants.append(Variant("+".join(name for name, _ in chosen), baseline, models, recipes))
     return variants
 
 

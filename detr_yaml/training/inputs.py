@@ -6,11 +6,10 @@ from detr_yaml.data.advice import usual_aspect
 from detr_yaml.data.depth import check_channels, measure_range, range_text
 from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.table import Split
-from detr_yaml.errors import UserError
 from detr_yaml.graph import build
 from detr_yaml.log import log
 from detr_yaml.options import TrainOptions
-from detr_yaml.sizes import size_text, with_aspect
+from detr_yaml.sizes import refuse_rect_with, size_text, with_aspect
 from detr_yaml.training.recipe import cannot_resume
 from detr_yaml.weights.source import ModelSource
 
@@ -41,8 +40,9 @@ def with_inputs_for(
 
     imgsz = spec.imgsz
     if options.rect:
-        if tile:
-            raise UserError(f"rect=true takes the shape of whole images, and with tile={tile} the network sees squares")
+        refuse_rect_with(tile)
         imgsz = with_aspect(imgsz, aspect := usual_aspect(train.samples), build(spec).size_step)
         log.info(f"rect=true: the usual image is {aspect:.2f} times as wide as high, so imgsz={size_text(imgsz)}")
+    if tile and not isinstance(imgsz, int):
+        log.warning(f"tiles are square, so imgsz={size_text(imgsz)} stretches them: a square imgsz would suit them")
     return replace(source, spec=replace(spec, imgsz=imgsz, tile=tile, pixel_range=pixel_range))

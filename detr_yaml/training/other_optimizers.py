@@ -31,16 +31,21 @@ def defaults_for(choice: Choice, parts: Parts) -> dict[str, Any]:
             defaults[option] = parameters[argument].default
     if factory in [getattr(torch.optim, name) for name in _LIKE_ADAM]:
         del defaults["lr0"]
+    if factory is torch.optim.AdamW:  # as ours, so that giving it an argument changes nothing else
+        del defaults["weight_decay"]
     return defaults | (_SGD if factory is torch.optim.SGD else {})
 
 
-def split_arguments(choice: Choice, parts: Parts) -> tuple[Choice, dict[str, Any]]:
+def split_arguments(choice: Choice) -> tuple[Choice, dict[str, Any]]:
     """The choice less `lr` and `weight_decay`, and those two as the options that they stand for."""
     arguments = {name: value for name, value in choice.arguments.items() if name not in _OPTION_FOR}
-    if parts.optimizer_class(choice) is torch.optim.SGD:
-        arguments = {"momentum": _SGD_MOMENTUM} | arguments
     options = {option: choice.arguments[name] for name, option in _OPTION_FOR.items() if name in choice.arguments}
     return Choice(choice.name, arguments), options
+
+
+def with_default_arguments(choice: Choice, parts: Parts) -> Choice:
+    is_sgd = parts.optimizer_class(choice) is torch.optim.SGD
+    return Choice(choice.name, {"momentum": _SGD_MOMENTUM} | choice.arguments) if is_sgd else choice
 
 
 class OtherOptimizer:

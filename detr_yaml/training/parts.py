@@ -111,7 +111,8 @@ class Parts:
         with self.blaming("box_loss", choice):
             target = torch.tensor([[0.5, 0.5, 0.2, 0.3]]).repeat(5, 1)
             predicted = (target + torch.linspace(0.01, 0.05, 5)[:, None]).requires_grad_()
-            _check_loss(make()(predicted, target), (5,), "(5, 4) boxes")
+            with _refusing_unsaved_state(loss := make()):
+                _check_loss(loss(predicted, target), (5,), "(5, 4) boxes")
             return make()  # afresh, since the trial may have changed its state
 
     def _class_loss(self, choice: Choice) -> ClassLoss:
@@ -120,9 +121,8 @@ class Parts:
         def make() -> Any:
             loss = _made(self.registry.callables[choice.name], choice.arguments)
             parameters = inspect.signature(getattr(loss, "forward", loss)).parameters.values()
-            return (
-                loss if isinstance(loss, SigmoidLoss) else _Bound(loss, sum(p.default is p.empty for p in parameters))
-            )
+            count = sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
+            return loss if isinstance(loss, SigmoidLoss) else _Bound(loss, count)
 
         with self.blaming("class_loss", choice):
             logits, positive = torch.linspace(-2, 2, 15).view(1, 1, 5, 3).requires_grad_(), torch.eye(5, 3)[None, None]
@@ -131,7 +131,8 @@ class Parts:
                 _check_loss(loss.background(logits), logits.shape, "its logits")
                 return loss
             if not isinstance(loss := make(), SigmoidLoss):
-                _check_loss(loss(logits, 0.7 * positive, positive), logits.shape, "(1, 1, 5, 3) logits")
+                with _refusing_unsaved_state(loss.loss):
+                    _check_loss(loss(logits, 0.7 * positive, positive), logits.shape, "(1, 1, 5, 3) logits")
             return make()
 
     def optimizer_class(self, choice: Choice) -> Callable[..., torch.optim.Optimizer]:
@@ -170,6 +171,14 @@ def _made(factory: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         for name in arguments.keys() - parameters.keys():
             raise TypeError(f"it has no argument {name!r}{did_you_mean(name, parameters)}")
     return factory(**arguments) if isinstance(factory, type) else functools.partial(factory, **arguments)
+
+
+@contextmanager
+def _refusing_unsaved_state(loss: object) -> Iterator[None]:
+    before = repr(getattr(loss, "__dict__", None))
+    yield
+    if not isinstance(loss, nn.Module) and repr(getattr(loss, "__dict__", None)) != before:
+        raise ValueError("it remembers values between calls, so make it an nn.Module, whose state is saved and resumed")
 
 
 def _check_loss(loss: Any, shape: tuple[int, ...], given: str) -> None:

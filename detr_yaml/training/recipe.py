@@ -17,7 +17,8 @@ from detr_yaml.weights.source import ModelSource, names_a_checkpoint
 Recipe = TypeVar("Recipe", bound=TrainOptions)
 _CHOOSE_THE_START = ("pretrained", "backbone_only", "scale", "swap")
 
-_NOT_KEPT = {"backbone_only", *(option.name for option in TrainOptions.described() if option.metadata["path"])}
+_OF_ONE_RUN = ("backbone_only", "exist_ok", "device", "workers", "cache", "compile", "cuda_graph", "kernels")
+_NOT_KEPT = {*_OF_ONE_RUN, *(option.name for option in TrainOptions.described() if option.metadata["path"])}
 
 
 def open_for_training(model: str | tuple[str, ...], options: Recipe) -> tuple[ModelSource, Recipe]:
@@ -50,22 +51,32 @@ def _over(options: Recipe, values: dict[str, Any], file: str, start: str | None)
             value = values.pop(key, defaults[key])
             if value != defaults[key] and key not in options.given:
                 log.info(f"starting from {start}, so {key}={value} in {file} does not apply")
-    return type(options).parse(values | options.values(only_given=True))
+    return type(options).parse(_with_rates_as_options(values) | _with_rates_as_options(options.values(only_given=True)))
+
+
+def _with_rates_as_options(values: dict[str, Any]) -> dict[str, Any]:
+    """`optimizer=[SGD, {lr: 0.1}]` as `optimizer=SGD lr0=0.1`, so that a later `lr0=` overrides it."""
+    if "optimizer" not in values:
+        return values
+    choice = TrainOptions.parse({"optimizer": values["optimizer"]}).optimizer
+    optimizer, rates = other_optimizers.split_arguments(choice)
+    if twice := values.keys() & rates.keys():
+        raise UserError(f"{min(twice)} is given twice: as an option, and among the optimiser's arguments")
+    return values | rates | TrainOptions(optimizer=optimizer, given=frozenset({"optimizer"})).values(only_given=True)
 
 
 def completed(options: Recipe, parts: Parts) -> Recipe:
     """With each part under its one name, and with the defaults that follow from other options."""
+    if other_optimizers.split_arguments(options.optimizer)[1]:
+        options = type(options).parse(_with_rates_as_options(options.values(only_given=True)))
     choices: dict[str, Any] = {
         name: parts.spelt(name, choice) for name in NAMED_PARTS if (choice := getattr(options, name))
     }
     options = replace(options, **choices)
     defaults: dict[str, Any] = {"decay": 1.0} if options.cos_lr else {}
     if options.optimizer not in OWN_OPTIMIZERS:
-        optimizer, as_options = other_optimizers.split_arguments(options.optimizer, parts)
-        if not options.resume and (twice := options.given & as_options.keys()):
-            raise UserError(f"{min(twice)} is given twice: as an option, and among the optimiser's arguments")
-        options = replace(options, optimizer=optimizer)
-        defaults |= other_optimizers.defaults_for(optimizer, parts) | as_options
+        options = replace(options, optimizer=other_optimizers.with_default_arguments(options.optimizer, parts))
+        defaults |= other_optimizers.defaults_for(options.optimizer, parts)
     if options.resume:  # the run's own options hold them already
         return options
     defaults = TrainOptions.parse(defaults).values(only_given=True)
@@ -75,7 +86,7 @@ def completed(options: Recipe, parts: Parts) -> Recipe:
 def stored_recipe(written: dict[str, Any], options: TrainOptions) -> dict[str, Any]:
     """A model file's `train:` as a run's checkpoints keep it: with the values that were used, and with no paths."""
     used = options.values()
-    return {name: used[name] for name in written if name in used and name not in _NOT_KEPT}
+    return {name: used[name] for name in _with_rates_as_options(written) if name in used and name not in _NOT_KEPT}
 
 
 def resumed_options(checkpoint: dict[str, Any], options: TrainOptions) -> TrainOptions:

@@ -122,7 +122,7 @@ class Step:
         self.backward(self.loss_terms(batch))
 
     def backward(self, named: dict[str, Tensor]) -> None:
-        self._make_room_for(named)
+        self.make_room_for([*self.term_names, *named])
         terms = torch.stack([named[name] if name in named else self.terms.new_zeros(()) for name in self.term_names])
         if self.options.accumulate > 1:
             terms = terms / self.options.accumulate
@@ -135,14 +135,15 @@ class Step:
             for parameter in self.flat.parameters.values():
                 parameter.grad = None
 
-    def _make_room_for(self, names: Iterable[str]) -> None:
-        if new := [name for name in names if name not in self.term_names]:
-            self.term_names += new
-            room = self.terms.new_zeros(len(new))
-            self.terms, self.totals = (
-                torch.cat([self.terms, room]),
-                torch.cat([self.totals[:-1], room, self.totals[-1:]]),
-            )
+    def make_room_for(self, names: Iterable[str]) -> None:
+        """These terms first, and then any others that are known."""
+        ordered = list(dict.fromkeys([*names, *self.term_names]))
+        if ordered != self.term_names:
+            terms, totals = dict(zip(self.term_names, self.terms)), dict(zip(self.term_names, self.totals))
+            zero = self.terms.new_zeros(())
+            self.terms = torch.stack([terms.get(name, zero) for name in ordered])
+            self.totals = torch.stack([*(totals.get(name, zero) for name in ordered), self.totals[-1]])
+            self.term_names = ordered
 
     def shared(self) -> list[Tensor]:
         """What ranks must average between `accumulate` and `update`."""
@@ -206,7 +207,7 @@ class Step:
                 tensor.copy_(state[part][name])
         self.optimizer.load_state_dict(state["optimizer"])
         self.loss_state.load_state_dict(state["losses"], self.hardware.device)
-        self._make_room_for(state["term_names"])
+        self.make_room_for(state["term_names"])
         self.totals.copy_(state["totals"])
         self.skipped.copy_(state["skipped"])
         if self.scales_loss and state["loss_scale"] is not None:  # a run that was in another precision has none

@@ -90,6 +90,7 @@ class Trainer:
         deadline = self.began + 3600 * (options.time or math.inf)
         self.budget = Budget(deadline, self.progress.share_of_time, settling_steps=3 if hardware.cuda_graph else 1)
         self.lr_share, self.saved_at, self.stopping = 0.0, time.time(), False
+        self.agreed_terms = 0
         self.best_found: tuple[Detections, Scores] | None = None
         self.recorder = Recorder(job, self.step, self.progress) if ranks.leads else None
         self.folder: Path = ranks.all_gather(self.recorder and self.recorder.folder.path)[0]  # type: ignore[assignment]
@@ -182,6 +183,7 @@ class Trainer:
         for batch, count in zip(batches, counts):
             batch.normalizer.fill_(count / ranks.count)
             self.fast.accumulate(batch)
+        self._agree_on_terms()
         ranks.all_reduce_mean(self.step.shared())
         progress.step += 1
         steps = (options.epochs or math.inf) * self.steps_per_epoch
@@ -191,6 +193,12 @@ class Trainer:
         progress.complete, self.stopping = out_of_time > 0 or progress.step >= steps, signals > 0
         for callback in self.callbacks:
             callback.on_step_end(progress.step)
+
+    def _agree_on_terms(self) -> None:
+        """A criterion may give a term for some batches only, so that one rank meets it before the others."""
+        if self.ranks.all_reduce_sum([float(len(self.step.term_names) > self.agreed_terms)])[0]:
+            self.step.make_room_for(name for names in self.ranks.all_gather(self.step.term_names) for name in names)
+            self.agreed_terms = len(self.step.term_names)
 
     def _closing_seconds(self) -> float:
         """For the last validation, which until it is measured counts as a third of training on as many images."""

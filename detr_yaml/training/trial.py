@@ -97,4 +97,8 @@ TRIAL = Trial("training", measure, captures_without_kernels=False)  # matching o
 def step_capture_obstacle(graph: Graph, options: StepOptions, hardware: Hardware, batch: Batch) -> str | None:
     step = Step(copy.deepcopy(graph), options, hardware)
     batch = batch.to(hardware.device)
-    return capture_obstacle(step.graph, lambda: step.accumulate(batch))
+    before = step.loss_state.state_dict()
+    if obstacle := capture_obstacle(step.graph, lambda: step.accumulate(batch)):
+        return obstacle
+    rebound = any(value is not before.get(key) for key, value in step.loss_state.state_dict().items())
+    return "the loss replaces a value that it remembers, where only a change in place is replayed" if rebound else None

@@ -95,11 +95,19 @@ class ModelSource:
                 del inputs["imgsz"]
             if inputs["ch"] != spec.ch and ("ch" in self.given or "ch" in spec.locations):  # its stem is carried over
                 del inputs["ch"], inputs["pixel_range"]
+            for key in self._own_inputs() & inputs.keys():
+                if inputs.pop(key) != getattr(spec, key):
+                    log.info(f"{Path(self.path).name} gives its own {key}, so that of the weights does not apply")
             spec = replace(spec, **inputs)
         given = self.given | {"pretrained": weights[0].origin, "backbone_only": backbone_only}
         return replace(
             self, spec=spec, weights=weights, may_fetch=True, same_rows=False, backbone_only=backbone_only, given=given
         )
+
+    def _own_inputs(self) -> set[str]:
+        """What a model file says of its images. A square imgsz is only a default, which every file has."""
+        keys = {"tile", "pixel_range"} if isinstance(self.spec.imgsz, int) else {"tile", "pixel_range", "imgsz"}
+        return set() if self.checkpoint else keys & self.spec.locations.keys()
 
     @property
     def lacks_default_weights(self) -> bool:

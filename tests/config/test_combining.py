@@ -71,6 +71,7 @@ def test_insertions_after_one_row_follow_each_other_and_equal_edits_agree():
             r"row 9 \(AIFI\) is replaced here and replaced there",
         ),
         ("remove: [9]", "insert_after: {9: [-1, 1, CBAM, []]}", "followed by new rows here and removed there"),
+        ("insert_after: {9: [-1, 1, CBAM, []]}", "remove: [9]", "removed here and followed by new rows there"),
         ("swap: {AIFI: CBAM}", "remove: [9]", "removed here and swapped there"),
         ("swap: {RepC3: C3}", "swap: {RepC3: C2f}", "swapped here and swapped there"),
         ("backbone: [[-1, 1, resnet18, []]]", "replace: {5: [-1, 1, C3, [128]]}", "with the whole backbone there"),
@@ -116,3 +117,15 @@ def test_train_takes_a_recipe_and_stray_options_are_noted():
     assert (spec.train["epochs"], spec.train["optimizer"]) == (3, "adamw")
     assert "go under `train:`" in spec.notes[0]
     assert load_spec(variant("old", "train: images/train")).train == {}
+
+
+@pytest.mark.parametrize("edit", ["replace", "insert_after"])
+def test_a_row_that_two_files_made_alike_can_be_edited_further(edit):
+    variant("a", "replace: {9: [-1, 1, CBAM, []]}"), variant("twin", "replace: {9: [-1, 1, CBAM, []]}")
+    further = variant("b", f"{edit}: {{9: [-1, 1, C3, [256]]}}", "twin.yaml")
+    assert combined("a", "b").rows == combined("b", "a").rows == load_spec(further).rows
+
+
+def test_a_files_own_size_outranks_its_bases_recipe():
+    variant("base", "train: {imgsz: 128, epochs: 3}")
+    assert load_spec(variant("m", "imgsz: 160", "base.yaml")).train == {"epochs": 3}

@@ -80,8 +80,15 @@ def test_labelme():
         ({"a.jpg": None, "a.xml": voc(), "a.txt": YOLO}, ["a.jpg"], [2], ["a.txt"]),
         ({"a.jpg": None, "b.jpg": None, "x.json": coco}, ["a.jpg"], [2], ["b.jpg"]),
         ({"x/a.jpg": None, "x/a.txt": YOLO, "data.YAML": NAMES + "train: x"}, ["x/a.jpg"], [2], []),
+        ({"images/a.jpg": None, "annotations/xmls/a.xml": voc(), "annotations/trimaps/a.png": None}, ["images/a.jpg"], [2], ["annotations/trimaps/a.png"]),
+        ({"images/x/a.jpg": None, "Annotations/x/a.xml": voc(), "rotation/x/a.jpg": None}, ["images/x/a.jpg"], [2], ["rotation/x/a.jpg"]),
+        ({"a.jpg": None, "a.png": None, "a.xml": voc().replace("a.jpg", "a.png")}, ["a.png"], [2], ["a.jpg"]),
+        ({"a.jpg": None, "a.xml": voc(), "a_json/img.png": None, "a_json/label.png": None}, ["a.jpg"], [2], ["a_json/img.png", "a_json/label.png"]),
+        ({"images/a b.jpg": None, "labels/a%20b.txt": YOLO, "labels/more/c.txt": YOLO}, ["images/a b.jpg"], [2], ["labels/more/c.txt"]),
+        ({"x/images/a.jpg": None, "x/labels/a.txt": YOLO, "x/more/b.jpg": None, "x/more/b.txt": YOLO, "data.yaml": NAMES + "train: x"}, ["x/images/a.jpg"], [2], ["x/more/b.jpg", "x/more/b.txt"]),
+        ({"x/images/a.jpg": None, "x/annotations/a.xml": voc(), "data.yaml": NAMES + "train: x/images"}, ["x/images/a.jpg"], [2], []),
     ],
-    ids=["previews", "labels in two places", "backgrounds", "notes", "two formats", "unlisted", "upper case"],
+    ids=["previews", "labels in two places", "backgrounds", "notes", "two formats", "unlisted", "upper case", "masks", "rotated copies", "two suffixes", "LabelMe's exports", "as in a URL", "nested", "described VOC"],
 )  # fmt: skip
 def test_every_file_is_used_rightly_or_reported(files, images, boxes, unused):
     lay_out(files)
@@ -104,6 +111,26 @@ def test_what_is_ambiguous_is_refused(files, message):
     lay_out(files)
     with pytest.raises(UserError, match=message):
         load()
+
+
+def test_an_image_gives_the_split_where_its_label_file_names_none():
+    lay_out(
+        {"images/train/a.jpg": None, "images/val/b.jpg": None, "annotations/a.xml": voc(), "annotations/b.xml": voc()}
+    )
+    assert [boxes_of(load(), split) for split in ("train", "val")] == [BOXES, BOXES]
+
+
+def test_each_year_of_voc_brings_its_own_lists():
+    for year in ("VOC2007", "VOC2012"):
+        for split in ("train", "val"):
+            name = year + split[0]
+            lay_out({f"{year}/JPEGImages/{name}.jpg": None, f"{year}/Annotations/{name}.xml": voc()})
+            lay_out({f"{year}/ImageSets/Main/{split}.txt": name})
+    assert files_of(load(), "val") == ["VOC2007/JPEGImages/VOC2007v.jpg", "VOC2012/JPEGImages/VOC2012v.jpg"]
+
+
+def test_oriented_boxes_near_the_centre_are_no_keypoints():
+    assert boxes_of(yolo("0 .45 .45 .55 .45 .55 .55 .45 .55"), "train") == [("cat", [36, 27, 44, 33])]
 
 
 def test_trainval_less_val_is_the_training_split():

@@ -104,3 +104,16 @@ def test_most_windows_hold_an_object():
     assert 0.7 < ((tiles[:, :2] <= box[:, :2]) & (tiles[:, 2:] >= box[:, 2:])).all(1).mean() < 0.9
     np.testing.assert_allclose(tiles[:, 2:] - tiles[:, :2], np.broadcast_to([0.05, 0.1], (500, 2)))
     assert 0 <= tiles.min() < tiles.max() <= 1
+
+
+def test_no_data_values_do_not_flatten_the_rest():
+    image = 100 + RAMP.astype(np.float32)
+    image[:6] = -9999
+    tifffile.imwrite(write("set/0.txt", YOLO).with_suffix(".tif"), image, extratags=[(42113, "s", 0, "-9999", True)])
+    assert measure_range(load().splits["all"], 3) == (100, 355)
+
+
+def test_appended_pages_are_channels():
+    for band in BANDS.transpose(2, 0, 1):
+        tifffile.imwrite("a.tif", band, append=True)
+    assert np.array_equal(ImageFormat(7).read("a.tif"), BANDS)

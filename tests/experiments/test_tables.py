@@ -57,6 +57,13 @@ def test_ablate_refuses_before_training(cli, tiny, shapes, text, options, messag
     assert not Path("runs").exists()
 
 
+def test_a_recipe_neither_overrides_a_variant_nor_edits_rows(cli, tiny, shapes):
+    variant = write("v.yaml", f"extends: {tiny}\nremove: [4]\ntrain: {{box_loss: ciou}}")
+    for recipe, message in (("box_loss: siou", "differ in box_loss"), ("swap: RepC3:C2f", "`swap` belongs to a model")):
+        words = (tiny, variant, write("r.yaml", recipe), f"data={shapes}", "combine=true")
+        assert message in cli("ablate", *words, status=2).err
+
+
 def test_val_folders_are_rows_and_group_by_seed(train, shapes):
     runs = [train(seed=seed, epochs=1) for seed in (0, 1)]
     ours = [DETR(run.best).val(shapes, plots=False).save_dir for run in runs]

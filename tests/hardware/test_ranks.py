@@ -23,6 +23,8 @@ torch.manual_seed(5)
 # The second rank's two images have no boxes.
 whole = Batch(torch.randint(256, (4, 96, 96, 3), dtype=torch.uint8), *random_targets([3, 0, 2, 0]), None)
 own = Batch(*(part[rank::ranks] for part in whole[:4]), whole.normalizer.clone(), None)
+terms = Step.loss_terms  # and it lacks a term that the first has
+Step.loss_terms = lambda step, batch: ({"some": torch.zeros(())} if batch.mask.any() else {}) | terms(step, batch)
 trainer.Loader.make = lambda *_: own
 seen, update = {}, Step.update
 

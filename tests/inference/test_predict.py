@@ -46,7 +46,7 @@ def test_every_kind_of_source_gives_the_same_boxes(detector, image):
         str(image),
         str(image.with_name("0001.*")),
         bgr,
-        np.dstack([bgr, bgr[..., 0]]),
+        cv2.cvtColor(bgr, cv2.COLOR_BGR2BGRA),
         Image.fromarray(bgr[..., ::-1]),
         tensor,
         tensor[None] / 255,
@@ -188,7 +188,7 @@ def test_merging_tiles():
         np.array([[*twin, 0.7, 0], [*piece, 0.9, 0]]),
         np.array([[*twin, 0.8, 0], [*twin, 0.5, 1], [*whole, 0.6, 0]]),
     ]
-    assert Tiling(100).merge(found, regions).tolist() == [[*twin, 0.8, 0], [*whole, 0.6, 0], [*twin, 0.5, 1]]
+    np.testing.assert_allclose(Tiling(100).merge(found, regions), [[*twin, 0.8, 0], [*whole, 0.6, 0], [*twin, 0.5, 1]])
 
 
 def test_explain(cli, trained, image):

@@ -12,7 +12,7 @@ from detr_yaml import DETR, UserError
 from detr_yaml.data.demo import write_demo
 from detr_yaml.inference.tiling import Tiling
 from detr_yaml.nn.rtdetr import _anchor_logits
-from tests.helpers import ROOT, built, identical, randomised, stopped_and_resumed, tensors_of
+from tests.helpers import ROOT, built, identical, randomised, stopped_and_resumed, tensors_of, write
 
 
 def changed(change, **counts):
@@ -107,8 +107,12 @@ def test_chosen_classes(train, trained, shapes):
     assert as_one["classes"][0]["boxes"] == sum(entry["boxes"] for entry in everything["classes"])
     assert as_one["map50"] > 0.6
     assert DETR(train(classes=[1], epochs=1).best).names == {0: "square"}
-    single = train(single_cls=True, epochs=1)
-    assert DETR(single.best).val(shapes, plots=False)["map"] == pytest.approx(single.metrics["map"], abs=1e-3)
+    for classes in ({}, {"classes": "0,2"}):
+        single = train(single_cls=True, epochs=1, **classes)
+        [again], [first] = DETR(single.best).val(shapes, plots=False)["classes"], single.metrics["classes"]
+        assert (again["name"], again["boxes"]) == (first["name"], first["boxes"])
+        assert again["map"] == pytest.approx(first["map"], abs=1e-3)
+    assert again["name"] == "circle+triangle"
     with pytest.raises(UserError, match="the data has no class 'cirle'; did you mean circle"):
         train(classes="cirle")
 
@@ -126,3 +130,11 @@ def test_a_doubtful_box_does_not_displace_a_confident_piece():
     tiling = Tiling(100)
     found = [np.array([[60, 10, 150, 90, 0.01, 0]]), np.array([[70, 20, 100, 40, 0.9, 0]]), np.zeros((0, 6))]
     assert tiling.merge(found, tiling.regions(180, 100))[:, 4].tolist() == [0.9, 0.01]
+
+
+def test_what_a_model_file_says_of_its_images_outranks_its_weights(trained, tiny):
+    model = write("m.yaml", f"extends: {tiny}\ntile: 128\npixel_range: [0, 100]\nimgsz: [64, 96]")
+    spec = DETR(model, pretrained=trained[0].best).model.spec
+    assert (spec.tile, spec.pixel_range, spec.imgsz) == (128, (0, 100), (64, 96))
+    with pytest.raises(UserError, match="the network sees squares"):
+        DETR(trained[0].best).val(trained[1], tile=96, rect=True)

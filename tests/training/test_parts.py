@@ -14,7 +14,7 @@ from detr_yaml.options import ScheduleOptions, TrainOptions
 from detr_yaml.tensors import map_tensors, tensors_in
 from detr_yaml.training.schedule import lr_share
 from detr_yaml.training.step import Step
-from detr_yaml.training.trial import random_batch
+from detr_yaml.training.trial import random_batch, step_capture_obstacle
 from tests.helpers import ROOT, TINY, built_from, identical, stopped_and_resumed, tensors_of, write
 
 IDEAS = """
@@ -28,7 +28,12 @@ class Remembering(torch.nn.Module):
         self.number += self.rate * (loss.mean().item() - self.number)
         self.tensor = 0.9 * self.tensor + 0.1 * loss.mean().detach()
         return self.gain * loss / (self.number + self.tensor)
-def soft(logits, quality):
+class Plain:
+    calls = 0
+    def __call__(self, predicted, target):
+        self.calls += 1
+        return (predicted - target).sum(-1)
+def soft(logits, quality, **unused):
     return torch.nn.functional.binary_cross_entropy_with_logits(logits, quality, reduction="none") / 10
 class Sign(torch.optim.Optimizer):
     def __init__(self, params, lr):
@@ -110,6 +115,7 @@ def test_a_torch_optimiser_takes_its_own_steps():
         ({"box_loss": "cuio"}, "did you mean ciou"),
         ({"box_loss": "[inner_ciou, {rato: 1}]"}, "no argument 'rato'"),
         ({"box_loss": "reduced"}, r"unreduced loss of shape \(5,\)"),
+        ({"box_loss": "Plain"}, "make it an nn.Module"),
         ({"optimizer": "LBFGS"}, "optimizer=LBFGS: "),
         ({"optimizer": "[SGD, {lr: 1}]", "lr0": 0.1}, "lr0 is given twice"),
         ({"optimizer": "Sign", "weight_decay": 0.1}, "has no weight decay"),
@@ -150,6 +156,25 @@ def test_train_is_under_cfg_and_the_command_line_and_is_kept(cli, tiny, shapes):
     assert json.loads(cli("info", "base.yaml", "m.yaml", "--json").out)["train"]["clip"] == [None, 3]
     assert "[inner_ciou, {ratio: 0.8}]" in cli("info", "base.yaml", "m.yaml").out
     assert torch.load(DETR("m.yaml", imgsz=96).train().best)["options"]["imgsz"] == 96
+
+
+def test_rates_among_an_optimisers_arguments_are_options(train, tiny):
+    model = write(
+        "m.yaml", f"extends: {tiny}\ntrain:\n  optimizer: [AdamW, {{lr: 0.002, weight_decay: 0.3}}]\n  exist_ok: true"
+    )
+    kept = DETR(train(model, lr0=0.005, epochs=1).best).info()["train"]
+    assert kept == {"optimizer": "adamw", "lr0": 0.005, "weight_decay": 0.3}
+
+
+def test_a_loss_that_rebinds_its_state_is_not_captured(model, monkeypatch):
+    monkeypatch.setattr("detr_yaml.training.trial.capture_obstacle", lambda graph, run: run())
+
+    def obstacle(box_loss):
+        options, cpu = TrainOptions.parse({"box_loss": box_loss}), Hardware(torch.device("cpu"))
+        return step_capture_obstacle(built_from(model.read_text()), options, cpu, random_batch(2, 96, 40, 0))
+
+    assert obstacle("wiou") is None
+    assert "replaces a value" in obstacle("Remembering")
 
 
 def test_a_changed_loss_is_not_resumed(train, model, cli):

@@ -167,12 +167,12 @@ def test_plots_that_a_kill_cut_short_are_drawn_on_resuming(train):
     assert len(history(run)) == 2
 
 
-@pytest.mark.parametrize("name", ["muon", "adamw"])
-def test_format_1_resumes_to_the_weights_that_its_release_reached(name):
-    """Release 0.1.0 stopped each run at step 3 of 6, and then finished it. Its files must never be written again."""
+@pytest.mark.parametrize("run", [FORMAT_1 / "muon", FORMAT_1 / "adamw", FORMAT_1.with_name("format_2") / "muon"])
+def test_old_formats_resume_to_the_weights_that_their_releases_reached(run):
+    """Releases 0.1.0 and 0.2.0 stopped each run at step 3 of 6, and then finished it. Their files must never be written again."""
     write_blocks("blocks")
-    shutil.copytree(FORMAT_1 / name, "old")
-    start, expected = tensors_of("old/weights/last.pt"), torch.load(FORMAT_1 / f"{name}_finished.pt")
+    shutil.copytree(run, "old")
+    start, expected = tensors_of("old/weights/last.pt"), torch.load(f"{run}_finished.pt")
     run = DETR("old/weights/last.pt").train(resume=True)
     found = tensors_of(run.last)
     error, travelled = (

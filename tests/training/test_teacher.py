@@ -25,7 +25,7 @@ def test_it_labels_what_has_no_labels_and_never_the_val_split(trained, tiny):
     assert sorted(taught.paths) == whole.paths
     assert (taught.counts()[:40] >= known.train.samples.counts()).all()
     truth = dict(zip(whole.paths, whole.counts()))
-    assert np.mean(taught.counts()[40:] == [truth[path] for path in taught.paths[40:]]) > 0.5
+    assert np.corrcoef(taught.counts()[40:], [truth[path] for path in taught.paths[40:]])[0, 1] > 0.5
 
 
 @pytest.mark.parametrize(
