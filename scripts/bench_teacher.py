@@ -1,8 +1,9 @@
 """Whether a teacher helps rtdetr-nano on BCCD, with the labels of only a fifth of the training images.
 
-python scripts/bench_teacher.py DATA [--seeds N]      DATA holds bccd
+python scripts/bench_teacher.py DATA [--only TEXT] [--seeds N]      DATA holds bccd
 
-The teacher has no more labels than its student. Every student takes 260 steps. Runs are kept as in bench_learning.py.
+One teacher has had all the labels, and the other no more than its student. Every student takes about 260 steps.
+Runs are kept as in bench_learning.py.
 """
 
 from bench_learning import Bench, parse_arguments
@@ -15,15 +16,19 @@ FIFTH = {"imgsz": 224, "fraction": 0.2}  # 41 images, or 11 steps an epoch
 
 def main():
     bench = Bench(parse_arguments(__doc__))
-    bench.run("teacher", "slim.yaml", "bccd", **FIFTH, epochs=60, val_period=60)
-    teacher = {"teacher": str(bench.project / "teacher/weights/best.pt")}
+    bench.run("teacher-all", "rtdetr-timm-resnet18", "bccd", imgsz=320, epochs=7, val_period=7)
+    bench.run("teacher-fifth", "slim.yaml", "bccd", **FIFTH, epochs=60, val_period=60)
+    knows_all, knows_a_fifth = (
+        {"teacher": str(bench.project / f"teacher-{labels}/weights/best.pt")} for labels in ("all", "fifth")
+    )
     unlabelled = {"unlabelled": str(bench.arguments.data / "bccd/JPEGImages"), "epochs": 5, "val_period": 5}
     alone = {"epochs": 24, "val_period": 24}
     cases = {
         "alone": alone,
-        "maps": alone | teacher,
-        "boxes": unlabelled | teacher | {"teacher_gain": 0},
-        "both": unlabelled | teacher,
+        "all-both": knows_all | unlabelled,
+        "all-boxes": knows_all | unlabelled | {"teacher_gain": 0},
+        "all-maps": knows_all | alone,
+        "fifth-both": knows_a_fifth | unlabelled,
     }
     names = [(f"student-{case}-seed{seed}", case, seed) for case in cases for seed in range(bench.arguments.seeds)]
     done = [

@@ -31,7 +31,7 @@ def test_from_a_pasted_module_to_a_run(cli, shapes):
 
 
 def test_the_documented_edits_build():
-    rows = DETR(write("m.yaml", blocks("docs/model-files.md", "yaml")[1]), imgsz=128).info()["rows"]
+    rows = DETR(write("m.yaml", blocks("docs/model-files.md", "yaml")[2]), imgsz=128).info()["rows"]
     assert [row["module"] for row in rows[8:15]] == ["CBAM", "Conv", "AIFI", "nn.Upsample", "Conv", "Concat", "C2f"]
 
 
@@ -43,3 +43,9 @@ def test_links_lead_somewhere():
                 re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE) if anchor else []
             )
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+
+
+def test_the_documented_drop_ins_are_those_that_are_tested():
+    for block in blocks("docs/own-modules.md", "python")[1:]:
+        name, code = block.removeprefix("# ").split("\n", 1)
+        assert code in (ROOT / "models" / name).read_text("utf-8")
