@@ -53,7 +53,7 @@ def randomised(module):
         for name, tensor in module.state_dict().items():
             if name.endswith("running_var"):
                 tensor.uniform_(0.5, 1.5)
-            elif tensor.is_floating_point() and not name.endswith(("input_std", "n_points_scale")):
+            elif tensor.is_floating_point() and not name.endswith(("input_std", "_points_scale")):
                 tensor.add_(torch.randn_like(tensor) * (0.05 if tensor.dim() < 2 else 0.3 / tensor[0].numel() ** 0.5))
     return module
 

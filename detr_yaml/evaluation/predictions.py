@@ -13,7 +13,7 @@ from detr_yaml.data.paths import parts_of, stem_of
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.errors import UserError
 from detr_yaml.evaluation.metrics import Detections, confusion
-from detr_yaml.files import atomic_write
+from detr_yaml.files import OUTPUT_MARK, atomic_write
 from detr_yaml.log import log
 from detr_yaml.options import ValOptions
 
@@ -146,7 +146,8 @@ def _classes(
         )
     chosen = readings[fitting[0]]
     rivals = [other for other in fitting if any(readings[other][key] != chosen[key] for key in used)]
-    has_own_ids = fitting[0] == "data" and dataset.format == CocoReader.format  # other formats' ids are ours
+    # Only a COCO set has ids of its own. Those of other formats are ours, and only our own files are sure to use them.
+    has_own_ids = fitting[0] == "data" and (dataset.format == CocoReader.format or path.with_name(OUTPUT_MARK).exists())
     if rivals and not has_own_ids and not by_ultralytics:
         raise UserError(
             f"{path}: category_id could be {_READINGS[fitting[0]]} or {_READINGS[rivals[0]]}: "

@@ -28,7 +28,9 @@ class FusedConv(nn.Module):
 
     def __init__(self, conv: nn.Conv2d, act: nn.Module) -> None:
         super().__init__()
-        self.conv, self.act = conv, act.folded_into(conv) if type(act) is ScaledReLU else act
+        self.conv, self.act = conv, act
+        if type(act) is ScaledReLU and conv.weight.is_cpu:  # folding reads values, which would wait for a device
+            self.act = act.folded_into(conv)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.act(self.conv(x))

@@ -112,6 +112,7 @@ class Trainer:
                     break
                 self._end_epoch()
             self._end()
+        self.ranks.all_reduce_sum([0.0])  # the others may read the leader's files next
         result = TrainResult(self.folder, progress.best, progress.complete, self.stop_request.signal)
         for callback in self.callbacks:
             callback.on_train_end(result)

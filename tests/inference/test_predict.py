@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from detr_yaml import DETR, UserError
+from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.inference.tiling import Tiling
 from detr_yaml.losses.boxes import iou_and_giou
@@ -230,17 +231,16 @@ def test_large_photographs_are_not_held_by_the_batch(detector, monkeypatch):
         write_image(f"set/val/images/{index}.png", (400, 300))
         write(f"set/val/labels/{index}.txt", "0 .5 .5 .2 .2")
     write("set/classes.txt", "circle")
-    alive, most, threads, decode = weakref.WeakValueDictionary(), [], set(), cv2.imdecode
+    alive, most, threads, read = weakref.WeakValueDictionary(), [], set(), ImageFormat.convert
 
     def watched(*arguments):
-        picture = decode(*arguments)
+        picture = read(*arguments)
         alive[id(picture)] = picture
         most.append(len(alive))
         threads.add(threading.current_thread().name.startswith("loader"))
         return picture
 
-    monkeypatch.setattr("detr_yaml.data.decoding.decode", lambda path: (np.zeros((300, 400, 3), np.uint8), False, 1))
-    monkeypatch.setattr(cv2, "imdecode", watched)
+    monkeypatch.setattr(ImageFormat, "convert", watched)
     detector.val(data="set", batch=12, workers=1, plots=False)
     assert (max(most), threads) == (2, {True})
     monkeypatch.setattr("detr_yaml.inference.predict._HELD_BYTES", 500_000)

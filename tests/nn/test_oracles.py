@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 
 from detr_yaml import DETR
 from detr_yaml.losses.criteria import QualityCriterion
+from detr_yaml.losses.class_losses import Varifocal
+from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Output, TrainingOutput
 from detr_yaml.nn import ViT
 from tests.helpers import ROOT, built, distance, random_targets, randomised, write
@@ -134,7 +136,8 @@ def test_rtdetrs_losses_match_transformers():
     config = transformers.RTDetrConfig(num_labels=4)
     for part in layers:
         part.requires_grad_()
-    ours = QualityCriterion(matchability=False)(TrainingOutput(None, None, layers), targets)
+    named = QualityCriterion(LossSettings(), Varifocal())(TrainingOutput(None, None, layers), targets)
+    ours = torch.stack([named[name] for name in ("giou", "cls", "l1")])
     terms = [RTDetrLoss(config)({"logits": logits, "pred_boxes": boxes}, labels) for logits, boxes in zip(*layers)]
     theirs = torch.stack(
         [torch.stack([layer[name] for layer in terms]) for name in ("loss_giou", "loss_vfl", "loss_bbox")]

@@ -150,6 +150,7 @@ def test_train_is_under_cfg_and_the_command_line_and_is_kept(cli, tiny, shapes):
         "imgsz": 64,
         "box_loss": ["inner_ciou", {"ratio": 0.8}],
         "clip": 4,
+        "plots": False,
     }
     assert used.items() >= expected.items()
     assert DETR("runs/train/weights/best.pt").info()["train"] == expected

@@ -191,7 +191,7 @@ def test_run_folders_of_release_0_1_can_be_compared():
         )
         write(
             f"{name}/metrics.json",
-            f'{{"model": "{name}", "parameters": 1, {figures}, "data": {{"train_images": "a", "val_images": "b"}}}}',
+            f'{{"model": "{name}", "parameters": 1, {figures}, "precision": 0.5, "recall": 0.5, "classes": [], "data": {{"train_images": "a", "val_images": "b"}}}}',
         )
     assert compare("muon", "adamw")["settings"]["optimizer"] == ["muon", "adamw"]
 

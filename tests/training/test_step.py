@@ -21,8 +21,8 @@ from tests.helpers import CONFIGS, TINY, built, built_from, identical, random_ta
 CPU, FULL_RATE = Hardware(torch.device("cpu")), torch.tensor([1.0, 0.5])
 
 
-def batch_of(counts, size=96):
-    pixels = torch.randint(256, (len(counts), size, size, 3), dtype=torch.uint8)
+def batch_of(counts, size=96, channels=3):
+    pixels = torch.randint(256, (len(counts), size, size, channels), dtype=torch.uint8)
     return Batch(pixels, *random_targets(counts), None)
 
 
@@ -32,9 +32,10 @@ def snapshot(module):
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_every_model_takes_a_step_and_survives_a_checkpoint(path, tmp_path):
-    graph = built(path, imgsz=128, nc=3)
+    size = 256 if path.stem == "dfine-n" else 128  # it has no level at stride 8
+    graph = built(path, imgsz=size, nc=3)
     before, step = snapshot(graph.rows[-1]), Step(graph, TrainOptions(optimizer=Choice("adamw")), CPU)
-    step.accumulate(batch_of([2, 1], 128))
+    step.accumulate(batch_of([2, 1], size, graph.spec.ch))
     assert step.gradients[next(iter(step.flat.kinds))].any()  # it reaches the backbone
     step.update(FULL_RATE)
     assert step.skipped.tolist() == [0, 0]
