@@ -28,7 +28,8 @@ from detr_yaml.log import log
 from detr_yaml.options import PixelRange
 from detr_yaml.sizes import Size, sides, size_text
 
-_REUSED_BYTES = 2**29
+_REUSED_BYTES_PER_PIXEL = 1024
+_MOST_REUSED_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -128,10 +129,8 @@ class TorchRunner(Runner):
             raise UserError("cuda_graph=true needs one input size, and this model keeps each image's shape")
         self.network = Deployed(graph, layers, queries)
         self.network.place(hardware)
-        if hardware.is_cpu:  # for as long as it lives: fresh pages for every image can take a third of the time
-            reusing = ExitStack()
-            reusing.enter_context(reusing_freed_memory(_REUSED_BYTES))
-            weakref.finalize(self, reusing.close).atexit = False
+        self.reusing, self.reused_bytes = ExitStack(), 0
+        weakref.finalize(self, self.reusing.close).atexit = False
         self.largest_batch: int | None = None  # that fits in memory, once a larger one has not
         self.captured: Captured | None = None
         if hardware.cuda_graph:
@@ -149,6 +148,8 @@ class TorchRunner(Runner):
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """A batch that does not fit on the device is run in parts."""
+        if self.hardware.is_cpu:
+            self._reuse_memory_for(inputs.pixels.shape[:3].numel())
         while True:
             size = min(self.largest_batch or len(inputs.pixels), len(inputs.pixels))
             try:
@@ -161,6 +162,14 @@ class TorchRunner(Runner):
                     ) from None
                 self.largest_batch = size // 2
                 log.info(f"a batch of {size} does not fit in memory; going on with {size // 2}")
+
+    def _reuse_memory_for(self, pixel_count: int) -> None:
+        """For as long as the runner lives, since fresh pages for every image can take a third of the time."""
+        wanted = min(_REUSED_BYTES_PER_PIXEL * pixel_count, _MOST_REUSED_BYTES)
+        if wanted > self.reused_bytes:
+            self.reusing.close()
+            self.reusing.enter_context(reusing_freed_memory(wanted))
+            self.reused_bytes = wanted
 
     def _run_in_parts(self, inputs: Inputs, size: int) -> tuple[Tensor, Tensor]:
         if size == len(inputs.pixels):

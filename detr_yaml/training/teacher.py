@@ -25,6 +25,7 @@ from detr_yaml.weights.source import ModelSource
 from detr_yaml.weights.stored import weights_of
 
 _SAME_OBJECT = 0.3  # IoU with a labelled box, of any class
+_DUPLICATE = 0.5  # IoU with a more confident box of the teacher's
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,21 @@ def _with_unlabelled(train: Split, options: TrainOptions, withheld: np.ndarray) 
     return replace(train, samples=samples, truth=samples, facts=np.concatenate([train.facts, facts[new]]))
 
 
+def _without_duplicates(found: Detections) -> Detections:
+    """A second box on one object costs a teacher little AP, but would teach the student to repeat itself."""
+    from torchvision.ops import box_convert, nms
+
+    corners = box_convert(torch.tensor(found.boxes, dtype=torch.float32), "xywh", "xyxy")
+    scores, counts = torch.tensor(found.scores, dtype=torch.float32), np.bincount(found.images, minlength=1).tolist()
+    kept = torch.zeros(len(scores), dtype=torch.bool)
+    for own_corners, own_scores, own_kept in zip(corners.split(counts), scores.split(counts), kept.split(counts)):
+        own_kept[nms(own_corners, own_scores, _DUPLICATE)] = True
+    return found.take(kept.numpy())
+
+
 def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Samples:
     """Its boxes that overlap no label, from the confidence at which it best fits the labels. These stay as they are."""
-    labelled = samples.counts() > 0
+    labelled, found = samples.counts() > 0, _without_duplicates(found)
     confidence = score(samples, found.take(labelled[found.images]), class_count).confidence
     found = found.take(found.scores >= confidence)
     is_new = found.boxes[:, 2:].min(1) > 0
