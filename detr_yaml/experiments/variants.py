@@ -166,8 +166,10 @@ def _essence(job: Job, graph: Graph) -> str:
     identity, spec = job.identity.without(MODEL), graph.spec
     if not identity.parts[CODE]:
         settings = Parts(spec.imports).loss_settings(job.options.part(LossOptions))
-        class_loss = getattr(criterion_of(graph, settings), "class_loss", job.options.class_loss)
-        identity = Identity(identity.parts | {"class_loss": repr(class_loss)})
+        criterion = criterion_of(graph, settings)
+        # These two default to the head's own choice.
+        chosen = {key: repr(getattr(criterion, key, getattr(job.options, key))) for key in ("class_loss", "cls_cost")}
+        identity = Identity(identity.parts | chosen)
     return repr([rows, spec.activation, spec.ch, spec.keep_aspect, spec.tile, spec.pixel_range, identity.digest()])
 
 

@@ -80,6 +80,10 @@ class QualityCriterion:
     settings: LossSettings
     class_loss: ClassLoss
 
+    @property
+    def cls_cost(self) -> float:
+        return 2.0 if self.settings.cls_cost is None else self.settings.cls_cost
+
     def __call__(self, output: TrainingOutput, targets: Targets) -> Terms:
         terms = self.terms(output.layers, Matches(self.match(output.layers, targets)), targets)
         if output.denoised is None or output.plan is None:
@@ -91,8 +95,7 @@ class QualityCriterion:
     def match(self, layers: Output, targets: Targets) -> Tensor:
         settings, p = self.settings, of_target_class(layers.logits, targets).sigmoid()
         focal = 0.75 * p**2 * (1 - p + 1e-8).log() - 0.25 * (1 - p) ** 2 * (p + 1e-8).log()
-        cls_cost = 2.0 if settings.cls_cost is None else settings.cls_cost
-        cost = cls_cost * focal + box_cost(layers.boxes, targets, settings)
+        cost = self.cls_cost * focal + box_cost(layers.boxes, targets, settings)
         return assign(cost, targets.mask, triton=settings.triton)
 
     def terms(self, layers: Output, matches: Matches, targets: Targets, live: Tensor | None = None) -> Terms:
@@ -126,11 +129,15 @@ class SoftmaxCriterion:
     settings: LossSettings
     no_object_weight: float = 0.1
 
+    @property
+    def cls_cost(self) -> float:
+        return 1.0 if self.settings.cls_cost is None else self.settings.cls_cost
+
     def __call__(self, output: TrainingOutput, targets: Targets) -> Terms:
         (logits, boxes), settings = output.layers, self.settings
         with torch.no_grad():
-            cls_cost = 1.0 if settings.cls_cost is None else settings.cls_cost
-            cost = box_cost(boxes, targets, settings).sub(of_target_class(logits.softmax(-1), targets), alpha=cls_cost)
+            probability = of_target_class(logits.softmax(-1), targets)
+            cost = box_cost(boxes, targets, settings).sub(probability, alpha=self.cls_cost)
             matches = Matches(assign(cost, targets.mask, triton=settings.triton))
         terms, _ = box_terms(boxes, matches, targets, settings)
 

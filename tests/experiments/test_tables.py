@@ -43,6 +43,7 @@ def test_combinations_on_the_test_split_beside_another_tool(cli, tiny):
     [
         ("", [], "would train just what tiny does"),
         ("replace: {0: [-1, 1, Conv, [16, 3, 2, None, 1]]}\ntrain: {box_loss: GIoU, class_loss: mal}", [], "just what"),
+        ("train: {cls_cost: 2}", [], "just what"),
         ("train: {lr0: 0.01}", ["lr0=0.1"], "lr0 is given for all models, as 0.1, which would override v's 0.01"),
         ("train: {seed: 5}", [], "its own seed"),
         ("train: {box_loss: nonsense}", [], "unknown name 'nonsense'"),
