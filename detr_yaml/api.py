@@ -18,11 +18,12 @@ from detr_yaml.experiments.benchmark import benchmark
 from detr_yaml.experiments.describe import describe
 from detr_yaml.experiments.explain import explain
 from detr_yaml.experiments.export import export
+from detr_yaml.files import is_exported
 from detr_yaml.graph import Graph
 from detr_yaml.inference.predict import Prediction
 from detr_yaml.inference.results import Result
 from detr_yaml.inference.runner import Runner
-from detr_yaml.inference.runtimes import is_exported, is_long, open_runner, torch_runner
+from detr_yaml.inference.runtimes import is_long, open_runner, torch_runner
 from detr_yaml.log import verbosity
 from detr_yaml.training.callbacks import Callback, TrainResult
 from detr_yaml.training.recipe import with_model_recipe, with_recipe

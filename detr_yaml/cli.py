@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from detr_yaml import __version__, options
-from detr_yaml.errors import UserError, counted, did_you_mean, listing
+from detr_yaml.errors import UserError, counted, did_you_mean, listing, without_secrets
 from detr_yaml.log import verbosity
+from detr_yaml.signals import Signalled, interrupting
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,6 @@ class Command:
     options: type[options.Options]
     operands: str
     summary: str
-
-
-class _Signalled(Exception):
-    """The work was stopped by a signal, and saved."""
-
-    def __init__(self, number: int) -> None:
-        self.status = 128 + number
 
 
 COMMANDS: dict[str, Command] = {}
@@ -95,7 +89,7 @@ def train(chosen: options.TrainOptions, model: str) -> None:
 
     result = train(*open_for_training(model, chosen), started=started)
     if result.signal or not result.finished:  # so that `train && deploy` does not go on
-        raise _Signalled(result.signal or signal.SIGTERM)
+        raise Signalled(result.signal or signal.SIGTERM)
 
 
 @_command(options.ValOptions, "MODEL")
@@ -112,7 +106,8 @@ def predict(chosen: options.PredictOptions, model: str) -> None:
     """Detect objects in images and video."""
     from detr_yaml.inference.predict import predict_and_report
 
-    predict_and_report(model, chosen)
+    with interrupting():
+        predict_and_report(model, chosen)
 
 
 @_command(options.ExportOptions, "MODEL")
@@ -265,7 +260,7 @@ def _run(words: list[str]) -> None:
     if len(operands) < least:
         raise UserError(f"{name} needs {command.operands}; see `detr-yaml {name} --help`")
     if len(operands) > len(wanted) and "..." not in command.operands:
-        stray, names = operands[len(wanted)], [field.name for field in command.options.described()]
+        stray, names = without_secrets(operands[len(wanted)]), [field.name for field in command.options.described()]
         meant = [f"{key}={stray}" for key in ("source", "data") if key in names and key not in values]
         if stray in names:
             meant = [f"--{stray}"]
@@ -288,7 +283,7 @@ def main(arguments: list[str] | None = None) -> int:
             raise
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except _Signalled as stopped:
+    except Signalled as stopped:
         return stopped.status
     except KeyboardInterrupt:
         return 130

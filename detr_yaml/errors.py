@@ -18,14 +18,22 @@ class UserError(Exception):
         super().__init__(without_secrets(message))
 
 
+# A URL as typed may hold spaces, so it runs to its closing quote, or else to the end of the line.
+_URL = re.compile(r"""(?P<quote>['"])?\b(?P<scheme>\w+://)(?P<rest>(?(quote).*(?=(?P=quote))|.*))""")
+_HOST_AND_PATH = re.compile(r"(.*@)?([^/:@]+|\[[^]]+\])(:\d+)?/.*")
+
+
 def without_secrets(text: str) -> str:
     """With the login and the query of any URL in it left out, as well as a password that cameras take in the path."""
 
     def cleaned(url: re.Match[str]) -> str:
-        address = re.sub(r"(?i)((?:password|passwd|pass|pwd)=)[^&_]*", r"\1***", url[2].partition("?")[0])
-        return url[1] + address
+        address, *query = re.split(r"\?(?=.)", url["rest"], maxsplit=1)
+        if query and "@" in query[0] and not _HOST_AND_PATH.fullmatch(address):
+            address = "***"  # either the ? is in a password, or the @ is in a query
+        address = re.sub(r"(?i)((?:password|passwd|pass|pwd)=)[^&\s]*", r"\1***", address)
+        return (url["quote"] or "") + url["scheme"] + address.rpartition("@")[2]
 
-    return re.sub(r"(?i)\b((?:rt[sm]ps?|https?)://)(?:.*@)?([^\s'\"]*)", cleaned, text)
+    return _URL.sub(cleaned, text)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,11 @@ from typing import Any, BinaryIO
 from detr_yaml.errors import UserError
 
 OUTPUT_MARK = ".detr-yaml"  # an empty file in each folder of results, so that they are never taken for data
+EXPORT_SUFFIXES = {"onnx": ".onnx", "openvino": ".xml", "torch": ".pt2"}
+
+
+def is_exported(model: str | Path) -> bool:
+    return Path(model).suffix in EXPORT_SUFFIXES.values()
 
 
 @contextmanager

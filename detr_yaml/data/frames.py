@@ -3,6 +3,7 @@
 import glob
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from detr_yaml.data.decoding import Decoded, swap_red_and_blue
 from detr_yaml.data.images import IMAGE_SUFFIXES
 from detr_yaml.data.paths import files_under
 from detr_yaml.data.pixels import ImageFormat
-from detr_yaml.data.video import VIDEO_SUFFIXES, Video, is_url
+from detr_yaml.data.video import URL_SCHEMES, VIDEO_SUFFIXES, Video, is_url
 from detr_yaml.errors import UserError
 
 
@@ -39,7 +40,7 @@ class Frames:
     def __init__(self, source: Any, stride: int = 1, outputs: str | None = None) -> None:
         """A search of folders leaves out `outputs`, where earlier results lie."""
         items = _items(source, outputs and os.path.realpath(outputs) + os.sep)
-        self.items = [Video(item) if _is_video(item) else item for item in items]
+        self.items = [_video_or_picture(item) if _is_video(item) else item for item in items]
         self.videos, self.stride = [item for item in self.items if isinstance(item, Video)], stride
         if stride > 1 and not self.videos:
             raise UserError("vid_stride= applies to videos and cameras, and the source has none")
@@ -78,6 +79,11 @@ def _is_video(item: Any) -> bool:
     return isinstance(item, int) or is_url(item) or (isinstance(item, str) and item.lower().endswith(VIDEO_SUFFIXES))
 
 
+def _video_or_picture(source: str | int) -> Video | np.ndarray:
+    video = Video(source)
+    return video if video.picture is None else video.picture
+
+
 def _items(source: Any, outputs: str | None) -> list[Any]:
     if source is None:
         raise UserError("predict needs source=PATH: an image, a video, a folder, a glob, a camera's number or a URL")
@@ -102,6 +108,8 @@ def _items(source: Any, outputs: str | None) -> list[Any]:
         found = sorted(name for name in glob.glob(str(path), recursive=True) if name.lower().endswith(suffixes))  # noqa: PTH207
     if outputs and not (os.path.realpath(path) + os.sep).startswith(outputs):
         found = [name for name in found if not os.path.abspath(name).startswith(outputs)]  # noqa: PTH100
+    if not found and re.match(r"\w+://|[^/\\:]+:[^/\\].*@", str(source)):  # not shown, since it may hold a password
+        raise UserError(f"source: a URL must start with one of {', '.join(URL_SCHEMES)}")
     if not found:
         raise UserError(
             f"source: no images or videos in {source}"

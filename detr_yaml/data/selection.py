@@ -22,6 +22,10 @@ def new_labels(names: list[str], options: ClassOptions) -> np.ndarray:
     return labels
 
 
+def chosen_names(names: list[str], options: ClassOptions) -> list[str]:
+    return [name for name, label in zip(names, new_labels(names, options)) if label >= 0]
+
+
 def single_name(chosen: list[str], options: ClassOptions) -> str:
     """Of the class that stands for several. It says which, so that `val` can choose the same."""
     return "+".join(chosen) if options.classes else SINGLE_CLASS
@@ -55,7 +59,7 @@ def select_classes(dataset: DataSet, options: ClassOptions) -> DataSet:
         ids = [split.category_ids[place] for place in kept]
         return replace(split, samples=relabelled(split.samples), truth=relabelled(split.truth), category_ids=ids)
 
-    names = [name for name, label in zip(dataset.names, labels) if label >= 0]
+    names = chosen_names(dataset.names, options)
     if options.single_cls:
         names = [single_name(names, options)]
     return replace(dataset, names=names, splits={name: selected(split) for name, split in dataset.splits.items()})

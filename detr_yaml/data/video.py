@@ -6,17 +6,15 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 
-from detr_yaml.data.images import IMAGE_SUFFIXES
 from detr_yaml.errors import UserError, without_secrets
 from detr_yaml.log import log
 from detr_yaml.opencv import cv2
 
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".ts", ".gif")
-_SCHEMES = ("rtsp://", "rtsps://", "rtmp://", "http://", "https://")
+URL_SCHEMES = ("rtsp://", "rtsps://", "rtmp://", "http://", "https://")
 _TIMEOUT_MS = 10_000
 RETRY_SECONDS = (0.2, 1.0, 2.0, 4.0, 8.0)  # before each further try, after a connection has dropped
 _SPARE_FRAMES, _SPARE_SHARE = 2, 0.02  # containers' counts are a little off
@@ -25,7 +23,7 @@ Numbered = tuple[int, np.ndarray]
 
 
 def is_url(source: Any) -> bool:
-    return isinstance(source, str) and source.lower().startswith(_SCHEMES)
+    return isinstance(source, str) and source.lower().startswith(URL_SCHEMES)
 
 
 class Video:
@@ -35,10 +33,13 @@ class Video:
         self.source, self.rate = source, 30.0
         self.name = f"camera{source}" if isinstance(source, int) else without_secrets(source)
         self.is_live, self._opened = isinstance(source, int), None
+        self.picture: np.ndarray | None = None  # all that a URL holds, if it is no video
         if isinstance(source, str) and is_url(source):
-            self._opened = self._open()
-            is_picture = urlsplit(self.name).path.lower().endswith(IMAGE_SUFFIXES)
-            self.is_live = not source.lower().startswith("http") or (_length(self._opened) == 0 and not is_picture)
+            self._opened, is_web = self._open(), source.lower().startswith("http")
+            self.is_live = not is_web or _length(self._opened) == 0
+            if is_web and self.is_live:  # a URL's ending says nothing of what it serves
+                first = self._opened.read()[1]
+                self.picture = None if self._opened.grab() else first
 
     def _open(self) -> Any:
         if isinstance(self.source, int):

@@ -14,9 +14,10 @@ import torch
 from detr_yaml.errors import UserError
 from detr_yaml.experiments.export import Referee, write_checked
 from detr_yaml.experiments.timing import forward_call, time_in_turn
+from detr_yaml.files import EXPORT_SUFFIXES
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware, choose_hardware
-from detr_yaml.inference.exported import FORMATS, ExportedRunner, runs_on
+from detr_yaml.inference.exported import ExportedRunner, runs_on
 from detr_yaml.inference.runner import Runner, TorchRunner
 from detr_yaml.log import log
 from detr_yaml.options import BenchmarkOptions, ExportOptions
@@ -101,7 +102,7 @@ def _runners(
             kinds.append(replace(plain, int8=True))
         for kind in kinds:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                path = Path(folder, "model" + FORMATS[runtime])
+                path = Path(folder, "model" + EXPORT_SUFFIXES[runtime])
                 write_checked(graph, path, kind, referee if kind.int8 else None)
                 own = hardware if runs_on(path, hardware.device) else Hardware(torch.device("cpu"))
                 size = sum(file.stat().st_size for file in path.parent.iterdir())

@@ -19,11 +19,11 @@ from detr_yaml.evaluation.detecting import detect_all
 from detr_yaml.evaluation.metrics import score
 from detr_yaml.evaluation.val import load_split_for
 from detr_yaml.experiments.timing import forward_call, time_in_turn
-from detr_yaml.files import OUTPUT_MARK
+from detr_yaml.files import EXPORT_SUFFIXES, OUTPUT_MARK
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.export_check import BATCHES, check_export
-from detr_yaml.inference.exported import FORMATS, ExportedRunner, import_runtime
+from detr_yaml.inference.exported import ExportedRunner, import_runtime
 from detr_yaml.inference.quantising import quantise
 from detr_yaml.inference.runner import Runner, TorchRunner
 from detr_yaml.inference.writing import card_for, write
@@ -82,7 +82,7 @@ def export(graph: Graph, stem: str, options: ExportOptions) -> Path:
         for kind, asked in (("fp16", options.half), ("int8", options.int8), (f"batch{options.batch}", options.batch))
         if asked
     ]
-    name = "_".join([stem, *kinds]) + FORMATS[options.format]
+    name = "_".join([stem, *kinds]) + EXPORT_SUFFIXES[options.format]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as draft:
         verdict = write_checked(graph, Path(draft, name), options, referee)
         folder = _folder_for(graph, list(Path(draft).iterdir()), options)

@@ -17,8 +17,8 @@ from detr_yaml.sizes import sides
 
 BATCHES = (1, 2, 5)
 _CONFIDENT = 0.3
-# fp16 chooses other doubtful queries, so only its detections can be held to the original's.
-_QUERY_TOLERANCE, _DETECTION_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.02, 0.1
+_QUERY_TOLERANCE, _DETECTION_TOLERANCE = 1e-3, 0.02
+_HALF_QUERY_TOLERANCE, _HALF_DETECTION_TOLERANCE = 0.01, 0.1
 _ASCENT_STEPS, _ASCENT_RATE, _ASCENT_TARGETS, _ASCENT_COARSENESS = 12, 0.06, 3, 8
 
 
@@ -37,15 +37,7 @@ def check_export(graph: Graph, path: Path, options: ExportOptions, pictures: Ten
         corners, probabilities = reference(pictures)
     expected, worst = torch.cat([corners.clamp(0, 1), probabilities], 2), 0.0
     for batch in [options.batch] if options.batch else BATCHES:
-        found = torch.cat(runner.run(pictures[-batch:]), 2)
-        gaps = [
-            (
-                detection_gap(found, expected[-batch:], _CONFIDENT),
-                _HALF_TOLERANCE if options.half else _DETECTION_TOLERANCE,
-            )
-        ]
-        if not options.half:
-            gaps.append((query_gap(found, expected[-batch:]), _QUERY_TOLERANCE))
+        gaps = _gaps(torch.cat(runner.run(pictures[-batch:]), 2), expected[-batch:], options.half)
         for gap, tolerance in gaps:
             if not gap <= tolerance:
                 cause = (
@@ -58,6 +50,18 @@ def check_export(graph: Graph, path: Path, options: ExportOptions, pictures: Ten
                 )
             worst = max(worst, gap)
     return worst, int((probabilities[-(options.batch or len(pictures)) :].amax(2) >= _CONFIDENT).sum())
+
+
+def _gaps(found: Tensor, expected: Tensor, half: bool) -> list[tuple[float, float]]:
+    """Each with the most that it may be."""
+    of_detections = detection_gap(found, expected, _CONFIDENT)
+    if not half:
+        return [(of_detections, _DETECTION_TOLERANCE), (query_gap(found, expected), _QUERY_TOLERANCE)]
+    # fp16 chooses other doubtful queries, so those count only where there is nothing else to go by.
+    gaps = [(of_detections, _HALF_DETECTION_TOLERANCE)]
+    if expected[..., 4:].max() < _CONFIDENT:
+        gaps.append((query_gap(found, expected, share=0.5), _HALF_QUERY_TOLERANCE))
+    return gaps
 
 
 def _with_detections(network: Deployed, picture: Tensor) -> Tensor:

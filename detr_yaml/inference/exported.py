@@ -16,10 +16,10 @@ from torch import Tensor
 
 from detr_yaml.data.colour import to_network_input
 from detr_yaml.errors import UserError, import_extra
+from detr_yaml.files import EXPORT_SUFFIXES
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.runner import Inputs, ModelCard, Runner
 
-FORMATS = {"onnx": ".onnx", "openvino": ".xml", "torch": ".pt2"}
 METADATA_KEY = "detr_yaml"
 Loaded = tuple[Callable[[Tensor], Any], str]  # images -> the four outputs, and the metadata as JSON
 
@@ -77,9 +77,9 @@ def _load_program(path: Path, hardware: Hardware) -> Loaded:
 
 
 def runs_on(path: Path, device: torch.device) -> bool:
-    if device.type == "cpu" or path.suffix == FORMATS["torch"]:
+    if device.type == "cpu" or path.suffix == EXPORT_SUFFIXES["torch"]:
         return True
-    on_gpu = path.suffix == FORMATS["onnx"] and device.type == "cuda"
+    on_gpu = path.suffix == EXPORT_SUFFIXES["onnx"] and device.type == "cuda"
     return on_gpu and "CUDAExecutionProvider" in import_runtime("onnx").get_available_providers()
 
 

@@ -142,7 +142,7 @@ def predict_and_report(model: str, options: PredictOptions) -> None:
     )
     counts: Counter[str] = Counter()
     images = 0
-    with suppress(KeyboardInterrupt) if frames.is_live else nullcontext():  # Ctrl-C is how a camera's run ends
+    with suppress(KeyboardInterrupt) if frames.is_live else nullcontext():  # a signal is how a camera's run ends
         for result in progress_bar(prediction, desc="predicting", total=total, unit="image"):
             found = Counter(result.names[label] for label in result.cls.int().tolist())
             counts, images = counts + found, images + 1

@@ -94,7 +94,7 @@ class Result:
     def cls(self) -> Tensor:
         return self.boxes.cls
 
-    def plot(self, conf: bool = True, line_width: int | None = None, labels: bool = True) -> np.ndarray:
+    def plot(self, conf: bool = True, line_width: float | None = None, labels: bool = True) -> np.ndarray:
         """A BGR copy of the image, with the boxes drawn. `labels=False` leaves out all text, and `conf` the scores."""
         boxes = self.boxes.numpy()
         captions = captions_for(boxes.cls, boxes.conf if conf else None, list(self.names.values())) if labels else []

@@ -7,9 +7,10 @@ import torch
 
 from detr_yaml.data.frames import Frames
 from detr_yaml.errors import UserError
+from detr_yaml.files import is_exported
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import choose_hardware
-from detr_yaml.inference.exported import FORMATS, ExportedRunner, runs_on
+from detr_yaml.inference.exported import ExportedRunner, runs_on
 from detr_yaml.inference.runner import Runner, TorchRunner
 from detr_yaml.inference.trial import with_fast_path
 from detr_yaml.options import InferenceOptions, ModelOptions
@@ -23,10 +24,6 @@ _FIXED_AT_EXPORT = {field.name for field in ModelOptions.described()} - {"imgsz"
     "kernels",
     "cuda_graph",
 }
-
-
-def is_exported(model: str | Path) -> bool:
-    return Path(model).suffix in FORMATS.values()
 
 
 def is_long(frames: Frames) -> bool:

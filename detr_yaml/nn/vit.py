@@ -69,11 +69,13 @@ class ViT(Timm):
         layer_decay: float = 0.8,
         pretrained: bool = False,
     ) -> None:
-        super().__init__(name, in_channels, pretrained, features_only=False, num_classes=0, dynamic_img_size=True)
+        refusal = f"{name} is not a plain vision transformer; as the first row, write its name as the module"
+        try:
+            super().__init__(name, in_channels, pretrained, features_only=False, num_classes=0, dynamic_img_size=True)
+        except TypeError:  # only those take `dynamic_img_size`
+            raise ValueError(refusal) from None
         if not all(hasattr(self.m, part) for part in ("patch_embed", "blocks", "pos_embed", "no_embed_class")):
-            raise ValueError(
-                f"{name} is not a plain vision transformer; as the first row, write its name as the module"
-            )
+            raise ValueError(refusal)
         depth = len(self.m.blocks)
         if not taps or not all(-depth <= tap < depth for tap in taps) or min(window, frozen) < 0:
             raise ValueError(f"taps must be blocks from 0 to {depth - 1}, and window and frozen at least 0")
@@ -122,7 +124,7 @@ class ViT(Timm):
     def _placed(self, patches: Tensor, grid: tuple[int, int]) -> Tensor:
         """(B, cells, C) -> with the class and register tokens before them, and the position embedding added."""
         m = self.m
-        leading = [token for token in (m.cls_token, m.reg_token) if token is not None]
+        leading = [token for token in (m.cls_token, getattr(m, "dist_token", None), m.reg_token) if token is not None]
         prefix = torch.cat(leading, 1) if leading else patches.new_zeros(1, 0, patches.shape[2])
         if m.pos_embed is not None:
             own = 0 if m.no_embed_class else prefix.shape[1]

@@ -53,14 +53,14 @@ def captions_for(labels: np.ndarray, scores: np.ndarray | None, names: list[str]
 
 
 def draw_boxes(
-    image: np.ndarray, corners: np.ndarray, labels: np.ndarray, captions: list[str], line_width: int | None = None
+    image: np.ndarray, corners: np.ndarray, labels: np.ndarray, captions: list[str], line_width: float | None = None
 ) -> np.ndarray:
     """In place, on a BGR image. The first boxes end up on top. A caption that would hide an object is left out."""
     side = sum(image.shape[:2]) / 2
-    size, line_width = max(round(side / 45), 11), line_width or max(round(side / 320), 1)
+    size, thickness = max(round(side / 45), 11), max(round(line_width or side / 320), 1)
     boxes, colours = corners.round().astype(int), [class_colour(int(label)) for label in labels]
     for (left, top, right, bottom), colour in zip(boxes.tolist()[::-1], colours[::-1]):
-        cv2.rectangle(image, (left, top), (right, bottom), colour, line_width)
+        cv2.rectangle(image, (left, top), (right, bottom), colour, thickness)
     taken = np.add(boxes, (0, 0, 1, 1))  # so that even a box of no area can be hidden
     for place in [place for place, caption in enumerate(captions) if caption][:_MOST_CAPTIONS]:
         if (plate := _free_place(boxes[place], _plate_size(captions[place], size), taken, image)) is not None:

@@ -15,7 +15,7 @@ from detr_yaml.data.discovery import discover
 from detr_yaml.data.holdout import hold_out, record_of
 from detr_yaml.data.loader import InputShape, Loader, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.paths import UNSPLIT
-from detr_yaml.data.selection import select_classes
+from detr_yaml.data.selection import chosen_names, select_classes
 from detr_yaml.data.table import Samples, Split
 from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
@@ -49,6 +49,7 @@ class TrainingData:
     val: Split
     held_out: list[int] | None  # the record of `val`, if it was drawn from the training images
     channels: int | None  # as the data set states them
+    unmerged_names: list[str]  # `names`, or with single_cls those that its one class stands for
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,8 @@ def load_data(options: TrainingDataOptions) -> TrainingData:
     learnt = next((name for name in ("train", UNSPLIT, layout.pointed_at) if name in layout.readers), None)
     if learnt is None:
         raise UserError(f"{options.data} has no training split, only {', '.join(layout.readers)}")
-    dataset = select_classes(load_dataset(options.data, layout, {learnt, "val"}), options)
+    whole = load_dataset(options.data, layout, {learnt, "val"})
+    dataset = select_classes(whole, options)
     approve(dataset, options.skip_bad)
     train, val, held_out = dataset.splits[learnt], dataset.splits.get("val"), None
     if val is None or val is train:
@@ -113,7 +115,7 @@ def load_data(options: TrainingDataOptions) -> TrainingData:
         order = np.random.default_rng(0).permutation(len(train.samples))
         train = train.keep_images("train", order < max(round(len(order) * options.fraction), 1))
         log.info(f"fraction={options.fraction}: training on {len(train.samples)} images")
-    return TrainingData(dataset.names, train, val, held_out, dataset.channels)
+    return TrainingData(dataset.names, train, val, held_out, dataset.channels, chosen_names(whole.names, options))
 
 
 def build_model(source: ModelSource, options: TrainOptions, data: TrainingData) -> Graph:
@@ -163,7 +165,7 @@ def settle(
     )
     _check_mixing(options)
     graph.spec = replace(graph.spec, train=stored_recipe(graph.spec.train, options))
-    teacher = consult(options, graph, data.train, _scored_images(options, data), hardware)
+    teacher = consult(options, graph, data.train, data.unmerged_names, _scored_images(options, data), hardware)
     identity = Identity.of(
         graph, source, options, data.names, data.train, data.val, teacher.digest if teacher else None
     )

@@ -18,7 +18,7 @@ from detr_yaml.evaluation.metrics import Detections, overlaps, score
 from detr_yaml.files import digest
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
-from detr_yaml.inference.runner import TorchRunner
+from detr_yaml.inference.runner import ModelCard, TorchRunner
 from detr_yaml.log import log, verbosity
 from detr_yaml.options import ModelOptions, TrainOptions, ValOptions
 from detr_yaml.weights.source import ModelSource
@@ -26,6 +26,11 @@ from detr_yaml.weights.stored import weights_of
 
 _SAME_OBJECT = 0.3  # IoU with a labelled box, of any class
 _DUPLICATE = 0.5  # IoU with a more confident box of the teacher's
+_LEAST_AP50 = 0.1  # on the labelled images. Below this, most of its boxes would be wrong
+
+
+class _CannotLabel(Exception):
+    """Its text says why, as a clause about the teacher."""
 
 
 @dataclass(frozen=True)
@@ -40,38 +45,64 @@ class Teacher:
 
 
 def consult(
-    options: TrainOptions, student: Graph, train: Split, withheld: np.ndarray, hardware: Hardware
+    options: TrainOptions, student: Graph, train: Split, names: list[str], withheld: np.ndarray, hardware: Hardware
 ) -> Teacher | None:
-    """`withheld` holds the fingerprints of the images that models are scored on, which are never learnt from."""
+    """`names` are the data's, before any merging. `withheld` has the fingerprints of images that are only scored on."""
     if not options.teacher:
         if options.unlabelled:
             raise UserError("unlabelled= needs teacher=WEIGHTS to label those images")
+        if options.teacher_gain != TrainOptions.teacher_gain:
+            raise UserError("teacher_gain= needs teacher=WEIGHTS")
         return None
     imports = ModelOptions(imports=tuple(map(str, student.spec.imports)))
     with torch.random.fork_rng([]):
         source = ModelSource.open(options.teacher, imports).with_default_weights()
+        if source.weights is None:
+            raise UserError(f"the teacher {options.teacher} has no weights: give a trained checkpoint")
         graph = source.build_for_inference()
     runner = TorchRunner(graph, replace(hardware, cuda_graph=False))
     runner.card = replace(runner.card, one_class_per_query=True)
+    if options.teacher_gain and runner.card.channels != ModelCard.of(student).channels:
+        raise UserError(
+            f"the teacher has ch={graph.spec.ch} and its student ch={student.spec.ch}, so they cannot see the same "
+            "batch\nhint: with teacher_gain=0 it teaches only its boxes"
+        )
 
     pool = _with_unlabelled(train, options, withheld)
     check_channels(pool, runner.card.image_format(), None)
     mark = digest([weights_of(graph).digest(), pool.images_digest()])
-    if options.single_cls or any(
-        place is not None for place in match_classes(student.names, graph.names, runner.card.is_named)
-    ):
-        scoring = ValOptions(
-            workers=options.workers, single_cls=options.single_cls, pixel_range=student.spec.pixel_range
-        )
-        return Teacher(
-            source,
-            mark,
-            _with_its_boxes(pool.samples, detect_all(runner, pool.samples, student.names, scoring), len(student.names)),
-        )
-    if options.unlabelled:
-        raise UserError(f"{options.teacher} has none of the data's classes, so it cannot label the unlabelled images")
-    log.info(f"{options.teacher} has none of the data's classes, so it teaches only its feature maps")
-    return Teacher(source, mark, pool.samples)
+    try:
+        found = _detections(runner, student, pool.samples, names, options)
+        return Teacher(source, mark, _with_its_boxes(pool.samples, found, len(student.names)))
+    except _CannotLabel as reason:
+        if options.unlabelled:  # whatever it leaves out of them would be learnt as background
+            raise UserError(f"{options.teacher} {reason}, so it cannot label the unlabelled images") from None
+        if not options.teacher_gain:
+            raise UserError(f"{options.teacher} {reason}, so with teacher_gain=0 it would teach nothing") from None
+        log.info(f"{options.teacher} {reason}, so it teaches only its feature maps")
+        return Teacher(source, mark, pool.samples)
+
+
+def _detections(
+    runner: TorchRunner, student: Graph, samples: Samples, names: list[str], options: TrainOptions
+) -> Detections:
+    """With the student's labels. Images are read as the teacher was trained to, or else as the student is."""
+    card = runner.card
+    names = student.names if card.names == student.names else names
+    places = match_classes(names, card.names, card.is_named)
+    known = [label for label, place in enumerate(places) if place is not None]
+    if not known:
+        raise _CannotLabel("has none of the data's classes")
+    if options.unlabelled and len(known) < len(names):
+        raise _CannotLabel(f"has no class {', '.join(name for name, place in zip(names, places) if place is None)}")
+    scoring = ValOptions(
+        workers=options.workers,
+        tile=card.tile or student.spec.tile,
+        pixel_range=card.pixel_range or student.spec.pixel_range,
+    )
+    found = detect_all(runner, samples, [names[label] for label in known], scoring)
+    labels = np.zeros(len(known), np.int64) if options.single_cls else np.array(known)
+    return found._replace(labels=labels[found.labels])
 
 
 def _with_unlabelled(train: Split, options: TrainOptions, withheld: np.ndarray) -> Split:
@@ -114,7 +145,10 @@ def _without_duplicates(found: Detections) -> Detections:
 def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Samples:
     """Its boxes that overlap no label, from the confidence at which it best fits the labels. These stay as they are."""
     labelled, found = samples.counts() > 0, _without_duplicates(found)
-    confidence = score(samples, found.take(labelled[found.images]), class_count).confidence
+    fit = score(samples, found.take(labelled[found.images]), class_count)
+    if fit.stats["map50"] < _LEAST_AP50:
+        raise _CannotLabel(f"scores an AP50 of only {fit.stats['map50']:.3f} on the labelled images")
+    confidence = fit.confidence
     found = found.take(found.scores >= confidence)
     is_new = found.boxes[:, 2:].min(1) > 0
     is_new[overlaps(samples, found, same_class=False, least=_SAME_OBJECT)[0]] = False

@@ -23,6 +23,7 @@ from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.log import log, progress_bar
 from detr_yaml.options import AugmentOptions, ModelOptions, ScheduleOptions, StepOptions, ValOptions
+from detr_yaml.signals import stop_requests
 from detr_yaml.sizes import size_text
 from detr_yaml.tensors import tensors_in
 from detr_yaml.training import migration, schedule
@@ -36,7 +37,6 @@ from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.progress import Progress
 from detr_yaml.training.recorder import Recorder
 from detr_yaml.training.run_folder import loss_column, loss_columns
-from detr_yaml.training.signals import StopRequest
 from detr_yaml.training.step import Step
 from detr_yaml.weights.source import ModelSource
 
@@ -98,7 +98,7 @@ class Trainer:
     def run(self) -> TrainResult:
         progress = self.progress
         with ExitStack() as stack:
-            self.stop_request = stack.enter_context(StopRequest())
+            self.stop_request = stack.enter_context(stop_requests())
             if self.recorder:
                 stack.enter_context(self.recorder.recording(self.steps_per_epoch))
             progress.best, progress.best_epoch = self.ranks.all_gather((progress.best, progress.best_epoch))[0]

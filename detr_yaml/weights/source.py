@@ -6,7 +6,7 @@ from typing import Any
 
 from detr_yaml.config import ModelSpec, load_spec, spec_from_dict
 from detr_yaml.errors import UserError
-from detr_yaml.files import digest
+from detr_yaml.files import digest, is_exported
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.registry import Registry
 from detr_yaml.log import log
@@ -40,6 +40,8 @@ class ModelSource:
 
     @classmethod
     def open(cls, model: str | Path | tuple[str, ...], options: ModelOptions) -> "ModelSource":
+        if not isinstance(model, tuple) and is_exported(model):
+            raise UserError(f"{model} is an exported file, which can only predict and be scored: give its checkpoint")
         imports = tuple(Path(file).expanduser() for file in options.imports)
         swap = _pairs(options.swap)
         given = {name: value for name in ("imports", "scale", "swap") if (value := getattr(options, name))}

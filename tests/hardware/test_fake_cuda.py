@@ -35,7 +35,9 @@ def test_a_step_a_validation_and_a_checkpoint(model, dtype):
     convolved = []
     with fake_cuda():
         step = Step(graph, StepOptions(), hardware)
-        first = next(each for each in graph.modules() if isinstance(each, torch.nn.Conv2d) and each.weight.requires_grad)
+        first = next(
+            each for each in graph.modules() if isinstance(each, torch.nn.Conv2d) and each.weight.requires_grad
+        )
         first.register_forward_hook(lambda module, inputs, output: convolved.append(output))
         terms = torch.stack(list(step.loss_terms(batch.to(CUDA)).values()))
         terms.sum().backward()

@@ -216,3 +216,10 @@ def test_one_wrong_detection_among_right_queries_fails_the_check(trained, export
     monkeypatch.setattr(ExportedRunner, "run", blind_to_the_best)
     with pytest.raises(UserError, match="differs from PyTorch"):
         check_export(graph, exported, ExportOptions())
+
+
+def test_fp16_is_checked_even_where_nothing_is_detected(tiny):
+    detector = DETR(tiny, pretrained=False)
+    path = detector.export(half=True, batch=1)
+    with pytest.raises(UserError, match="differs from PyTorch"):
+        check_export(DETR(tiny, pretrained=False).model, path, ExportOptions(half=True, batch=1))

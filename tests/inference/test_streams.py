@@ -1,7 +1,10 @@
 """Against a camera of the test's own, on the loopback address."""
 
 import base64
+import json
 import re
+import signal
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +18,7 @@ from detr_yaml import DETR, UserError
 from detr_yaml.cli import main
 from detr_yaml.data import video
 from detr_yaml.errors import without_secrets
+from detr_yaml.inference.outputs import Outputs
 from tests.helpers import ROOT
 
 PASSWORD, FRAME_SECONDS = "hunter2", 0.01
@@ -28,6 +32,10 @@ class Camera(BaseHTTPRequestHandler):
             self.send_response(401)
             self.send_header("WWW-Authenticate", 'Basic realm="camera"')
             return self.end_headers()
+        if self.path.startswith("/snapshot"):
+            self.send_response(200)
+            self.end_headers()
+            return self.wfile.write(cv2.imencode(".jpg", np.zeros((48, 64, 3), np.uint8))[1].tobytes())
         if not self.server.lengths:
             return self.send_error(503)
         self.send_response(200)
@@ -88,6 +96,47 @@ def test_the_password_is_neither_printed_nor_saved(camera, trained, capfd):
 def test_odd_passwords(url):
     assert without_secrets(f"cannot read '{url}' at all") == "cannot read 'rtsp://cam:554/live' at all"
     assert "w0rd" not in without_secrets("rtsp://cam/user=me&password=w0rd&channel=1")
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("http://cam/live?user=me@home.org&token=SECRET", "http://cam/live"),
+        ("http://me:SECRET@cam:80/live?pwd=p@SECRET", "http://cam:80/live"),
+        ("rtsp://me:SECRET?SECRET@cam/live", "rtsp://***"),
+        ("http://cam/live?note=it's a&token=SECRET", "http://cam/live"),
+        ("rtsp://cam/user=me&password=a_b@SECRET&channel=1", "rtsp://cam/user=me&password=***&channel=1"),
+        ("rtps://me:a SECRET@cam/live", "rtps://cam/live"),
+    ],
+)
+def test_no_reading_of_a_url_shows_a_secret(url, shown):
+    assert without_secrets(url) == shown == without_secrets(shown)
+    assert without_secrets(f"no {url!r} here") == f"no {repr(url)[0]}{shown}{repr(url)[0]} here"
+
+
+@pytest.mark.parametrize("source", ["rtps://me:SECRET@cam/live", "me:SECRET@cam/live"])
+def test_a_mistyped_url_is_not_shown(cli, tiny, source):
+    error = cli("predict", tiny, f"source={source}", status=2).err
+    assert "must start with" in error and "SECRET" not in error and "rtsp://, " in error
+
+
+def test_a_url_that_gives_one_frame_is_a_picture(camera, trained):
+    (result,) = DETR(trained[0].best).predict(camera.url.replace("live.mjpg", "snapshot"), save=True)
+    assert result.frame is None and Path("runs/predict/image0.jpg").is_file()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGTERM to catch")
+def test_sigterm_ends_a_stream_with_its_results_saved(camera, trained, monkeypatch):
+    camera.lengths, real = [250], Outputs.write
+
+    def write_and_signal(outputs, frame, result):
+        real(outputs, frame, result)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Outputs, "write", write_and_signal)
+    assert main(["predict", str(trained[0].best), f"source={camera.url}", "--save_json"]) == 0
+    assert len(json.loads(Path("runs/predict/predictions.json").read_text())["images"]) == 1
+    assert cv2.VideoCapture("runs/predict/stream0.mp4").read()[0]
 
 
 def test_the_documented_tracking_counts_what_crosses_the_line(trained):

@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import save_file
 
 from detr_yaml import DETR
-from detr_yaml.losses.criteria import QualityCriterion
 from detr_yaml.losses.class_losses import Varifocal
+from detr_yaml.losses.criteria import QualityCriterion
 from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Output, TrainingOutput
 from detr_yaml.nn import ViT
@@ -174,6 +174,7 @@ VITS = [
     "vit_small_patch16_dinov3",
     "eva02_tiny_patch14_224",
     "vit_tiny_patch16_224",
+    "deit_tiny_distilled_patch16_224",
 ]
 
 

@@ -2,6 +2,7 @@ import csv
 import shutil
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -51,5 +52,49 @@ def test_what_is_refused(train, trained, tiny, cli):
         train(unlabelled=trained[1])
     with pytest.raises(UserError, match="has no weights"):
         train(teacher=tiny)
+    with pytest.raises(UserError, match="needs teacher="):
+        train(teacher_gain=3)
+    with pytest.raises(UserError, match="is an exported file"):
+        train(teacher="best.onnx")
     stopped = stopped_and_resumed(train, tiny, resume=False)
     assert "the teacher" in cli("train", stopped.last, "resume=true", f"teacher={trained[0].best}", status=2).err
+
+
+def taught_by(teacher, model, data, **values):
+    options = TrainOptions.parse({"data": data, "teacher": teacher} | values)
+    return settle(ModelSource.open(model, options), options, load_data(options), torch.device("cpu"), Ranks())[
+        0
+    ].samples
+
+
+def test_one_merged_class_takes_only_the_chosen_classes_boxes(trained, tiny):
+    run, data = trained
+    values = {"fraction": 0.2, "unlabelled": data, "classes": DETR(run.best).names[1]}
+    merged, plain = (taught_by(run.best, tiny, data, single_cls=single, **values) for single in (True, False))
+    assert np.array_equal(merged.boxes, plain.boxes) and merged.counts()[40:].sum() > 20
+
+
+def test_it_labels_in_the_students_tiles_and_is_refused_where_it_sees_nothing(trained, tiny):
+    run, data = trained
+    for split, first in (("train", 0), ("val", 16), ("more", 32)):
+        files = sorted(data.glob("train/images/*"))[first : first + 16]
+        images = [cv2.imread(str(file)) for file in files]
+        side, lines = len(images[0]), []
+        for place, file in enumerate(files):
+            for label, x, y, width, height in np.loadtxt(data / "train/labels" / f"{file.stem}.txt", ndmin=2):
+                lines.append(f"{label:.0f} {(x + place) / 16} {y} {width / 16} {height}\n")
+        folder = "more" if split == "more" else f"wide/{split}"
+        write(f"{folder}/0.txt", "".join(lines))
+        cv2.imwrite(f"{folder}/0.png", np.hstack(images))
+    write("wide/data.yaml", f"train: train\nval: val\nnames: {DETR(run.best).names}")
+    assert taught_by(run.best, tiny, "wide", unlabelled="more", tile=side).counts()[1] > len(lines) / 3
+    with pytest.raises(UserError, match="scores an AP50 of only"):
+        taught_by(run.best, tiny, "wide", unlabelled="more")
+
+
+def test_a_teacher_that_lacks_a_class_labels_no_new_images(trained, tiny, shapes):
+    other = shutil.copytree(shapes, "other")
+    write("other/data.yaml", (shapes / "data.yaml").read_text().replace(DETR(trained[0].best).names[0], "cat"))
+    assert len(taught_by(trained[0].best, tiny, other)) == 16
+    with pytest.raises(UserError, match="has no class cat"):
+        taught_by(trained[0].best, tiny, other, unlabelled=trained[1] / "val")
