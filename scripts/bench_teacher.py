@@ -2,7 +2,8 @@
 
 python scripts/bench_teacher.py DATA [--only TEXT] [--seeds N]      DATA holds bccd
 
-One teacher has had all the labels, and the other no more than its student. Every student takes about 260 steps.
+One teacher has had all the labels, and the other no more than its student. Every student takes about 260 steps,
+or three times that if it is `long`.
 Runs are kept as in bench_learning.py.
 """
 
@@ -29,13 +30,16 @@ def main():
         "all-boxes": knows_all | unlabelled | {"teacher_gain": 0},
         "all-maps": knows_all | alone,
         "fifth-both": knows_a_fifth | unlabelled,
+        "long-alone": {"epochs": 71, "val_period": 71},
+        "long-all-both": knows_all | unlabelled | {"epochs": 15, "val_period": 15},
     }
-    names = [(f"student-{case}-seed{seed}", case, seed) for case in cases for seed in range(bench.arguments.seeds)]
-    done = [
-        name for name, case, seed in names if bench.run(name, "rtdetr-nano", "bccd", seed=seed, **FIFTH, **cases[case])
-    ]
-    if not bench.arguments.only:
-        print(comparison_text(detr_yaml.compare(*(bench.project / name for name in done), project=bench.project)))
+    done = {"short": [], "long": []}
+    for case, options in cases.items():
+        for seed in range(bench.arguments.seeds):
+            if bench.run(name := f"student-{case}-seed{seed}", "rtdetr-nano", "bccd", seed=seed, **FIFTH, **options):
+                done["long" if "long" in case else "short"].append(bench.project / name)
+    for runs in [] if bench.arguments.only else done.values():
+        print(comparison_text(detr_yaml.compare(*runs, project=bench.project)))
 
 
 if __name__ == "__main__":

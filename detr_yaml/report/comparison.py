@@ -28,7 +28,7 @@ _LATEX |= {_TICK: r"$\surd$"}  # \checkmark would need a package
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
 _LATEX |= {letter: "\\" + letter for letter in "&%$#_{}"}
 _STYLE = """
-body { font: 14px/1.5 system-ui, sans-serif; color: #1c1c22; max-width: 1500px; margin: 2rem auto; padding: 0 1rem }
+body { font: 14px/1.5 system-ui, sans-serif; color: #1c1c22; max-width: 1700px; margin: 2rem auto; padding: 0 1rem }
 div { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .35rem .6rem; border-bottom: 1px solid #ddd; text-align: left; white-space: nowrap }
 th { border-bottom-color: #555 } img { max-width: 100%; width: 620px } p { color: #55555e; max-width: 60rem }
@@ -60,7 +60,7 @@ def _class_names(comparison: dict[str, Any]) -> list[str]:
 
 def _results(comparison: dict[str, Any]) -> list[list[str]]:
     ideas = _ideas(comparison)
-    rows = [["model", *ideas, "seeds", *METRICS.values(), "AP change", "params (M)", "GFLOPs", "ms", "FPS", "verdict"]]
+    rows = [["model", *ideas, "seeds", *METRICS.values(), "AP change", "verdict", "params (M)", "GFLOPs", "ms", "FPS"]]
     for variant in comparison["variants"]:
         ticks = [_TICK if idea in (variant["ideas"] or []) else "" for idea in ideas]
         scores = [_spread(variant[key], deviation=key in ("map", "map50")) for key in METRICS]
@@ -69,7 +69,7 @@ def _results(comparison: dict[str, Any]) -> list[list[str]]:
             for key, unit, digits in (("parameters", 1e6, 2), ("gflops", 1, 2), ("latency_ms", 1, 1), ("fps", 1, 1))
         ]
         seeds, change = str(len(variant["seeds"])), _change(variant["difference"])
-        rows.append([variant["name"], *ticks, seeds, *scores, change, *costs, variant["verdict"]])
+        rows.append([variant["name"], *ticks, seeds, *scores, change, variant["verdict"], *costs])
     return rows
 
 
@@ -97,11 +97,15 @@ def _method(comparison: dict[str, Any]) -> str:
     )
 
 
+def _alignments(heading: list[str], left: str, right: str) -> list[str]:
+    return [left if place == 0 or title == "verdict" else right for place, title in enumerate(heading)]
+
+
 def comparison_text(comparison: dict[str, Any]) -> str:
     results, classes = _results(comparison), _by_class(comparison)
-    lines = [table(results, "<" + ">" * (len(results[0]) - 2) + "<"), ""]
+    lines = [table(results, "".join(_alignments(results[0], "<", ">"))), ""]
     if 2 < len(classes[0]) <= _MOST_CLASSES_SHOWN + 1:
-        lines += [table(classes, "<" + ">" * (len(classes[0]) - 1)), ""]
+        lines += [table(classes, "".join(_alignments(classes[0], "<", ">"))), ""]
     lines.append(_method(comparison))
     if comparison["settings"]:
         settings = _settings(comparison)
@@ -145,13 +149,13 @@ def _record(variant: dict[str, Any], comparison: dict[str, Any]) -> dict[str, An
 
 def _markdown(rows: list[list[str]]) -> str:
     heading, *body = ([re.sub(r"([\\|*_`<>&])", r"\\\1", cell).replace("](", "]\\(") for cell in row] for row in rows)
-    rule = ["---" if place == 0 or title == "verdict" else "--:" for place, title in enumerate(heading)]
+    rule = _alignments(heading, "---", "--:")
     return "".join(f"| {' | '.join(row)} |\n" for row in (heading, rule, *body))
 
 
 def _latex(rows: list[list[str]]) -> str:
     heading, *body = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows)
-    columns = "".join("l" if place == 0 or title == "verdict" else "r" for place, title in enumerate(rows[0]))
+    columns = "".join(_alignments(rows[0], "l", "r"))
     return "\n".join(
         [rf"\begin{{tabular}}{{{columns}}}", r"\hline", heading, r"\hline", *body, r"\hline", "\\end{tabular}\n"]
     )
