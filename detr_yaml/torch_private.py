@@ -57,6 +57,9 @@ def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def cpu_has_bf16() -> bool:
+    onednn_allows = getattr(getattr(torch.ops, "mkldnn", None), "_is_mkldnn_bf16_supported", None)
+    if onednn_allows and not onednn_allows():  # as under ONEDNN_MAX_CPU_ISA=AVX2
+        return False
     if hasattr(torch.cpu, "_is_avx512_bf16_supported"):
         return torch.cpu._is_avx512_bf16_supported()
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

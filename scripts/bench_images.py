@@ -119,13 +119,16 @@ def loading(project):
         huge = np.tile(peers.photo(np.random.default_rng(0), 2000, 2000), (4, 4, 1))
         for file in (project / "huge/train/images").iterdir():
             cv2.imwrite(str(file), huge)
-    for name, tile in (("ordinary", None), ("huge", 640)):
-        samples = load_dataset(name, discover(project / name), ["train"]).splits["train"].samples
+    cases = {"640 x 480": ("ordinary", None, 1), "tiles": ("huge", 640, 0.05), "tiles, large boxes": ("huge", 640, 1)}
+    for name, (folder, tile, box_scale) in cases.items():
+        samples = load_dataset(name, discover(project / folder), ["train"]).splits["train"].samples
+        samples.boxes[:, 2:] = samples.boxes[:, :2] + box_scale * (samples.boxes[:, 2:] - samples.boxes[:, :2])
         loader, began = Loader(samples, AugmentOptions(), InputShape(640, tile=tile), 16), time.perf_counter()
         for number in range(loader.batches_per_epoch):
             loader.make(number)
         rate = 16 * loader.batches_per_epoch / (time.perf_counter() - began)
         print(f"{name}: {rate:.0f} pictures/s, peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB")
+        del loader
 
 
 if __name__ == "__main__":

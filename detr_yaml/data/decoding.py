@@ -15,6 +15,7 @@ from detr_yaml.opencv import cv2
 ORIENTATION_TAG = 0x0112
 _NO_DATA_TAG = 42113  # GDAL's
 JPEG_START = b"\xff\xd8"
+_JPEG_END, _LARGE_FILE_BYTES = b"\xff\xd9", 2**22
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GREY, _RGB = 1, 2  # of TIFF's photometric interpretations; the others need converting
 _ALPHA_SAMPLES = (1, 2)  # of TIFF's kinds of extra sample
@@ -35,7 +36,7 @@ def decode(path: str | Path, as_8_bit_rgb: bool = False) -> Decoded:
         encoded = np.fromfile(path, np.uint8)  # cv2.imread cannot open every path on Windows
         start = encoded[:4].tobytes()
         if as_8_bit_rgb or start.startswith(JPEG_START):
-            return _as_8_bit_rgb(encoded)
+            return _large_jpeg(encoded, str(path)) or _as_8_bit_rgb(encoded)
         return _tiff(encoded) if is_tiff(start) else _unchanged(encoded)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or error}") from None
@@ -47,6 +48,16 @@ def decode(path: str | Path, as_8_bit_rgb: bool = False) -> Decoded:
 
 def _as_8_bit_rgb(encoded: np.ndarray) -> Decoded:
     return Decoded(_checked(cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB) if len(encoded) else None))
+
+
+def _large_jpeg(encoded: np.ndarray, path: str) -> Decoded | None:
+    """imdecode copies its result, which for a huge image takes half as long again, and twice the memory.
+
+    imread does not; but it cannot open every path, and it would fill a truncated file with grey.
+    """
+    if len(encoded) < _LARGE_FILE_BYTES or not path.isascii() or encoded[-2:].tobytes() != _JPEG_END:
+        return None
+    return Decoded(_checked(cv2.imread(path, None, cv2.IMREAD_COLOR_RGB)))
 
 
 def _checked(pixels: np.ndarray | None) -> np.ndarray:

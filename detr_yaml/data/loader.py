@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from detr_yaml.data.augmentation import Augmenter, Partners, Sample
+from detr_yaml.data.geometry import WHOLE
 from detr_yaml.data.image_cache import ImageCache
 from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding_mask
 from detr_yaml.data.pixels import ImageFormat
@@ -156,6 +157,13 @@ class Loader:
         if cache or shape.tile:  # a batch may draw on the end of one group of images and the start of the next
             capacity = math.inf if cache else 2 * (GROUP_BYTES + decoded_bytes.max())
             self.image = ImageCache(read, decoded_bytes, capacity)
+        # With tiles, a large object is also seen in the whole image, which takes long to reduce.
+        image, input_sides = self.image, sides(shape.imgsz)[::-1]
+        self.overview = ImageCache(
+            lambda index: halve_towards(image(index), input_sides),
+            replace(shape, tile=None).decoded_bytes(self.sizes) if shape.tile else decoded_bytes,
+            GROUP_BYTES // 4,
+        )
 
     def make(self, number: int) -> Batch:
         epoch, place = divmod(number, self.batches_per_epoch)
@@ -216,6 +224,5 @@ class Loader:
         if not self.shape.tile:
             return sample
         random = np.random.default_rng([self.seed, number, slot, 4])
-        return sample._replace(
-            view=choose_tile(sample.boxes, self.weights[own], self.sizes[index], self.shape.tile, random)
-        )
+        view = choose_tile(sample.boxes, self.weights[own], self.sizes[index], self.shape.tile, random)
+        return sample._replace(image=self.overview(index)) if view is WHOLE else sample._replace(view=view)

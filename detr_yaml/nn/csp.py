@@ -77,9 +77,9 @@ class C3(nn.Module):
 
 def _aggregate(x: Tensor, stages: nn.Sequential | list[nn.Module]) -> Tensor:
     """Both halves of `x` and the output of every stage after the second half, concatenated."""
-    maps = list(x.chunk(2, 1))
+    maps, last = [x], x.chunk(2, 1)[1]
     for stage in stages:
-        maps.append(stage(maps[-1]))
+        maps.append(last := stage(last))
     return torch.cat(maps, 1)
 
 

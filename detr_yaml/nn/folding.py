@@ -38,11 +38,13 @@ class SplitPointwise(nn.Module):
 
     def __init__(self, parts: list[nn.Module], act: nn.Module) -> None:
         super().__init__()
-        self.parts, self.act = nn.ModuleList(parts), act
+        self.parts, self.act = nn.ModuleList(parts), nn.SiLU(inplace=True) if type(act) is nn.SiLU else act
 
     def forward(self, maps: list[Tensor]) -> Tensor:
-        first, *others = (part(x) for part, x in zip(self.parts, maps))
-        return self.act(sum(others, first))
+        total, *others = (part(x) for part, x in zip(self.parts, maps))
+        for other in others:
+            total += other
+        return self.act(total)
 
 
 def absorb_concat(

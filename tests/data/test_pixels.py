@@ -117,3 +117,16 @@ def test_appended_pages_are_channels():
     for band in BANDS.transpose(2, 0, 1):
         tifffile.imwrite("a.tif", band, append=True)
     assert np.array_equal(ImageFormat(7).read("a.tif"), BANDS)
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_a_large_jpeg_reads_as_a_small_one_does(monkeypatch, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    Image.fromarray(np.random.default_rng(0).integers(255, size=(40, 60, 3), dtype=np.uint8)).save("a.jpg", exif=exif)
+    expected = ImageFormat().read("a.jpg")
+    monkeypatch.setattr("detr_yaml.data.decoding._LARGE_FILE_BYTES", 0)
+    assert np.array_equal(ImageFormat().read("a.jpg"), expected)
+    Path("cut.jpg").write_bytes(Path("a.jpg").read_bytes()[:-500])
+    with pytest.raises(UserError, match="damaged"):
+        ImageFormat().read("cut.jpg")
