@@ -3,13 +3,15 @@
 python scripts/bench_predict.py              image in, boxes out
 python scripts/bench_predict.py --exported   each one's ONNX file on ONNX Runtime and on OpenVINO
 python scripts/bench_predict.py --models     the bundled models, in PyTorch and on ONNX Runtime
-python scripts/bench_predict.py --int8 DATA  INT8 exports, calibrated on a YOLO data.yaml
+python scripts/bench_predict.py --int8       INT8 exports, beside fp32 ones and Ultralytics'
 """
 
 import argparse
+import contextlib
 import functools
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import peers
@@ -19,6 +21,7 @@ from detr_yaml import DETR
 from detr_yaml.experiments.timing import time_in_turn
 from detr_yaml.inference.exported import import_runtime, openvino_core
 from detr_yaml.report.text import table
+from detr_yaml.torch_private import cpu_has_bf16
 
 MODELS = ("dfine-s", "dfine-n", "dfine-m", "rtdetr-nano", "rtdetr-r18", "rtdetr-dinov2-s")
 
@@ -76,7 +79,10 @@ def end_to_end(size, imgsz, device, folder):
         with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=tuned):
             return processor.post_process_object_detection(model(pixels), 0.25, [image.shape[:2]])[0]["boxes"].cpu()
 
-    for name, layout in (("transformers", torch.contiguous_format), ("transformers tuned", torch.channels_last)):
+    layouts = {"transformers": torch.contiguous_format, "transformers tuned": torch.channels_last}
+    if device == "cpu" and not cpu_has_bf16():  # it would be emulated
+        del layouts["transformers tuned"], calls["detr-yaml amp=false"]
+    for name, layout in layouts.items():
         model = peers.transformers_model(size).eval().to(device, memory_format=layout)
         calls[name] = functools.partial(run, model, layout, "tuned" in name)
     report(f"{size} at {imgsz} on {device}", calls)
@@ -136,11 +142,12 @@ def models(imgsz, folder):
         )
 
 
-def int8(size, imgsz, data, folder):
+def int8(size, imgsz, folder):
     """Speed alone: the weights are random."""
     from ultralytics import RTDETR
 
     image, calls = peers.photo(np.random.default_rng(0)), {}
+    data = str(peers.write_dataset(Path(folder, "data"), images=16, boxes=7))
     ours, theirs = as_if_trained(peers.our_name(size), imgsz), peers.ultralytics_model(size, folder)
     for runtime in ("openvino", "onnx"):
         for precision, options in (("int8", {"int8": True, "data": data, "max_loss": 1}), ("fp32", {})):
@@ -148,8 +155,13 @@ def int8(size, imgsz, data, folder):
             calls[f"detr-yaml {runtime} {precision}"] = functools.partial(detector.predict, image, amp=False)
     calls["ultralytics predict"] = ultralytics_call(theirs, image, imgsz)
     varied(theirs.model)
+    threads = torch.get_num_threads()
     quantised = RTDETR(theirs.export(format="openvino", int8=True, data=data, imgsz=imgsz))
-    calls["ultralytics openvino int8"] = ultralytics_call(quantised, image, imgsz)
+    torch.set_num_threads(threads)
+    core = openvino_core()  # in fp32 where it is not INT8, as ours is here
+    core.set_property("CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    with mock.patch("openvino.Core", lambda: core):
+        calls["ultralytics openvino int8"] = ultralytics_call(quantised, image, imgsz)
     report(f"{size} at {imgsz}", calls)
 
 
@@ -160,15 +172,15 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     parser.add_argument("--exported", action="store_true")
     parser.add_argument("--models", action="store_true")
-    parser.add_argument("--int8", metavar="DATA")
+    parser.add_argument("--int8", action="store_true")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # Ultralytics exports to where it runs
         if arguments.exported:
             exported(arguments.size, arguments.imgsz, folder)
         elif arguments.models:
             models(arguments.imgsz, folder)
         elif arguments.int8:
-            int8(arguments.size, arguments.imgsz, arguments.int8, folder)
+            int8(arguments.size, arguments.imgsz, folder)
         else:
             end_to_end(arguments.size, arguments.imgsz, arguments.device, folder)
 
