@@ -1,5 +1,6 @@
 """Export every file in cfg/ to ONNX. `export` runs each against PyTorch, and raises if they differ."""
 
+import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -23,6 +24,6 @@ def check(file):
 
 
 if __name__ == "__main__":
-    with ProcessPoolExecutor(2, max_tasks_per_child=4) as pool:
+    with ProcessPoolExecutor(2, mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(check, FILES))
     print(f"exported all {len(FILES)} files")

@@ -42,7 +42,8 @@ def test_links_lead_somewhere():
             headings = (
                 re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE) if anchor else []
             )
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+            slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]  # as GitHub's
+            assert not anchor or anchor in slugs, (page, anchor)
 
 
 def test_the_documented_drop_ins_are_those_that_are_tested():

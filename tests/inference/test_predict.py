@@ -242,7 +242,7 @@ def test_large_photographs_are_not_held_by_the_batch(detector, monkeypatch):
 
     monkeypatch.setattr(ImageFormat, "convert", watched)
     detector.val(data="set", batch=12, workers=1, plots=False)
-    assert (max(most), threads) == (2, {True})
+    assert (max(most), threads) == (1, {True})
     monkeypatch.setattr("detr_yaml.inference.predict._HELD_BYTES", 500_000)
     most.clear(), threads.clear()
     assert sum(1 for _ in detector.predict("set/val/images", batch=12, workers=0, stream=True)) == 12
