@@ -88,6 +88,8 @@ def learning(bench):
         "drone-128-tiles": ("slim.yaml", "drone", {"imgsz": 128, "tile": 224, "epochs": 3, "val_period": 3}),
         "drone-nano-whole": ("rtdetr-nano", "drone", {"imgsz": 224, "epochs": 21, "val_period": 21}),
         "drone-nano-tiles": ("rtdetr-nano", "drone", {"imgsz": 224, "tile": 224, "epochs": 3, "val_period": 3}),
+        "drone-long-whole": ("rtdetr-nano", "drone", {"imgsz": 224, "epochs": 49, "val_period": 49}),
+        "drone-long-tiles": ("rtdetr-nano", "drone", {"imgsz": 224, "tile": 224, "epochs": 7, "val_period": 7}),
         "drone-nano-enlarged": ("rtdetr-nano", "drone", {"imgsz": 224, "tile": 128, "epochs": 1}),
         "drone-160-whole": ("rtdetr-nano", "drone", {"imgsz": 160, "epochs": 26, "val_period": 26}),
         "drone-160-tiles": ("rtdetr-nano", "drone", {"imgsz": 160, "tile": 160, "epochs": 2, "val_period": 2}),
