@@ -3,9 +3,6 @@ nc: 80
 pretrained: timm/vit_small_patch14_dinov2.lvd142m  # self-supervised
 frozen: 9  # all of its blocks, which learns most in a short run. 0 trains them too
 
-train:
-  backbone_lr: 0.01  # for whichever blocks are not frozen
-
 backbone:
   - [-1, 1, ViT, [vit_small_patch14_dinov2, [2, 4, 6, 8], {frozen: frozen}]]  # 0  stride 16
 

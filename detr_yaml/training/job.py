@@ -35,7 +35,6 @@ from detr_yaml.training.recipe import cannot_resume, completed, stored_recipe
 from detr_yaml.training.step import criterion_of
 from detr_yaml.training.teacher import Teacher, consult
 from detr_yaml.weights.source import ModelSource, check_usable
-from detr_yaml.weights.stored import batch_norms
 
 DEFAULT_EPOCHS = 72
 _STEPS_TO_REPAY_A_TRIAL, _HOURS_TO_REPAY_A_TRIAL = 1_000, 0.05
@@ -123,9 +122,6 @@ def build_model(source: ModelSource, options: TrainOptions, data: TrainingData) 
     graph, _ = source.build_for_training(data.names)
     check_usable(graph)
     graph.held_out = data.held_out
-    norms = [norm for norm in batch_norms(graph).values() if norm.running_var is not None]
-    if norms and all(bool((norm.running_var == 1).all()) for norm in norms):  # type: ignore[union-attr]
-        graph.origins.clear()  # whatever file these values came from, they have never seen an image
     if options.resume:  # the groups are those that the run began with
         graph.origins = dict(source.checkpoint["training"]["origins"])
     return graph

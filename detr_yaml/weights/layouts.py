@@ -208,6 +208,13 @@ def _own_state_dict(origin: str, tensors: Tensors) -> Weights:
     """What `DETR.model.state_dict()` gives."""
     positions = sorted({int(match[1]) for key in tensors if (match := re.match(r"rows\.(\d+)\.", key))})
     rows = [StoredRow(position, under(tensors, f"rows.{position}.")) for position in positions]
+    is_untrained = False
+    for row in rows:
+        # Batch norms that have never seen an image show that a row is new. A row with none goes with the one before.
+        if variances := [tensor for key, tensor in row.tensors.items() if key.endswith("running_var")]:
+            is_untrained = all(bool((variance == 1).all()) for variance in variances)
+        if is_untrained:
+            row.origins = dict.fromkeys(row.tensors, "new")
     softmax = rows[-1].tensors.get("class_head.weight")
     nc = _class_count(rows[-1].tensors) if softmax is None else len(softmax) - 1
     return Weights(origin, rows, nc, is_own_state_dict=True)

@@ -202,6 +202,21 @@ def test_a_detector_from_elsewhere_gets_low_rates_in_every_later_run_too(cli, ti
         }
 
 
+@pytest.mark.parametrize(
+    ("name", "row", "rate"),
+    [
+        ("test_vit", "ViT, [test_vit]", "5.2e-06 to 2e-05"),  # six blocks, each at 0.8 of the next
+        ("test_convnext", "test_convnext, [False]", "0.0005"),
+    ],
+)
+def test_a_pretrained_backbone_with_no_batch_norm_learns_slowly_under_a_new_head(cli, shapes, name, row, rate):
+    torch.save(pytest.importorskip("timm").create_model(name).state_dict(), "backbone.pth")
+    head = "[[-1], 1, RTDETRDecoder, [nc, 32, 4, 2, 2, 1, 32]]"
+    write("m.yaml", f"imgsz: 128\npretrained: backbone.pth\nbackbone: [[-1, 1, {row}]]\nhead: [{head}]")
+    printed = cli("train", "m.yaml", f"data={shapes}", "epochs=1", "plots=false").err
+    assert re.search(rf"backbone +a pretrained backbone +[\d,]+ +{rate}\n", printed)
+
+
 def test_new_classes_learn_at_the_rate_of_new_rows(cli, trained):
     printed = cli("train", trained[0].best, f"data={write_blocks('blocks')}", "epochs=1", "plots=false").err
     assert rates(printed)["8", "new"] == (DEFAULT_LR["muon"]["new"], False)
