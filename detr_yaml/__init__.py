@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from detr_yaml.errors import UserError
+from detr_yaml.utils.errors import UserError
 
 if TYPE_CHECKING:
     from detr_yaml.api import DETR, ablate, check, compare, val

@@ -6,28 +6,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar
 
-from detr_yaml import options as kinds
 from detr_yaml.data import check as checking
 from detr_yaml.data.frames import Frames
-from detr_yaml.errors import UserError
 from detr_yaml.evaluation.habits import Metrics
 from detr_yaml.evaluation.val import validate, validate_file
 from detr_yaml.experiments import ablate as ablation
 from detr_yaml.experiments import compare as comparison
 from detr_yaml.experiments.benchmark import benchmark
-from detr_yaml.experiments.describe import describe
 from detr_yaml.experiments.explain import explain
-from detr_yaml.experiments.export import export
-from detr_yaml.files import is_exported
+from detr_yaml.experiments.info import describe
+from detr_yaml.export.command import export
 from detr_yaml.graph import Graph
 from detr_yaml.inference.predict import Prediction
 from detr_yaml.inference.results import Result
 from detr_yaml.inference.runner import Runner
 from detr_yaml.inference.runtimes import is_long, open_runner, torch_runner
-from detr_yaml.log import verbosity
+from detr_yaml.options import commands as kinds
 from detr_yaml.training.callbacks import Callback, TrainResult
 from detr_yaml.training.recipe import with_model_recipe, with_recipe
 from detr_yaml.training.train import train
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import is_exported
+from detr_yaml.utils.log import verbosity
 from detr_yaml.weights.owned import OwnedModel
 from detr_yaml.weights.reading import read_state_dict, read_weights
 from detr_yaml.weights.source import ModelSource

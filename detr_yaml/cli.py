@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from detr_yaml import __version__, options
-from detr_yaml.errors import UserError, counted, did_you_mean, listing, without_secrets
-from detr_yaml.log import verbosity
-from detr_yaml.signals import Signalled, interrupting
+from detr_yaml import __version__
+from detr_yaml.options import commands as options
+from detr_yaml.utils.errors import UserError, counted, did_you_mean, listing, without_secrets
+from detr_yaml.utils.log import verbosity
+from detr_yaml.utils.signals import Signalled, interrupting
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def _show(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, An
 @_command(options.InfoOptions, "MODEL [OTHER]")
 def info(chosen: options.InfoOptions, model: str, other: str | None = None) -> None:
     """Show each row's arguments, shape, stride, parameters and FLOPs; or how two models differ."""
-    from detr_yaml.experiments.describe import contrast, describe
+    from detr_yaml.experiments.info import contrast, describe
     from detr_yaml.report.text import contrast_text, model_text
     from detr_yaml.weights.source import ModelSource
 
@@ -113,7 +114,7 @@ def predict(chosen: options.PredictOptions, model: str) -> None:
 @_command(options.ExportOptions, "MODEL")
 def export(chosen: options.ExportOptions, model: str) -> None:
     """Write ONNX, OpenVINO or torch.export, in fp32, fp16 or INT8, checked against PyTorch."""
-    from detr_yaml.experiments.export import export
+    from detr_yaml.export.command import export
     from detr_yaml.weights.source import ModelSource
 
     print(export(ModelSource.open(model, chosen).build_for_inference(), Path(model).stem, chosen))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detr_yaml.opencv import cv2
+from detr_yaml.utils.opencv import cv2
 
 FIRST_STEP = """
 import os, resource, sys
@@ -66,7 +66,7 @@ def write_split(folder, kind, split, images, random):
 def time_scoring(folder):
     """All that `val` does besides the forward passes, for 300 detections in each of 5,000 images."""
     from detr_yaml.data.dataset import load_dataset
-    from detr_yaml.data.discovery import discover
+    from detr_yaml.data.formats.discovery import discover
     from detr_yaml.data.pixels import ImageFormat
     from detr_yaml.evaluation.metrics import Detections, score
     from detr_yaml.evaluation.plots import draw_results

@@ -18,12 +18,12 @@ from filelock import FileLock
 
 import detr_yaml
 from detr_yaml.data.dataset import load_dataset
-from detr_yaml.data.discovery import discover
+from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.loader import InputShape, Loader
 from detr_yaml.data.pixels import ImageFormat
-from detr_yaml.opencv import cv2
-from detr_yaml.options import AugmentOptions
+from detr_yaml.options.commands import AugmentOptions
 from detr_yaml.report.text import table
+from detr_yaml.utils.opencv import cv2
 
 NANO = {"imgsz": 224, "epochs": 5, "val_period": 5}
 

@@ -18,10 +18,10 @@ import peers
 import torch
 
 from detr_yaml import DETR
-from detr_yaml.experiments.timing import time_in_turn
 from detr_yaml.inference.exported import import_runtime, openvino_core
+from detr_yaml.inference.timing import time_in_turn
 from detr_yaml.report.text import table
-from detr_yaml.torch_private import cpu_has_bf16
+from detr_yaml.utils.torch_private import cpu_has_bf16
 
 MODELS = ("dfine-s", "dfine-n", "dfine-m", "rtdetr-nano", "rtdetr-r18", "rtdetr-dinov2-s")
 

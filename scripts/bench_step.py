@@ -14,14 +14,14 @@ import torch
 
 from detr_yaml import DETR
 from detr_yaml.data.dataset import load_dataset
-from detr_yaml.data.discovery import discover
+from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.loader import InputShape, Loader
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import memory_bytes, reusing_freed_memory
-from detr_yaml.options import AugmentOptions, StepOptions, TrainOptions
-from detr_yaml.torch_private import watch_operations
+from detr_yaml.options.commands import AugmentOptions, StepOptions, TrainOptions
 from detr_yaml.training.recipe import with_recipe
 from detr_yaml.training.step import Step
+from detr_yaml.utils.torch_private import watch_operations
 
 
 def seconds_of(call):

@@ -163,9 +163,9 @@ def compare_loaders():
     from ultralytics.models.rtdetr.val import RTDETRDataset
 
     from detr_yaml.data.dataset import load_dataset
-    from detr_yaml.data.discovery import discover
+    from detr_yaml.data.formats.discovery import discover
     from detr_yaml.data.loader import InputShape, Loader
-    from detr_yaml.options import AugmentOptions
+    from detr_yaml.options.commands import AugmentOptions
 
     cv2.setNumThreads(1)
     torch.set_num_threads(1)

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from detr_yaml.config import load_spec
-from detr_yaml.experiments.export import export
+from detr_yaml.export.command import export
 from detr_yaml.graph.reference import with_seeded_weights
-from detr_yaml.options import ExportOptions
+from detr_yaml.options.commands import ExportOptions
 
 FILES = sorted((Path(__file__).parents[1] / "cfg").glob("*.yaml"))
 

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from detr_yaml.cli import main
 from detr_yaml.data.demo import write_demo
-from detr_yaml.log import warn_once
+from detr_yaml.utils.log import warn_once
 from tests.helpers import ROOT, TINY
 
 os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported; `detr-yaml doctor` covers real GPUs

@@ -9,8 +9,8 @@ import pytest
 
 from detr_yaml import UserError
 from detr_yaml.cli import COMMANDS
-from detr_yaml.foreign_options import ANSWERS
-from detr_yaml.options import TrainOptions
+from detr_yaml.options.commands import TrainOptions
+from detr_yaml.options.ultralytics import ANSWERS
 from tests.helpers import ROOT
 
 

@@ -8,7 +8,7 @@ from detr_yaml.config import edits
 from detr_yaml.config.lineage import ModelFile
 from detr_yaml.config.merging import Claim, Ledger
 from detr_yaml.config.rows import PYRAMID_SPAN, Row, link, names_a_pyramid, number, numbers_by_name, parse_rows
-from detr_yaml.errors import UserError
+from detr_yaml.utils.errors import UserError
 
 SECTIONS = ("backbone", "head")
 

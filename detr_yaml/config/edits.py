@@ -14,8 +14,8 @@ from detr_yaml.config.rows import (
     parse_row,
     parse_rows,
 )
-from detr_yaml.document import Mapping, Sequence
-from detr_yaml.errors import Location, did_you_mean
+from detr_yaml.utils.document import Mapping, Sequence
+from detr_yaml.utils.errors import Location, did_you_mean
 
 EDITS = ("swap", "replace", "insert_after", "remove")
 

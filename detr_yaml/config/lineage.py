@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detr_yaml import limits
-from detr_yaml.document import Mapping, read_yaml
-from detr_yaml.errors import Location, UserError, did_you_mean, listing
-from detr_yaml.option_parsing import plain_text
+from detr_yaml.options.parsing import plain_text
+from detr_yaml.utils import limits
+from detr_yaml.utils.document import Mapping, read_yaml
+from detr_yaml.utils.errors import Location, UserError, did_you_mean, listing
 
 
 @dataclass(frozen=True, eq=False)

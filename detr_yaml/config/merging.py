@@ -9,7 +9,7 @@ from typing import Any
 from detr_yaml.config.edits import Edits, Numbering
 from detr_yaml.config.lineage import ModelFile
 from detr_yaml.config.rows import IMAGE, Row, numbers_by_name
-from detr_yaml.errors import Location, UserError
+from detr_yaml.utils.errors import Location, UserError
 
 Output = tuple[str, int]  # a row's token, and which of its numbers
 _THE_IMAGE: Output = ("image", 0)

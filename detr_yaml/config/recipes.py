@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from detr_yaml.config.lineage import ModelFile, find_config, last_words
-from detr_yaml.document import Mapping, plain, read_yaml
-from detr_yaml.errors import UserError
-from detr_yaml.options import TrainOptions
+from detr_yaml.options.commands import TrainOptions
+from detr_yaml.utils.document import Mapping, plain, read_yaml
+from detr_yaml.utils.errors import UserError
 
 TOP_LEVEL_KEYS = ("imports", "scale", "swap")
 _ALSO_AT_TOP_LEVEL = {"imgsz", "tile", "pixel_range", "ch", "pretrained"}

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from detr_yaml import limits
-from detr_yaml.document import Mapping, Sequence, plain
-from detr_yaml.errors import Location, UserError, did_you_mean
+from detr_yaml.utils import limits
+from detr_yaml.utils.document import Mapping, Sequence, plain
+from detr_yaml.utils.errors import Location, UserError, did_you_mean
 
 IMAGE = -1  # the number that stands for the input image in linked rows
 PYRAMID_SPAN = 5  # a backbone written as one first row takes the numbers 0 to 4

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from detr_yaml.errors import Location, UserError
+from detr_yaml.utils.errors import Location, UserError
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ from typing import Any
 
 import yaml
 
-from detr_yaml import limits
 from detr_yaml.config import edits
 from detr_yaml.config.assembly import SECTIONS, Assembler
 from detr_yaml.config.lineage import ModelFile, find_config, last_words, read_lineage
 from detr_yaml.config.recipes import train_options
 from detr_yaml.config.rows import Row
 from detr_yaml.config.scaling import Scale, choose_scale, is_positive
-from detr_yaml.document import Mapping, parse_yaml, plain
-from detr_yaml.errors import Location, UserError, nearest
-from detr_yaml.options import PixelRange, TrainOptions
-from detr_yaml.sizes import Size
+from detr_yaml.options.commands import PixelRange, TrainOptions
+from detr_yaml.utils import limits
+from detr_yaml.utils.document import Mapping, parse_yaml, plain
+from detr_yaml.utils.errors import Location, UserError, nearest
+from detr_yaml.utils.sizes import Size
 
 
 def _whole(most: int) -> tuple[Callable[[Any], bool], str]:

@@ -9,8 +9,8 @@ import numpy as np
 from detr_yaml.data.depth import evenly_spread
 from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.table import Samples, Split
-from detr_yaml.errors import UserError
-from detr_yaml.sizes import size_text, with_aspect
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.sizes import size_text, with_aspect
 
 _STEP, _SMALLEST, _USUAL, _LARGEST = 32, 320, 640, 1024  # of imgsz
 _ENOUGH_PIXELS = 16  # for the side of an object: two cells of the finest level

@@ -9,8 +9,8 @@ import numpy as np
 from detr_yaml.data.colour import distort_colours
 from detr_yaml.data.geometry import WHOLE, Window, choose_window, draw_window, flip, mosaic_window, rotate, within
 from detr_yaml.data.transform import Transform, apply_transform
-from detr_yaml.opencv import cv2
-from detr_yaml.options import AugmentOptions
+from detr_yaml.options.commands import AugmentOptions
+from detr_yaml.utils.opencv import cv2
 
 _MIXUP_CONCENTRATION = 32.0  # of the beta distribution: each image's share stays near a half
 

@@ -10,13 +10,13 @@ import numpy as np
 from detr_yaml.data.advice import advise, most_boxes, nearly_blank
 from detr_yaml.data.dataset import faults, load_dataset, shared_images
 from detr_yaml.data.depth import check_channels, measure_range, range_text, usual_channels
-from detr_yaml.data.discovery import discover
+from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.pixels import ImageFormat, viewable
 from detr_yaml.data.table import DataSet, Split
-from detr_yaml.errors import UserError, counted, listing
-from detr_yaml.log import log
-from detr_yaml.options import CheckOptions
+from detr_yaml.options.commands import CheckOptions
 from detr_yaml.report import pictures
+from detr_yaml.utils.errors import UserError, counted, listing
+from detr_yaml.utils.log import log
 
 
 def _shared(dataset: DataSet) -> dict[tuple[str, str], list[tuple[str, str]]]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from detr_yaml.opencv import cv2
+from detr_yaml.utils.opencv import cv2
 
 _LUMA = (0.299, 0.587, 0.114)
 

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from detr_yaml import limits
-from detr_yaml.classes import clean_name
-from detr_yaml.data.accounting import left_out
-from detr_yaml.data.cache import read_split
-from detr_yaml.data.coco import CocoReader
-from detr_yaml.data.discovery import Layout
+from detr_yaml.data.formats.accounting import left_out
+from detr_yaml.data.formats.cache import read_split
+from detr_yaml.data.formats.coco import CocoReader
+from detr_yaml.data.formats.discovery import Layout
 from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.repair import place_boxes, repair
 from detr_yaml.data.table import Annotations, DataSet, Split
-from detr_yaml.errors import UserError, counted, listing
+from detr_yaml.utils import limits
+from detr_yaml.utils.classes import clean_name
+from detr_yaml.utils.errors import UserError, counted, listing
 
 _ORDER = ("train", UNSPLIT, "val", "test")
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from detr_yaml import limits
-from detr_yaml.errors import UserError, first_line
-from detr_yaml.opencv import cv2
+from detr_yaml.utils import limits
+from detr_yaml.utils.errors import UserError, first_line
+from detr_yaml.utils.opencv import cv2
 
 ORIENTATION_TAG = 0x0112
 _NO_DATA_TAG = 42113  # GDAL's

@@ -7,9 +7,9 @@ import numpy as np
 from detr_yaml.data.decoding import decode
 from detr_yaml.data.pixels import ImageFormat, value_range
 from detr_yaml.data.table import DataSet, Split
-from detr_yaml.errors import UserError, counted
-from detr_yaml.log import log
-from detr_yaml.options import PixelRange
+from detr_yaml.options.commands import PixelRange
+from detr_yaml.utils.errors import UserError, counted
+from detr_yaml.utils.log import log
 
 _MOST_MEASURED, _MOST_MEASURED_PIXELS = 200, 2e9
 _LEAST_SHARE_OF_RANGE = 1 / 8  # a typical image must keep 32 grey levels

@@ -18,7 +18,7 @@ from detr_yaml.data.images import IMAGE_SUFFIXES
 from detr_yaml.data.paths import files_under
 from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.video import URL_SCHEMES, VIDEO_SUFFIXES, Video, is_url
-from detr_yaml.errors import UserError
+from detr_yaml.utils.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import math
 import numpy as np
 
 from detr_yaml.data.images import resize_into
-from detr_yaml.opencv import cv2
-from detr_yaml.options import AugmentOptions
+from detr_yaml.options.commands import AugmentOptions
+from detr_yaml.utils.opencv import cv2
 
 Window = tuple[float, float, float, float]
 WHOLE: Window = (0.0, 0.0, 1.0, 1.0)

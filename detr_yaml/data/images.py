@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from detr_yaml.data.decoding import swap_red_and_blue
-from detr_yaml.opencv import cv2
-from detr_yaml.sizes import Size, sides
+from detr_yaml.utils.opencv import cv2
+from detr_yaml.utils.sizes import Size, sides
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
 LONGEST_SIDE = 1333 / 800  # DETR's bound on the longer side, relative to the shorter

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from detr_yaml import limits
 from detr_yaml.data import decoding
 from detr_yaml.data.table import FACTS
-from detr_yaml.errors import UserError
+from detr_yaml.utils import limits
+from detr_yaml.utils.errors import UserError
 
 _PNG_DEPTH = 24  # the byte of its header that holds the bits of a channel
 _SAMPLE = 2048  # bytes from each end of a JPEG file that make its fingerprint

@@ -22,11 +22,11 @@ from detr_yaml.data.image_cache import ImageCache
 from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding_mask
 from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.table import Samples
+from detr_yaml.data.tiles import GROUP_BYTES, box_weights, choose_tile, grouped_order, visits, windows_in
 from detr_yaml.data.transform import Transform
-from detr_yaml.data.windows import GROUP_BYTES, box_weights, choose_tile, grouped_order, visits, windows_in
 from detr_yaml.graph import Graph
-from detr_yaml.options import AugmentOptions
-from detr_yaml.sizes import Size, scaled, sides
+from detr_yaml.options.commands import AugmentOptions
+from detr_yaml.utils.sizes import Size, scaled, sides
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")

@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from detr_yaml.data.images import IMAGE_SUFFIXES
-from detr_yaml.errors import Location
-from detr_yaml.files import OUTPUT_MARK
+from detr_yaml.utils.errors import Location
+from detr_yaml.utils.files import OUTPUT_MARK
 
 UNSPLIT = "all"
 _SPLIT_WORDS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from detr_yaml.data.decoding import Decoded, decode
-from detr_yaml.errors import UserError, counted
-from detr_yaml.log import warn_once
-from detr_yaml.opencv import cv2
-from detr_yaml.options import PixelRange
+from detr_yaml.options.commands import PixelRange
+from detr_yaml.utils.errors import UserError, counted
+from detr_yaml.utils.log import warn_once
+from detr_yaml.utils.opencv import cv2
 
 _CLIPPED = 0.0002  # of an image's values at either end, which hot and dead pixels would otherwise stretch
 _MOST_SAMPLED = 2**20  # pixels of one image

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from detr_yaml import limits
 from detr_yaml.data.table import Annotations, Samples
+from detr_yaml.utils import limits
 
 _ROUNDING = 0.51  # pixels by which a box may pass the edge without being counted as overhanging
 

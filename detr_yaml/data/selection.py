@@ -5,10 +5,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from detr_yaml.classes import places_of
 from detr_yaml.data.table import DataSet, Samples, Split
-from detr_yaml.log import log
-from detr_yaml.options import ClassOptions
+from detr_yaml.options.commands import ClassOptions
+from detr_yaml.utils.classes import places_of
+from detr_yaml.utils.log import log
 
 Options = TypeVar("Options", bound=ClassOptions)
 SINGLE_CLASS = "object"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from detr_yaml.data.images import resize_into
-from detr_yaml.errors import UserError
+from detr_yaml.utils.errors import UserError
 
 # (H, W, C) uint8, (N, 4) corners in pixels, (N,) classes, a seeded generator -> the first three.
 Transform = Callable[[np.ndarray, np.ndarray, np.ndarray, np.random.Generator], Any]

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from detr_yaml.errors import UserError, without_secrets
-from detr_yaml.log import log
-from detr_yaml.opencv import cv2
+from detr_yaml.utils.errors import UserError, without_secrets
+from detr_yaml.utils.log import log
+from detr_yaml.utils.opencv import cv2
 
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".ts", ".gif")
 URL_SCHEMES = ("rtsp://", "rtsps://", "rtmp://", "http://", "https://")

@@ -5,19 +5,19 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
-from detr_yaml.classes import match_classes, pairs_in_order
 from detr_yaml.data.loader import prefetched
 from detr_yaml.data.selection import SINGLE_CLASS, single_name
 from detr_yaml.data.table import Samples
-from detr_yaml.errors import UserError
 from detr_yaml.evaluation.metrics import Detections
 from detr_yaml.evaluation.predictions import BOX_DIGITS, SCORE_DIGITS
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.predict import groups_of
 from detr_yaml.inference.runner import ModelCard, Runner, batched, resized
 from detr_yaml.inference.tiling import Tiling, in_pixels
-from detr_yaml.log import progress_bar, warn_once
-from detr_yaml.options import ValOptions
+from detr_yaml.options.commands import ValOptions
+from detr_yaml.utils.classes import match_classes, pairs_in_order
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import progress_bar, warn_once
 
 _MOST_HUGE_IMAGES = 2  # that are held at once for their tiles
 

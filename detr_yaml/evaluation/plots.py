@@ -10,10 +10,10 @@ from detr_yaml.data.pixels import ImageFormat, viewable
 from detr_yaml.data.table import Samples, Split
 from detr_yaml.evaluation.error_analysis import KINDS, Errors, Verdict
 from detr_yaml.evaluation.metrics import Detections, Scores, confusion
-from detr_yaml.files import relative_names
 from detr_yaml.losses.boxes import to_corners
 from detr_yaml.report import charts, pictures
 from detr_yaml.report.text import as_csv_text
+from detr_yaml.utils.files import relative_names
 
 _WORST_IMAGES = 6
 

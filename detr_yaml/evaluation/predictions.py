@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from detr_yaml.classes import match_classes
-from detr_yaml.data.coco import CocoReader, id_key, read_json
+from detr_yaml.data.formats.coco import CocoReader, id_key, read_json
 from detr_yaml.data.paths import parts_of, stem_of
 from detr_yaml.data.table import DataSet, Split
-from detr_yaml.errors import UserError
 from detr_yaml.evaluation.metrics import Detections, confusion
-from detr_yaml.files import OUTPUT_MARK, atomic_write
-from detr_yaml.log import log
-from detr_yaml.options import ValOptions
+from detr_yaml.options.commands import ValOptions
+from detr_yaml.utils.classes import match_classes
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import OUTPUT_MARK, atomic_write
+from detr_yaml.utils.log import log
 
 BOX_DIGITS, SCORE_DIGITS = 3, 7  # rounded before scoring, so that predictions.json scores exactly the same
 _READINGS = {"data": "the data set's own ids", "from0": "classes counted from 0", "from1": "classes counted from 1"}

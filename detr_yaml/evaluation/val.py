@@ -15,27 +15,27 @@ from detr_yaml.data.advice import usual_aspect
 from detr_yaml.data.check import approve
 from detr_yaml.data.dataset import faults, load_dataset
 from detr_yaml.data.depth import check_channels, measure_range, usual_channels
-from detr_yaml.data.discovery import discover
+from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.holdout import recorded_images
 from detr_yaml.data.paths import split_named
 from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.selection import as_trained, new_labels, select_classes, single_name
 from detr_yaml.data.table import DataSet, Split
-from detr_yaml.document import plain
-from detr_yaml.errors import UserError
 from detr_yaml.evaluation.detecting import detect_all
 from detr_yaml.evaluation.error_analysis import Errors
 from detr_yaml.evaluation.metrics import Detections, score
 from detr_yaml.evaluation.plots import draw_results, draw_worst, write_images_table
 from detr_yaml.evaluation.predictions import read_predictions, write_predictions
-from detr_yaml.files import digest
 from detr_yaml.graph.model import HeldOut
 from detr_yaml.inference.runner import ModelCard, Runner
 from detr_yaml.inference.runtimes import open_runner
 from detr_yaml.inference.tiling import Tiling
-from detr_yaml.log import log
-from detr_yaml.options import ValOptions
-from detr_yaml.sizes import refuse_rect_with, with_aspect
+from detr_yaml.options.commands import ValOptions
+from detr_yaml.utils.document import plain
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import digest
+from detr_yaml.utils.log import log
+from detr_yaml.utils.sizes import refuse_rect_with, with_aspect
 
 _ONLY_FOR_FILES = {"category_ids", "names"}
 _FOR_FILES_TOO = {"data", "skip_bad", "json", "split", "plots", "project", "name", "exist_ok", "verbose"}

@@ -12,19 +12,19 @@ from typing import Any
 import torch
 
 from detr_yaml.data.paths import split_named
-from detr_yaml.errors import UserError, listing
 from detr_yaml.evaluation.val import is_predictions, load_split, validate_file
 from detr_yaml.experiments.compare import compare_entries
 from detr_yaml.experiments.entries import Run, Scored, find_entries
 from detr_yaml.experiments.variants import Variant, ideas_of, list_variants, settle_all
 from detr_yaml.hardware import children
 from detr_yaml.hardware.device import choose_hardware, parse_devices
-from detr_yaml.log import log
-from detr_yaml.options import AblateOptions, CompareOptions, TrainOptions, ValOptions
+from detr_yaml.options.commands import AblateOptions, CompareOptions, TrainOptions, ValOptions
 from detr_yaml.training.identity import Identity
 from detr_yaml.training.recipe import with_recipe
 from detr_yaml.training.run_folder import RunFolder, locked
 from detr_yaml.training.train import train
+from detr_yaml.utils.errors import UserError, listing
+from detr_yaml.utils.log import log
 from detr_yaml.weights.source import ModelSource
 
 

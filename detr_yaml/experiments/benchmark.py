@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from detr_yaml.errors import UserError
-from detr_yaml.experiments.export import Referee, write_checked
-from detr_yaml.experiments.timing import forward_call, time_in_turn
-from detr_yaml.files import EXPORT_SUFFIXES
+from detr_yaml.export.command import Referee, write_checked
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware, choose_hardware
 from detr_yaml.inference.exported import ExportedRunner, runs_on
 from detr_yaml.inference.runner import Runner, TorchRunner
-from detr_yaml.log import log
-from detr_yaml.options import BenchmarkOptions, ExportOptions
+from detr_yaml.inference.timing import forward_call, time_in_turn
+from detr_yaml.options.commands import BenchmarkOptions, ExportOptions
 from detr_yaml.report import charts
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import EXPORT_SUFFIXES
+from detr_yaml.utils.log import log
 
 _NEEDS = {
     "pytorch": (),

@@ -6,15 +6,15 @@ from statistics import fmean, stdev
 from typing import Any
 
 from detr_yaml.data.paths import split_named
-from detr_yaml.errors import UserError
 from detr_yaml.experiments.entries import Run, Scored, find_entries
 from detr_yaml.experiments.statistics import LEVEL, difference
-from detr_yaml.experiments.timing import latencies
-from detr_yaml.files import distinct
 from detr_yaml.hardware.device import choose_hardware
-from detr_yaml.log import log
-from detr_yaml.options import CompareOptions
+from detr_yaml.inference.timing import latencies
+from detr_yaml.options.commands import CompareOptions
 from detr_yaml.report.comparison import METRICS, write_comparison
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import distinct
+from detr_yaml.utils.log import log
 
 Group = list[Scored]
 

@@ -8,20 +8,21 @@ from typing import Any
 
 import torch
 
-from detr_yaml.errors import UserError
 from detr_yaml.graph.reference import reference_model
-from detr_yaml.hardware import children, fast_path, problems
+from detr_yaml.hardware import children
+from detr_yaml.hardware.cuda import fast_path, problems
+from detr_yaml.hardware.cuda.fast_path import Measurement
 from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton, parse_devices
-from detr_yaml.hardware.fast_path import Measurement
 from detr_yaml.hardware.memory import memory_bytes
 from detr_yaml.inference import trial as prediction
 from detr_yaml.inference.agreement import query_gap
 from detr_yaml.inference.runner import TorchRunner
-from detr_yaml.log import log
-from detr_yaml.options import DoctorOptions, HardwareOptions, StepOptions
+from detr_yaml.options.commands import DoctorOptions, HardwareOptions, StepOptions
 from detr_yaml.training import trial as training
 from detr_yaml.training.acceleration import Accelerated
 from detr_yaml.training.step import Step
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import log
 
 _CPU = Hardware(torch.device("cpu"))
 _MIXED_LOSS_TOLERANCE = 0.1  # half precision chooses other queries, so only its loss can be held to the CPU's

@@ -9,14 +9,14 @@ from typing import Any
 
 from detr_yaml.config import spec_from_dict
 from detr_yaml.config.code import code_digest
-from detr_yaml.document import plain, read_yaml
-from detr_yaml.errors import UserError
 from detr_yaml.evaluation.val import validate_file
 from detr_yaml.graph import Graph, build
-from detr_yaml.log import log, verbosity
-from detr_yaml.options import CompareOptions, ValOptions
+from detr_yaml.options.commands import CompareOptions, ValOptions
 from detr_yaml.training.identity import CODE, MODEL, START, VAL_PARTS, Identity
 from detr_yaml.training.run_folder import RunFolder
+from detr_yaml.utils.document import plain, read_yaml
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import log, verbosity
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,15 @@ from detr_yaml.config import Row
 from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.frames import Frames
 from detr_yaml.data.pixels import viewable
-from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.detections import choose_detections
 from detr_yaml.inference.runner import ModelCard, batched, resized
-from detr_yaml.log import log
-from detr_yaml.options import ExplainOptions
+from detr_yaml.options.commands import ExplainOptions
 from detr_yaml.report import explanations
-from detr_yaml.tensors import tensors_in
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import log
+from detr_yaml.utils.tensors import tensors_in
 
 
 def explain(graph: Graph, options: ExplainOptions) -> list[Path]:

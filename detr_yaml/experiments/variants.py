@@ -8,23 +8,23 @@ from typing import Any
 
 import torch
 
-from detr_yaml import limits
 from detr_yaml.config import find_config
 from detr_yaml.config.recipes import TOP_LEVEL_KEYS, read_recipe
-from detr_yaml.document import plain, read_yaml
-from detr_yaml.errors import UserError, listing
-from detr_yaml.files import distinct
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.summary import summarise
 from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.log import log
-from detr_yaml.option_parsing import plain_text
-from detr_yaml.options import AblateOptions, LossOptions, TrainingDataOptions, TrainOptions
+from detr_yaml.options.commands import AblateOptions, LossOptions, TrainingDataOptions, TrainOptions
+from detr_yaml.options.parsing import plain_text
 from detr_yaml.training.identity import CODE, MODEL, START, Identity
 from detr_yaml.training.job import Job, TrainingData, load_data, settle
 from detr_yaml.training.parts import Parts
 from detr_yaml.training.recipe import with_model_recipe
 from detr_yaml.training.step import criterion_of
+from detr_yaml.utils import limits
+from detr_yaml.utils.document import plain, read_yaml
+from detr_yaml.utils.errors import UserError, listing
+from detr_yaml.utils.files import distinct
+from detr_yaml.utils.log import log
 from detr_yaml.weights.checkpoint import read_checkpoint
 from detr_yaml.weights.source import ModelSource, names_a_checkpoint
 

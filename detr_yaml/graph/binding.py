@@ -12,16 +12,16 @@ from typing import Any
 
 from torch import nn
 
-from detr_yaml import limits
 from detr_yaml.config import Row
 from detr_yaml.config.scaling import Scale
-from detr_yaml.document import plain
-from detr_yaml.errors import did_you_mean
 from detr_yaml.graph import dialect
 from detr_yaml.graph.dialect import INPUT_MARK, Channels, input_parameter, places_input, repeat_parameter
 from detr_yaml.graph.registry import Registry
 from detr_yaml.nn.activations import make_activation
 from detr_yaml.nn.protocol import OUTPUT_NAMES, WIDTH_NAMES, Factory, is_drop_in, parameters_of
+from detr_yaml.utils import limits
+from detr_yaml.utils.document import plain
+from detr_yaml.utils.errors import did_you_mean
 
 
 def open_parameters(factory: Factory, by_hand: bool = False) -> dict[str, Parameter]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from detr_yaml import limits
+from detr_yaml.utils import limits
 
 TOO_MANY_PARAMETERS = (
     f"this passes the limit of {limits.PARAMETERS:,} parameters in {limits.PARAMETER_TENSORS:,} tensors"

@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from detr_yaml import limits
 from detr_yaml.config import IMAGE, ModelSpec, Row
-from detr_yaml.errors import UserError
 from detr_yaml.graph import budget, dialect, probing
 from detr_yaml.graph.binding import Binder, carry_over, construct, describe, open_parameters
 from detr_yaml.graph.flops import FlopCounter
@@ -20,8 +18,10 @@ from detr_yaml.graph.model import Call, Graph, Repeated, Shape, Trace, numbered_
 from detr_yaml.graph.registry import Registry
 from detr_yaml.nn.activations import default_activation, make_activation
 from detr_yaml.nn.protocol import Factory, is_drop_in
-from detr_yaml.sizes import as_size, sides, size_text
-from detr_yaml.tensors import map_tensors, tensors_in
+from detr_yaml.utils import limits
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.sizes import as_size, sides, size_text
+from detr_yaml.utils.tensors import map_tensors, tensors_in
 
 _ROOMY_SIZES = (512, 448)  # one divides by every usual stride, and has cells enough for every usual head
 _TINY_SIZE = 8

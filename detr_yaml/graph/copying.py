@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
 from detr_yaml.graph.model import Graph
-from detr_yaml.torch_private import has_forward_hooks
+from detr_yaml.utils.torch_private import has_forward_hooks
 
 
 def copy_of(graph: Graph) -> Graph:

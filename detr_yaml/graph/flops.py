@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from detr_yaml import torch_private
+from detr_yaml.utils import torch_private
 
 
 def _convolution(args: Any, out: Any) -> int:

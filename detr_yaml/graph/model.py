@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml.config import IMAGE, ModelSpec, Row
-from detr_yaml.errors import UserError
 from detr_yaml.losses.structures import Targets
 from detr_yaml.nn.head import Head
-from detr_yaml.tensors import map_tensors
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.tensors import map_tensors
 
 # Where a tensor's values came from: nowhere, a backbone trained for another task, a trained detector, or a
 # detector that was trained here at Muon's high rates.

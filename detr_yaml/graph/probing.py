@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml.graph.model import Graph, Shape, set_memory_format
-from detr_yaml.tensors import map_tensors, tensors_in
+from detr_yaml.utils.tensors import map_tensors, tensors_in
 
 _ADDED_PIXELS = 1344  # divides by 64, 56 and 48
 

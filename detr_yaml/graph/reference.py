@@ -8,7 +8,7 @@ from torch import Tensor
 from detr_yaml.config import ModelSpec, load_spec
 from detr_yaml.graph.build import build
 from detr_yaml.graph.model import Graph
-from detr_yaml.sizes import sides
+from detr_yaml.utils.sizes import sides
 
 
 def reference_model(name: str, imgsz: int) -> Graph:

@@ -17,9 +17,9 @@ from torch import nn
 import detr_yaml.nn as built_in
 from detr_yaml.config.code import code_digest
 from detr_yaml.config.rows import Row, names_a_pyramid
-from detr_yaml.errors import Location, UserError, did_you_mean, import_extra
 from detr_yaml.nn.backbones import Timm
 from detr_yaml.nn.protocol import Factory, is_drop_in
+from detr_yaml.utils.errors import Location, UserError, did_you_mean, import_extra
 
 
 def _is_module_class(value: Any) -> bool:

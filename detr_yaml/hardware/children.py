@@ -20,7 +20,7 @@ from typing import Any
 
 import psutil
 
-from detr_yaml.errors import UserError
+from detr_yaml.utils.errors import UserError
 
 _ERROR_LINE = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b|error:).*", re.MULTILINE)
 

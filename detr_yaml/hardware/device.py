@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import set_memory_format
-from detr_yaml.hardware import problems
-from detr_yaml.log import warn_once
-from detr_yaml.options import HardwareOptions
-from detr_yaml.torch_private import BATCH_NORM, cpu_has_bf16
+from detr_yaml.hardware.cuda import problems
+from detr_yaml.options.commands import HardwareOptions
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import warn_once
+from detr_yaml.utils.torch_private import BATCH_NORM, cpu_has_bf16
 
 # Turing chips with no tensor cores, on which cuDNN's fp16 convolutions give NaN.
 _NO_FP16 = re.compile(r"GTX 16\d\d|\bT(400|500|550|600|1000|1200|2000)\b|\bMX(450|550)\b")

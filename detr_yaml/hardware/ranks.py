@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from detr_yaml.errors import UserError
 from detr_yaml.hardware import children
-from detr_yaml.log import log
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import log
 
 Value = TypeVar("Value")
 _READY = b"ready to join\n"

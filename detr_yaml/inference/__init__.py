@@ -1,1 +1,1 @@
-"""The deployed graph, its runtimes, export and prediction."""
+"""The deployed graph, its runtimes, the loop from images to boxes, and results."""

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml.data.colour import as_channels
-from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.copying import copy_of, is_intercepted
 from detr_yaml.hardware.device import Hardware, true_fp32
 from detr_yaml.inference.fusing import fold_across_rows, fuse_rows
 from detr_yaml.losses.boxes import to_corners
 from detr_yaml.nn.packing import pack
+from detr_yaml.utils.errors import UserError
 
 
 class Deployed(nn.Module):

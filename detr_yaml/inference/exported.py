@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from detr_yaml.data.colour import to_network_input
-from detr_yaml.errors import UserError, import_extra
-from detr_yaml.files import EXPORT_SUFFIXES
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.runner import Inputs, ModelCard, Runner
+from detr_yaml.utils.errors import UserError, import_extra
+from detr_yaml.utils.files import EXPORT_SUFFIXES
 
 METADATA_KEY = "detr_yaml"
 Loaded = tuple[Callable[[Tensor], Any], str]  # images -> the four outputs, and the metadata as JSON

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.errors import first_line
 from detr_yaml.graph import Graph
 from detr_yaml.graph.probing import runs_channels_last
 from detr_yaml.graph.reference import smooth_images
 from detr_yaml.inference.agreement import query_gap
-from detr_yaml.log import warn_once
 from detr_yaml.nn.folding import absorb_concat
 from detr_yaml.nn.protocol import is_drop_in, optional_method
-from detr_yaml.sizes import sides
-from detr_yaml.tensors import map_tensors, tensors_in
+from detr_yaml.utils.errors import first_line
+from detr_yaml.utils.log import warn_once
+from detr_yaml.utils.sizes import sides
+from detr_yaml.utils.tensors import map_tensors, tensors_in
 
 _TOLERANCE = 1e-3  # of an output's largest value
 

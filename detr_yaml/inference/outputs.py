@@ -12,11 +12,11 @@ import numpy as np
 from detr_yaml.data.frames import Frame
 from detr_yaml.data.pixels import viewable
 from detr_yaml.data.video import Video
-from detr_yaml.errors import UserError
-from detr_yaml.files import atomic_write, distinct, relative_names
 from detr_yaml.inference.results import Result
-from detr_yaml.opencv import cv2, write_image
-from detr_yaml.options import PredictOptions
+from detr_yaml.options.commands import PredictOptions
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import atomic_write, distinct, relative_names
+from detr_yaml.utils.opencv import cv2, write_image
 
 _WRITTEN_AS_IS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from detr_yaml.classes import places_of
 from detr_yaml.data.frames import Frame, Frames
 from detr_yaml.data.loader import prefetched
-from detr_yaml.errors import UserError, counted, listing
 from detr_yaml.inference.outputs import Outputs
 from detr_yaml.inference.results import Boxes, Result
 from detr_yaml.inference.runner import Runner, batched, resized
 from detr_yaml.inference.runtimes import is_long, open_runner
 from detr_yaml.inference.tiling import Region, Tiling, in_pixels
-from detr_yaml.log import log, progress_bar, warn_once
-from detr_yaml.options import PredictOptions
+from detr_yaml.options.commands import PredictOptions
+from detr_yaml.utils.classes import places_of
+from detr_yaml.utils.errors import UserError, counted, listing
+from detr_yaml.utils.log import log, progress_bar, warn_once
 
 Item = TypeVar("Item")
 

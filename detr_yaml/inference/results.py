@@ -11,8 +11,8 @@ from torch import Tensor
 
 from detr_yaml.data.pixels import viewable
 from detr_yaml.losses.boxes import to_centres
-from detr_yaml.opencv import write_image
 from detr_yaml.report.pictures import captions_for, draw_boxes
+from detr_yaml.utils.opencv import write_image
 
 
 @dataclass(frozen=True)

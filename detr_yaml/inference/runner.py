@@ -14,19 +14,19 @@ from torch import Tensor
 from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.images import canvas_for, input_size, padding_mask, resize_into
 from detr_yaml.data.pixels import ImageFormat
-from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import HeldOut
 from detr_yaml.graph.summary import costs_of
-from detr_yaml.hardware.capture import Captured
+from detr_yaml.hardware.cuda.capture import Captured
+from detr_yaml.hardware.cuda.repeatability import capture_obstacle
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import reusing_freed_memory
-from detr_yaml.hardware.repeatability import capture_obstacle
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.detections import Chosen, choose_detections
-from detr_yaml.log import log
-from detr_yaml.options import PixelRange
-from detr_yaml.sizes import Size, sides, size_text
+from detr_yaml.options.commands import PixelRange
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import log
+from detr_yaml.utils.sizes import Size, sides, size_text
 
 _REUSED_BYTES_PER_PIXEL = 1024
 _MOST_REUSED_BYTES = 2**29

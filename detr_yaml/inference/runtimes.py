@@ -6,15 +6,15 @@ from pathlib import Path
 import torch
 
 from detr_yaml.data.frames import Frames
-from detr_yaml.errors import UserError
-from detr_yaml.files import is_exported
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.inference.exported import ExportedRunner, runs_on
 from detr_yaml.inference.runner import Runner, TorchRunner
 from detr_yaml.inference.trial import with_fast_path
-from detr_yaml.options import InferenceOptions, ModelOptions
-from detr_yaml.sizes import size_text
+from detr_yaml.options.commands import InferenceOptions, ModelOptions
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import is_exported
+from detr_yaml.utils.sizes import size_text
 from detr_yaml.weights.source import ModelSource
 
 _IMAGES_TO_REPAY_A_TRIAL = 2_000

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from detr_yaml.data.windows import LARGE
-from detr_yaml.errors import UserError
-from detr_yaml.options import MergingOptions
+from detr_yaml.data.tiles import LARGE
+from detr_yaml.options.commands import MergingOptions
+from detr_yaml.utils.errors import UserError
 
 Region = tuple[int, int, int, int]  # left, top, right, bottom
 _SAME_OBJECT = 0.5  # IoU; or, for a piece cut by a tile's edge, the share of it that lies in another box

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from detr_yaml.torch_private import bag_dot_products
+from detr_yaml.utils.torch_private import bag_dot_products
 
 
 def sample_by_gather(values: Tensor, locations: Tensor, weights: Tensor, levels: Tensor) -> Tensor:

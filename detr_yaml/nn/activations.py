@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import activation as torch_activations
 
-from detr_yaml.errors import did_you_mean
+from detr_yaml.utils.errors import did_you_mean
 
 Activation = bool | str | nn.Module | None
 _HUGE = 65504.0  # the most that fp16 holds

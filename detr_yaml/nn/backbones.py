@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.errors import import_extra
+from detr_yaml.utils.errors import import_extra
 
 
 def _for_channels(values: Sequence[float], channels: int) -> Tensor:

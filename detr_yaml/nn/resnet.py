@@ -7,10 +7,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detr_yaml.errors import did_you_mean
 from detr_yaml.nn.activations import Activation, activation_after_norm
 from detr_yaml.nn.conv import Conv, ConvNormLayer
 from detr_yaml.nn.protocol import OUTPUT_NAMES, Factory, inner_block, input_parameter, parameters_of
+from detr_yaml.utils.errors import did_you_mean
 
 
 def _projection(ch_in: int, ch_out: int, stride: int, variant: str) -> nn.Module:

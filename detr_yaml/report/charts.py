@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from detr_yaml.opencv import cv2, write_image
 from detr_yaml.report.lettering import BLACK, WHITE, put_text, text_width
 from detr_yaml.report.pictures import class_colour
-from detr_yaml.sizes import size_text
+from detr_yaml.utils.opencv import cv2, write_image
+from detr_yaml.utils.sizes import size_text
 
 MOST_CLASSES_IN_MATRIX = 200
 _MOST_IN_LEGEND = 24

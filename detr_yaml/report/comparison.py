@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from detr_yaml.option_parsing import plain_text
+from detr_yaml.options.parsing import plain_text
 from detr_yaml.report import charts
 from detr_yaml.report.text import as_csv_text, table
 

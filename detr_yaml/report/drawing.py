@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from detr_yaml.report.text import shape_text
-from detr_yaml.sizes import sides
+from detr_yaml.utils.sizes import sides
 
 _WIDTH, _HEIGHT, _COLUMN, _LINE, _MARGIN, _TOP = 138, 36, 180, 52, 34, 92
 _COLOURS = {

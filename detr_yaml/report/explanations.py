@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detr_yaml.opencv import cv2, write_image
 from detr_yaml.report.lettering import WHITE
 from detr_yaml.report.pictures import Cell, captions_for, draw_boxes, save_sheet
+from detr_yaml.utils.opencv import cv2, write_image
 
 _SIDE = 800  # pixels, the longer one
 _MOST_PANELS = 25

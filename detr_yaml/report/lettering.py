@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from detr_yaml.log import log
+from detr_yaml.utils.log import log
 
 Colour = tuple[int, int, int]  # BGR
 BLACK, WHITE = (0, 0, 0), (255, 255, 255)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detr_yaml.opencv import cv2, write_image
 from detr_yaml.report.lettering import BLACK, WHITE, Colour, put_text, text_width
+from detr_yaml.utils.opencv import cv2, write_image
 
 _CELL, _GAP, _LINE, _TEXT = 480, 6, 22, 14  # pixels, on a sheet
 _MOST_CAPTIONS = 60  # more would hide the image

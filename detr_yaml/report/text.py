@@ -4,9 +4,9 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from detr_yaml.errors import counted, listing
-from detr_yaml.option_parsing import plain_text
-from detr_yaml.sizes import sides, size_text
+from detr_yaml.options.parsing import plain_text
+from detr_yaml.utils.errors import counted, listing
+from detr_yaml.utils.sizes import sides, size_text
 
 _HEADINGS = ("row", "from", "module", "output", "stride", "params", "GFLOPs")
 

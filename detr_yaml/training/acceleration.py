@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from detr_yaml.data.loader import Batch
-from detr_yaml.errors import first_line
-from detr_yaml.hardware.capture import Captured
+from detr_yaml.hardware.cuda.capture import Captured
 from detr_yaml.hardware.memory import is_out_of_memory
-from detr_yaml.log import log
 from detr_yaml.training.step import Step
+from detr_yaml.utils.errors import first_line
+from detr_yaml.utils.log import log
 
 
 class Accelerated:

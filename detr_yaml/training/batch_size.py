@@ -11,9 +11,9 @@ from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import SavedActivations, memory_bytes
 from detr_yaml.hardware.ranks import Ranks, launched_externally
-from detr_yaml.options import AugmentOptions, StepOptions, TrainOptions
-from detr_yaml.sizes import sides
+from detr_yaml.options.commands import AugmentOptions, StepOptions, TrainOptions
 from detr_yaml.training.step import Step
+from detr_yaml.utils.sizes import sides
 
 _PROBE = 2  # images
 _COPIES_OF_THE_WEIGHTS = 7  # with gradients, the optimiser's state, the EMA and the validated model

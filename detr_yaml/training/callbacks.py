@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detr_yaml.errors import import_extra
 from detr_yaml.evaluation.habits import BoxMetrics, Metrics
+from detr_yaml.utils.errors import import_extra
 
 
 @dataclass(frozen=True)

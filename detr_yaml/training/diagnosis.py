@@ -8,7 +8,7 @@ from torch import Tensor
 
 from detr_yaml.config import Row
 from detr_yaml.graph import Graph
-from detr_yaml.tensors import tensors_in
+from detr_yaml.utils.tensors import tensors_in
 
 
 def _finite(value: Any) -> bool:

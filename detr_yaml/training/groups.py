@@ -5,13 +5,13 @@ import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import Origin
 from detr_yaml.nn.protocol import optional_method
-from detr_yaml.option_parsing import Choice
-from detr_yaml.options import OptimizerOptions, StepOptions
+from detr_yaml.options.commands import OptimizerOptions, StepOptions
+from detr_yaml.options.parsing import Choice
 from detr_yaml.report.text import table
+from detr_yaml.utils.errors import UserError
 from detr_yaml.weights.stored import batch_norms
 
 # A published detector was trained at low rates, and a rate that suits new values would undo what it knows. One that

@@ -6,11 +6,11 @@ from typing import Any
 
 from detr_yaml.config.code import code_digest
 from detr_yaml.data.table import Split
-from detr_yaml.files import digest
 from detr_yaml.graph import Graph
-from detr_yaml.option_parsing import plain_text
-from detr_yaml.options import TrainOptions
+from detr_yaml.options.commands import TrainOptions
+from detr_yaml.options.parsing import plain_text
 from detr_yaml.training.parts import Parts
+from detr_yaml.utils.files import digest
 from detr_yaml.weights.source import ModelSource
 
 MODEL, CODE, START = "model", "drop-in code", "starting weights"

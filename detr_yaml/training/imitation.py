@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detr_yaml.data.colour import as_channels
-from detr_yaml.errors import UserError, first_line
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.deploy import Deployed
-from detr_yaml.sizes import sides, size_text
-from detr_yaml.tensors import tensors_in
+from detr_yaml.utils.errors import UserError, first_line
+from detr_yaml.utils.sizes import sides, size_text
+from detr_yaml.utils.tensors import tensors_in
 
 
 def _levels(graph: Graph) -> dict[int, tuple[int, int]]:

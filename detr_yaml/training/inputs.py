@@ -7,10 +7,10 @@ from detr_yaml.data.depth import check_channels, measure_range, range_text
 from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.table import Split
 from detr_yaml.graph import build
-from detr_yaml.log import log
-from detr_yaml.options import TrainOptions
-from detr_yaml.sizes import refuse_rect_with, size_text, with_aspect
+from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training.recipe import cannot_resume
+from detr_yaml.utils.log import log
+from detr_yaml.utils.sizes import refuse_rect_with, size_text, with_aspect
 from detr_yaml.weights.source import ModelSource
 
 

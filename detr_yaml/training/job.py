@@ -11,21 +11,18 @@ import torch
 from detr_yaml.data import demo
 from detr_yaml.data.check import approve, crowding
 from detr_yaml.data.dataset import load_dataset
-from detr_yaml.data.discovery import discover
+from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.holdout import hold_out, record_of
 from detr_yaml.data.loader import InputShape, Loader, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.selection import chosen_names, select_classes
 from detr_yaml.data.table import Samples, Split
-from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
-from detr_yaml.hardware import fast_path
+from detr_yaml.hardware.cuda import fast_path
 from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton
 from detr_yaml.hardware.memory import memory_bytes
 from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.log import log
-from detr_yaml.options import AugmentOptions, LossOptions, StepOptions, TrainingDataOptions, TrainOptions
-from detr_yaml.sizes import sides, size_text
+from detr_yaml.options.commands import AugmentOptions, LossOptions, StepOptions, TrainingDataOptions, TrainOptions
 from detr_yaml.training import other_optimizers, trial
 from detr_yaml.training.batch_size import largest_batch
 from detr_yaml.training.identity import MODEL, START, Identity
@@ -34,6 +31,9 @@ from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.recipe import cannot_resume, completed, stored_recipe
 from detr_yaml.training.step import criterion_of
 from detr_yaml.training.teacher import Teacher, consult
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import log
+from detr_yaml.utils.sizes import sides, size_text
 from detr_yaml.weights.source import ModelSource, check_usable
 
 DEFAULT_EPOCHS = 72

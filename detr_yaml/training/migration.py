@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.document import plain, read_yaml
-from detr_yaml.files import digest
-from detr_yaml.options import TrainOptions
+from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training.identity import MODEL, START, Identity, model_digest
 from detr_yaml.training.step import Step
+from detr_yaml.utils.document import plain, read_yaml
+from detr_yaml.utils.files import digest
 
 _ALIGNMENT = 64
 

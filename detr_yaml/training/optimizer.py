@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from detr_yaml.hardware.device import true_fp32
-from detr_yaml.options import OptimizerOptions
+from detr_yaml.options.commands import OptimizerOptions
 from detr_yaml.training import muon
 from detr_yaml.training.flat import FlatModel, Role
 from detr_yaml.training.groups import peak_lr, uses_muon

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detr_yaml.option_parsing import Choice
-from detr_yaml.options import OptimizerOptions
+from detr_yaml.options.commands import OptimizerOptions
+from detr_yaml.options.parsing import Choice
 from detr_yaml.training.flat import FlatModel, Role
 from detr_yaml.training.groups import Group, peak_lr
 from detr_yaml.training.parts import Parts

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 from detr_yaml.config import find_config
 from detr_yaml.config.recipes import read_recipe
-from detr_yaml.document import plain
-from detr_yaml.errors import UserError
-from detr_yaml.log import log
-from detr_yaml.options import ModelOptions, TrainOptions
+from detr_yaml.options.commands import ModelOptions, TrainOptions
 from detr_yaml.training import other_optimizers
 from detr_yaml.training.parts import NAMED_PARTS, OWN_OPTIMIZERS, Parts
+from detr_yaml.utils.document import plain
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import log
 from detr_yaml.weights.source import ModelSource, names_a_checkpoint
 
 Recipe = TypeVar("Recipe", bound=TrainOptions)

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from detr_yaml.data.loader import InputShape
-from detr_yaml.errors import UserError
 from detr_yaml.evaluation.metrics import Detections, Scores
 from detr_yaml.evaluation.plots import draw_results
 from detr_yaml.graph.summary import costs_of
-from detr_yaml.log import log
 from detr_yaml.report import charts
-from detr_yaml.tensors import map_tensors
 from detr_yaml.training.identity import Identity
 from detr_yaml.training.job import Job
 from detr_yaml.training.migration import upgraded_checkpoint
 from detr_yaml.training.progress import Progress
 from detr_yaml.training.run_folder import RunFolder, locked, loss_columns
 from detr_yaml.training.step import Step
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import log
+from detr_yaml.utils.tensors import map_tensors
 from detr_yaml.weights.checkpoint import checkpoint_of, read_checkpoint
 
 

@@ -12,12 +12,12 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from detr_yaml.errors import UserError
 from detr_yaml.evaluation.habits import METRIC_COLUMNS
-from detr_yaml.files import atomic_write
-from detr_yaml.log import warn_once
 from detr_yaml.training import migration
 from detr_yaml.training.identity import Identity
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import atomic_write
+from detr_yaml.utils.log import warn_once
 from detr_yaml.weights.checkpoint import save_checkpoint
 
 _CLOSING_COLUMNS = (*METRIC_COLUMNS, "lr/pg0", "train/images_per_second", "train/skipped_steps")

@@ -2,7 +2,7 @@
 
 import math
 
-from detr_yaml.options import ScheduleOptions
+from detr_yaml.options.commands import ScheduleOptions
 
 _LONGEST_WARMUP = 2000  # steps
 _AVERAGED_SHARE = 0.1

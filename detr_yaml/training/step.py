@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from detr_yaml.data.colour import as_channels, to_network_input
 from detr_yaml.data.loader import Batch
-from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.probing import probe_training_layout
 from detr_yaml.hardware.device import Hardware
@@ -17,9 +16,7 @@ from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import Targets
 from detr_yaml.nn.head import Criterion
 from detr_yaml.nn.protocol import optional_method
-from detr_yaml.options import LossOptions, OptimizerOptions, StepOptions
-from detr_yaml.tensors import tensors_in
-from detr_yaml.torch_private import add_each
+from detr_yaml.options.commands import LossOptions, OptimizerOptions, StepOptions
 from detr_yaml.training.flat import FlatModel
 from detr_yaml.training.groups import freeze, origins_after_training
 from detr_yaml.training.imitation import Imitation
@@ -27,6 +24,9 @@ from detr_yaml.training.loss_state import LossState
 from detr_yaml.training.optimizer import Optimizer
 from detr_yaml.training.other_optimizers import OtherOptimizer
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.tensors import tensors_in
+from detr_yaml.utils.torch_private import add_each
 from detr_yaml.weights.stored import batch_norms
 
 _FIRST_LOSS_SCALE = 1024.0

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from detr_yaml.classes import match_classes
 from detr_yaml.data.depth import check_channels
 from detr_yaml.data.inspection import inspect_images
 from detr_yaml.data.paths import images_under
 from detr_yaml.data.table import Samples, Split
-from detr_yaml.errors import UserError, counted, listing
 from detr_yaml.evaluation.detecting import detect_all
 from detr_yaml.evaluation.metrics import Detections, overlaps, score
-from detr_yaml.files import digest
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.runner import ModelCard, TorchRunner
-from detr_yaml.log import log, verbosity
-from detr_yaml.options import ModelOptions, TrainOptions, ValOptions
+from detr_yaml.options.commands import ModelOptions, TrainOptions, ValOptions
+from detr_yaml.utils.classes import match_classes
+from detr_yaml.utils.errors import UserError, counted, listing
+from detr_yaml.utils.files import digest
+from detr_yaml.utils.log import log, verbosity
 from detr_yaml.weights.source import ModelSource
 from detr_yaml.weights.stored import weights_of
 

@@ -9,22 +9,22 @@ from pathlib import Path
 
 import torch
 
-from detr_yaml.errors import UserError, shell_command
 from detr_yaml.graph import Graph
 from detr_yaml.hardware import ranks as processes
 from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
 from detr_yaml.hardware.memory import is_out_of_memory, memory_bytes, reusing_freed_memory
 from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.log import log
-from detr_yaml.opencv import cv2
-from detr_yaml.options import TrainOptions
-from detr_yaml.sizes import scaled, size_text
+from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training.callbacks import Callback, TensorBoard, TrainResult
 from detr_yaml.training.job import Job, build_model, load_data, settle, with_demo
 from detr_yaml.training.migration import upgraded_checkpoint
 from detr_yaml.training.recipe import resumed_options
 from detr_yaml.training.run_folder import RunFolder
 from detr_yaml.training.trainer import Trainer
+from detr_yaml.utils.errors import UserError, shell_command
+from detr_yaml.utils.log import log
+from detr_yaml.utils.opencv import cv2
+from detr_yaml.utils.sizes import scaled, size_text
 from detr_yaml.weights.source import ModelSource
 
 

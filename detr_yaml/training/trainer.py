@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 
 from detr_yaml.data.loader import Batch, InputShape, Loader, images_per_epoch, prefetched
-from detr_yaml.errors import UserError, first_line, shell_command
 from detr_yaml.evaluation.detecting import default_batch, detect_all
 from detr_yaml.evaluation.habits import METRIC_COLUMNS
 from detr_yaml.evaluation.metrics import Detections, Scores, score
@@ -21,11 +20,7 @@ from detr_yaml.graph.registry import Registry
 from detr_yaml.hardware.memory import return_freed_memory
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.runner import TorchRunner
-from detr_yaml.log import log, progress_bar
-from detr_yaml.options import AugmentOptions, ModelOptions, ScheduleOptions, StepOptions, ValOptions
-from detr_yaml.signals import stop_requests
-from detr_yaml.sizes import size_text
-from detr_yaml.tensors import tensors_in
+from detr_yaml.options.commands import AugmentOptions, ModelOptions, ScheduleOptions, StepOptions, ValOptions
 from detr_yaml.training import migration, schedule
 from detr_yaml.training.acceleration import Accelerated
 from detr_yaml.training.callbacks import Callback, TrainResult
@@ -38,6 +33,11 @@ from detr_yaml.training.progress import Progress
 from detr_yaml.training.recorder import Recorder
 from detr_yaml.training.run_folder import loss_column, loss_columns
 from detr_yaml.training.step import Step
+from detr_yaml.utils.errors import UserError, first_line, shell_command
+from detr_yaml.utils.log import log, progress_bar
+from detr_yaml.utils.signals import stop_requests
+from detr_yaml.utils.sizes import size_text
+from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.weights.source import ModelSource
 
 _LOOK_EVERY = 10  # steps between reads of the loss, each of which waits for the device

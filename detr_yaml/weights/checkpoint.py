@@ -9,10 +9,10 @@ import torch
 
 from detr_yaml import __version__
 from detr_yaml.config import ModelSpec
-from detr_yaml.errors import UserError
-from detr_yaml.files import atomic_write
 from detr_yaml.graph import Graph
-from detr_yaml.options import TrainOptions
+from detr_yaml.options.commands import TrainOptions
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import atomic_write
 from detr_yaml.weights.stored import StoredRow, Weights, rows_of
 
 FORMAT, FORMAT_VERSION = "detr-yaml", 3

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.graph.copying import is_intercepted, pruned_tensors
-from detr_yaml.tensors import tensors_in
-from detr_yaml.torch_private import BATCH_NORM, has_gradient_hooks
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.tensors import tensors_in
+from detr_yaml.utils.torch_private import BATCH_NORM, has_gradient_hooks
 
 
 class Snapshot:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from detr_yaml.classes import COCO
+from detr_yaml.utils.classes import COCO
 from detr_yaml.weights.stored import StoredRow, Tensors, Weights, renamed, under
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.copying import copy_of
-from detr_yaml.log import log, warn_once
-from detr_yaml.options import TrainOptions
-from detr_yaml.sizes import Size
+from detr_yaml.options.commands import TrainOptions
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import log, warn_once
+from detr_yaml.utils.sizes import Size
 from detr_yaml.weights.checkpoint import checkpoint_of, save_checkpoint
 from detr_yaml.weights.hand_edits import Snapshot, first_pruned, frozen_names, tensors_of
 from detr_yaml.weights.source import ModelSource, check_usable

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from detr_yaml.errors import UserError, first_line, listing
+from detr_yaml.utils.errors import UserError, first_line, listing
 from detr_yaml.weights.checkpoint import checkpoint_weights, is_checkpoint, load_file
 from detr_yaml.weights.layouts import read_layout
 from detr_yaml.weights.stored import Tensors, Weights, renamed

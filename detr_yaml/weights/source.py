@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from detr_yaml.config import ModelSpec, load_spec, spec_from_dict
-from detr_yaml.errors import UserError
-from detr_yaml.files import digest, is_exported
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.registry import Registry
-from detr_yaml.log import log
 from detr_yaml.nn.protocol import optional_method
-from detr_yaml.options import ModelOptions
-from detr_yaml.sizes import Size
+from detr_yaml.options.commands import ModelOptions
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import digest, is_exported
+from detr_yaml.utils.log import log
+from detr_yaml.utils.sizes import Size
 from detr_yaml.weights.checkpoint import checkpoint_weights, inputs_of, read_checkpoint
 from detr_yaml.weights.reading import read_weights, unavailable
 from detr_yaml.weights.stored import Weights

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from detr_yaml.config import IMAGE
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import HeldOut, Origin
-from detr_yaml.torch_private import BATCH_NORM
+from detr_yaml.utils.torch_private import BATCH_NORM
 
 Tensors = dict[str, Tensor]
 

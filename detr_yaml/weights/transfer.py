@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from detr_yaml.classes import match_classes
 from detr_yaml.config import Row
-from detr_yaml.errors import UserError
 from detr_yaml.graph import Graph
 from detr_yaml.nn.head import Heritage
 from detr_yaml.nn.protocol import optional_method
+from detr_yaml.utils.classes import match_classes
+from detr_yaml.utils.errors import UserError
 from detr_yaml.weights.stored import StoredRow, Weights, batch_norms, rows_of
 from detr_yaml.weights.streams import pair_streams
 

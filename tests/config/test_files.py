@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from detr_yaml import UserError
 from detr_yaml.config import load_spec
-from detr_yaml.document import parse_yaml
+from detr_yaml.utils.document import parse_yaml
 from tests.helpers import CONFIGS, TINY, built, built_from, write
 
 

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from detr_yaml import UserError, check
-from detr_yaml.classes import match_classes
-from detr_yaml.options import TrainOptions
+from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training.job import load_data
+from detr_yaml.utils.classes import match_classes
 from tests.data.test_readers import BOXES, NAMES, YOLO, boxes_of, coco, lay_out, load, voc, yolo
 from tests.helpers import write, write_coco
 

@@ -14,7 +14,7 @@ from detr_yaml.data.colour import distort_colours, to_network_input
 from detr_yaml.data.loader import InputShape, Loader, prefetched
 from detr_yaml.data.table import Samples
 from detr_yaml.losses.boxes import to_corners
-from detr_yaml.options import AugmentOptions, TrainOptions
+from detr_yaml.options.commands import AugmentOptions, TrainOptions
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from detr_yaml import UserError
-from detr_yaml.data import windows
+from detr_yaml.data import tiles as windows
 from detr_yaml.data.decoding import decode
 from detr_yaml.data.depth import measure_range
 from detr_yaml.data.image_cache import ImageCache

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from detr_yaml import UserError
-from detr_yaml.data import cache, inspection
+from detr_yaml.data import inspection
 from detr_yaml.data.dataset import load_dataset
-from detr_yaml.data.discovery import discover
+from detr_yaml.data.formats import cache
+from detr_yaml.data.formats.discovery import discover
+from detr_yaml.data.formats.yolo import YoloReader
 from detr_yaml.data.pixels import ImageFormat
-from detr_yaml.data.yolo import YoloReader
 from tests.helpers import write, write_coco, write_image
 
 BOXES = [("cat", [8, 6, 40, 30]), ("dog", [40, 30, 72, 54])]

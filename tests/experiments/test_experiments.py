@@ -16,7 +16,7 @@ from detr_yaml import DETR, compare
 from detr_yaml.experiments.statistics import difference
 from detr_yaml.graph import registry
 from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.options import TrainOptions
+from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training import job
 from detr_yaml.weights.source import ModelSource
 from tests.helpers import TINY, write, write_blocks

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from detr_yaml.hardware.fast_path import Measurement
+from detr_yaml.hardware.cuda.fast_path import Measurement
 
 
 def _report(errors, times):

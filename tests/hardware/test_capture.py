@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from detr_yaml.hardware.capture import Captured
+from detr_yaml.hardware.cuda.capture import Captured
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def events(monkeypatch):
 
     cuda.graph, cuda.empty_cache = recording, lambda: events.append("release")
     cuda.CUDAGraph = lambda: mock.Mock(replay=lambda: events.append("replay"))
-    monkeypatch.setattr("detr_yaml.hardware.capture.torch", mock.Mock(cuda=cuda))
+    monkeypatch.setattr("detr_yaml.hardware.cuda.capture.torch", mock.Mock(cuda=cuda))
     return events
 
 

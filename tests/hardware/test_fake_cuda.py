@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from detr_yaml.data.loader import Batch
+from detr_yaml.hardware.cuda.repeatability import capture_obstacle
 from detr_yaml.hardware.device import Hardware, has_triton
-from detr_yaml.hardware.repeatability import capture_obstacle
 from detr_yaml.inference.detections import choose_detections
 from detr_yaml.inference.runner import Inputs, TorchRunner
-from detr_yaml.options import StepOptions
-from detr_yaml.tensors import tensors_in
+from detr_yaml.options.commands import StepOptions
 from detr_yaml.training.step import Step
+from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.weights.checkpoint import checkpoint_of
 from tests.fake_cuda import CUDA, fake_cuda
 from tests.helpers import TINY, built, built_from, random_targets, write

@@ -7,13 +7,14 @@ import torch
 
 from detr_yaml.data.frames import Frames
 from detr_yaml.experiments import doctor
-from detr_yaml.hardware import children, fast_path
+from detr_yaml.hardware import children
+from detr_yaml.hardware.cuda import fast_path
+from detr_yaml.hardware.cuda.fast_path import Measurement, Trial
 from detr_yaml.hardware.device import Hardware, has_triton
-from detr_yaml.hardware.fast_path import Measurement, Trial
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference import runtimes
 from detr_yaml.inference import trial as prediction
-from detr_yaml.options import TrainOptions
+from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training import job
 from detr_yaml.training import trial as training
 from detr_yaml.weights.source import ModelSource
@@ -81,8 +82,8 @@ def test_another_gpu_driver_or_version_is_tried_anew(in_process, monkeypatch):
     chosen(stand_ins.right)
     for target, value in (
         ("torch.cuda.get_device_name", "Another"),
-        ("detr_yaml.hardware.problems.nvidia_cards", [fast_path.problems.Card("Another", "600.1")]),
-        ("detr_yaml.hardware.fast_path.versions", {"torch": "2.15"}),
+        ("detr_yaml.hardware.cuda.problems.nvidia_cards", [fast_path.problems.Card("Another", "600.1")]),
+        ("detr_yaml.hardware.cuda.fast_path.versions", {"torch": "2.15"}),
     ):
         monkeypatch.setattr(target, lambda *_, value=value: value)
         chosen(stand_ins.right), chosen(stand_ins.right)

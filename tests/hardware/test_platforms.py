@@ -9,16 +9,17 @@ import psutil
 import pytest
 import torch
 
-from detr_yaml import DETR, UserError, torch_private
-from detr_yaml.errors import shell_command
-from detr_yaml.hardware import problems
+from detr_yaml import DETR, UserError
+from detr_yaml.hardware.cuda import problems
 from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
 from detr_yaml.hardware.memory import memory_bytes
 from detr_yaml.inference.runner import TorchRunner
-from detr_yaml.log import progress_bar
-from detr_yaml.options import HardwareOptions, StepOptions
+from detr_yaml.options.commands import HardwareOptions, StepOptions
 from detr_yaml.training.step import Step
 from detr_yaml.training.trial import random_batch
+from detr_yaml.utils import torch_private
+from detr_yaml.utils.errors import shell_command
+from detr_yaml.utils.log import progress_bar
 from detr_yaml.weights.stored import batch_norms
 from tests.helpers import built
 

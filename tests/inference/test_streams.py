@@ -17,8 +17,8 @@ import pytest
 from detr_yaml import DETR, UserError
 from detr_yaml.cli import main
 from detr_yaml.data import video
-from detr_yaml.errors import without_secrets
 from detr_yaml.inference.outputs import Outputs
+from detr_yaml.utils.errors import without_secrets
 from tests.helpers import ROOT
 
 PASSWORD, FRAME_SECONDS = "hunter2", 0.01

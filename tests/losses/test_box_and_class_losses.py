@@ -11,7 +11,7 @@ from detr_yaml.losses.class_losses import Focal, Varifocal
 from detr_yaml.losses.criteria import Matches, QualityCriterion, box_terms
 from detr_yaml.losses.settings import LossSettings
 from detr_yaml.losses.structures import TrainingOutput
-from detr_yaml.options import LossOptions
+from detr_yaml.options.commands import LossOptions
 from detr_yaml.training.parts import Parts
 from tests.helpers import random_targets
 from tests.losses.test_losses import BOX, prediction

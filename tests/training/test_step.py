@@ -8,13 +8,13 @@ import torch
 from detr_yaml import DETR
 from detr_yaml.data.loader import Batch
 from detr_yaml.hardware.device import Hardware
-from detr_yaml.option_parsing import Choice
-from detr_yaml.options import TrainOptions
-from detr_yaml.tensors import tensors_in
-from detr_yaml.torch_private import watch_operations
+from detr_yaml.options.commands import TrainOptions
+from detr_yaml.options.parsing import Choice
 from detr_yaml.training import schedule
 from detr_yaml.training.acceleration import Accelerated
 from detr_yaml.training.step import Step
+from detr_yaml.utils.tensors import tensors_in
+from detr_yaml.utils.torch_private import watch_operations
 from detr_yaml.weights.checkpoint import checkpoint_of, save_checkpoint
 from tests.helpers import CONFIGS, TINY, built, built_from, identical, random_targets
 

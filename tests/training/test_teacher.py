@@ -9,7 +9,7 @@ import torch
 
 from detr_yaml import DETR, UserError
 from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.options import TrainOptions
+from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training.job import load_data, settle
 from detr_yaml.weights.source import ModelSource
 from tests.helpers import TINY, identical, stopped_and_resumed, tensors_of, write

@@ -17,7 +17,7 @@ import yaml
 from detr_yaml import DETR, Callback, UserError
 from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.inference.runner import TorchRunner
-from detr_yaml.options import TrainOptions
+from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training.groups import DEFAULT_BACKBONE_LR, DEFAULT_LR
 from detr_yaml.training.step import Step
 from tests.helpers import ROOT, TINY, identical, tensors_of, write, write_blocks, write_still_model

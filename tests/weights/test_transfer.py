@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from detr_yaml import DETR, UserError
-from detr_yaml.options import ModelOptions
+from detr_yaml.options.commands import ModelOptions
 from detr_yaml.weights.checkpoint import checkpoint_of, save_checkpoint
 from detr_yaml.weights.source import ModelSource
 from tests.helpers import ROOT, TINY, built, built_from, identical, randomised, write

@@ -1,0 +1,162 @@
+"""COCO JSON."""
+
+import json
+import math
+import mmap
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detr_yaml.data.paths import ImageFinder, split_named
+from detr_yaml.data.table import Annotations, turned
+from detr_yaml.utils.errors import Location, UserError, nearest
+
+_LISTS = ("images", "annotations", "categories")
+
+
+def has_keys(path: Path, *keys: str) -> bool:
+    """Without parsing what may be half a gigabyte. JSON may be UTF-8 or UTF-16."""
+    if not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        return any(
+            all(text.rfind(f'"{key}"'.encode(encoding)) >= 0 for key in keys) for encoding in ("utf-8", "utf-16-le")
+        )
+
+
+def read_json(file: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    try:
+        return json.loads(file.read_bytes(), object_hook=object_hook)
+    except json.JSONDecodeError as error:
+        raise Location(str(file), error.lineno).error(f"not valid JSON: {error.msg}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{file} is not Unicode text: save it as UTF-8") from None
+    except RecursionError:
+        raise UserError(f"{file} is nested too deeply to hold annotations") from None
+
+
+def check_keys(file: Path, document: Any) -> None:
+    def lacking(entry: Any, key: str, what: str) -> str:
+        near = nearest(key, map(str, entry), 0.8) if isinstance(entry, dict) and key not in entry else []
+        return f"{what} `{key}`" + (f" (it has `{near[0]}`)" if near else "")
+
+    lists = document if isinstance(document, dict) else {}
+    lacks = [lacking(lists, key, "a list of") for key in _LISTS if not isinstance(lists.get(key), list)]
+    if isinstance(images := lists.get("images"), list) and images and isinstance(images[0], dict):
+        lacks += [lacking(images[0], key, "each image's") for key in ("id", "file_name") if key not in images[0]]
+    if lacks:
+        raise UserError(f"{file} is not a COCO detection file: it lacks {', and '.join(lacks)}")
+
+
+def id_key(identifier: Any) -> str:
+    """7, 7.0 and "7" are one id."""
+    return str(int(identifier) if isinstance(identifier, float) and identifier.is_integer() else identifier).strip()
+
+
+@dataclass(frozen=True)
+class CocoReader:
+    file: Path
+    root: Path
+    format = "COCO"
+
+    def files(self) -> list[str]:
+        return [str(self.file)]
+
+    def read(self) -> Annotations:
+        document = self._parse()
+        try:
+            return self._annotations(document)
+        except KeyError as error:
+            raise UserError(f"{self.file}: an entry lacks the key {error}") from None
+        except (TypeError, ValueError, AttributeError) as error:
+            raise UserError(f"{self.file}: an entry is not as COCO lays it out ({error})") from None
+
+    def _parse(self) -> dict[str, Any]:
+        def slim(entry: dict[str, Any]) -> Any:
+            """Outlines are most of a COCO file; drop each as soon as it is parsed."""
+            if "image_id" not in entry or "category_id" not in entry:
+                return entry
+            box = entry.get("bbox") or _outline_box(entry.get("segmentation"))
+            angle = attributes.get("rotation") if isinstance(attributes := entry.get("attributes"), dict) else None
+            extras = entry.get("iscrowd"), entry.get("area"), angle
+            return entry.get("id"), entry["image_id"], entry["category_id"], box, *extras
+
+        document = read_json(self.file, slim)
+        check_keys(self.file, document)
+        return document
+
+    def _annotations(self, document: dict[str, Any]) -> Annotations:
+        result = Annotations(scored_as_written=True)
+        tag = self.file.stem.rpartition("_")[2]  # val2017 in instances_val2017.json
+        root, split = self.root, split_named(self.file.stem) or split_named(self.file.parent.name)
+        finder = ImageFinder(
+            root, [root / tag, root / "images" / tag, self.file.parent, self.file.parent / "images", root], split
+        )
+        for place, image in enumerate(document["images"]):
+            try:
+                result.paths.append(finder.find(str(image["file_name"])))
+            except KeyError:
+                raise
+            except LookupError as error:
+                result.paths.append(str(root / str(image["file_name"])))
+                result.problems[place] = str(error)
+            result.ids.append(image["id"])
+            result.sizes.append((float(image.get("width") or 0), float(image.get("height") or 0)))
+
+        categories = self._categories(document)
+        if nameless := [category["id"] for category in categories if category.get("name") in (None, "")]:
+            raise UserError(f"{self.file}: category {nameless[0]!r} has no name")
+        result.categories = [(category["id"], str(category["name"]).strip()) for category in categories]
+        images, labels = self._places("image", result.ids), self._places("category", [c["id"] for c in categories])
+        values = array("d")
+        for entry in document["annotations"]:
+            if not isinstance(entry, tuple):
+                raise UserError(f"{self.file}: an annotation lacks image_id or category_id: {str(entry)[:120]}")
+            name, image, category, box, crowd, area, angle = entry
+            try:
+                x, y, width, height = map(float, box)
+                if not math.isfinite(x + y + width + height):
+                    raise ValueError
+            except (TypeError, ValueError):
+                raise UserError(
+                    f"{self.file}: annotation {name}: bbox must be [x, y, width, height], not {box}"
+                ) from None
+            if id_key(image) not in images or id_key(category) not in labels:
+                kind, missing = ("image", image) if id_key(image) not in images else ("category", category)
+                raise UserError(
+                    f"{self.file}: annotation {name} names {kind} {missing!r}, which the file does not list"
+                )
+            crowded = str(crowd).lower() in ("1", "1.0", "true")
+            corners = turned(x, y, x + width, y + height, float(angle or 0))
+            values.extend((images[id_key(image)], labels[id_key(category)], *corners, crowded, float(area or "nan")))
+        result.boxes = np.frombuffer(values)
+        return result
+
+    def _categories(self, document: dict[str, Any]) -> list[dict[str, Any]]:
+        """In the order of their ids, less the unused parent of all the others that Roboflow adds."""
+        used = {id_key(entry[2]) for entry in document["annotations"] if isinstance(entry, tuple)}
+        parents = {c.get("supercategory") for c in document["categories"]}
+        kept = [
+            c
+            for c in document["categories"]
+            if id_key(c["id"]) in used or not (c.get("name") in parents and c.get("supercategory") == "none")
+        ]
+        return sorted(kept, key=lambda category: (len(id_key(category["id"])), id_key(category["id"])))
+
+    def _places(self, kind: str, identifiers: list[Any]) -> dict[str, int]:
+        places: dict[str, int] = {}
+        for place, identifier in enumerate(identifiers):
+            if places.setdefault(id_key(identifier), place) != place:
+                raise UserError(f"{self.file}: the {kind} id {identifier!r} is given twice")
+        return places
+
+
+def _outline_box(polygons: Any) -> list[float] | None:
+    if not isinstance(polygons, list) or not polygons or not all(isinstance(p, list) and len(p) > 1 for p in polygons):
+        return None
+    xs, ys = ([value for polygon in polygons for value in polygon[axis::2]] for axis in (0, 1))
+    return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]

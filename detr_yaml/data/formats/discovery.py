@@ -1,0 +1,278 @@
+"""What `data=` points at: which format, and which files make up each split."""
+
+import os
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote
+
+from detr_yaml.data.formats import coco_files
+from detr_yaml.data.formats.coco import CocoReader
+from detr_yaml.data.formats.data_yaml import Description, description_in, read_description
+from detr_yaml.data.formats.labelme import LabelMeReader, looks_like_labelme
+from detr_yaml.data.formats.pairing import NAME_FILES, by_folder, copies_among, mirrors, pair_labels
+from detr_yaml.data.formats.per_image import Entry, FileForEachImage, find_image
+from detr_yaml.data.formats.split_lists import listed_images, listed_names, lists_in
+from detr_yaml.data.formats.voc import VocReader
+from detr_yaml.data.formats.yolo import YoloReader
+from detr_yaml.data.images import IMAGE_SUFFIXES
+from detr_yaml.data.paths import UNSPLIT, ImageFinder, files_under, read_lines, split_named, split_of, stem_of
+from detr_yaml.utils.errors import UserError
+
+Reader = CocoReader | FileForEachImage | YoloReader
+_LABEL_SUFFIXES = (".xml", ".txt", ".json", ".names", ".labels")
+_UNTAKEN, _UNLISTED = "no image takes them", "no split has them"
+_COPIES = "they are named like labelled images, as previews and masks are (a folder named `backgrounds` is used)"
+
+
+@dataclass
+class Layout:
+    readers: dict[str, Reader] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    pointed_at: str | None = None  # the split whose own file `data=` names
+    channels: int | None = None  # as its description states them
+    seen: dict[str, str] = field(default_factory=dict)  # images and label files, with what to say if they go unused
+
+
+def discover(data: str | Path) -> Layout:
+    path, layout = Path(os.path.normpath(Path(data).expanduser().absolute())), Layout()
+    if path.is_dir():
+        _in_folder(path, layout)
+    elif not path.is_file():
+        raise UserError(f"data: no such file or folder: {data}")
+    elif path.suffix.lower() in (".yaml", ".yml"):
+        _described(read_description(path, layout.notes), layout)
+    elif path.suffix.lower() == ".json":
+        root, layout.pointed_at, files = coco_files.with_relatives(path)
+        _coco(root, files, layout)
+    else:
+        raise UserError(f"data must be a folder, a data.yaml or a COCO JSON, not {data}")
+    return layout
+
+
+def _described(description: Description, layout: Layout) -> None:
+    root, layout.channels = description.root, description.channels
+    listed = {split: listed_images(places, root, split) for split, places in description.places.items()}
+    _yolo(listed, dict.fromkeys(listed, description.names), layout, description.boxes_first)
+    for split, (first, *others) in description.places.items():
+        if first.suffix.lower() == ".json":
+            _coco(root, {split: first}, layout)
+        elif first.is_dir() and not others and not layout.readers[split].files() and _has_other_labels(first):
+            _in_folder(first, inner := Layout(notes=layout.notes, seen=layout.seen), may_be_described=False)
+            layout.readers[split] = next(iter(inner.readers.values()))
+        elif not layout.readers[split].files() and (paired := pair_labels(listed[split][0], ".xml").labels):
+            entries = [Entry(paired.get(image), image, stem_of(image)) for image in listed[split][0]]
+            layout.readers[split] = VocReader(entries, root, split)
+        for folder in {each for place in (first, *others) for each in (place, *mirrors(place, ".txt"))}:
+            for file in files_under(folder, (*IMAGE_SUFFIXES, ".txt")):
+                if not _is_note(file):
+                    layout.seen.setdefault(file, _UNTAKEN if file.lower().endswith(".txt") else _UNLISTED)
+
+
+def _has_other_labels(folder: Path) -> bool:
+    return any(folder.glob("*.xml")) or any(folder.glob("*.json")) or bool(coco_files.under(folder))
+
+
+def _in_folder(root: Path, layout: Layout, may_be_described: bool = True) -> None:
+    if may_be_described and (description := description_in(root)):
+        return _described(read_description(description, layout.notes), layout)
+    if found := coco_files.under(root):
+        return _coco(root, _one_for_each_split(root, found, layout), layout)
+    files = files_under(root, (*IMAGE_SUFFIXES, *_LABEL_SUFFIXES, ".yaml", ".yml"))
+    start = len(str(root).rstrip(os.sep)) + 1
+    tops = {file[start:].partition(os.sep)[0] for file in files if not _is_aside(file[start:])}
+    if len(tops) == 1 and (inner := root / min(tops)).is_dir() and not (inner.is_symlink() or split_named(inner.name)):
+        return _in_folder(inner, layout)  # the folder that an archive unpacked into
+    return _unlisted(root, files, layout)
+
+
+def _is_aside(name: str) -> bool:
+    """Of a path below the data set's folder: a note or a setting at its top."""
+    is_list = split_named(stem_of(name)) or name.lower() in NAME_FILES
+    return os.sep not in name and name.lower().endswith((".txt", ".yaml", ".yml")) and not is_list
+
+
+def _unlisted(root: Path, files: list[str], layout: Layout) -> None:
+    """Images with a label file each, and no description."""
+
+    def having(*suffixes: str) -> list[str]:
+        return [file for file in files if file.lower().endswith(suffixes)]
+
+    images = having(*IMAGE_SUFFIXES)
+    stems = set(map(stem_of, images))
+    by_suffix = {
+        ".xml": having(".xml"),
+        ".txt": having(".txt"),
+        ".json": list(filter(looks_like_labelme, having(".json"))),
+    }
+    labelled = {suffix: stems.intersection(_stems_of(own)) for suffix, own in by_suffix.items()}
+    suffix = max(labelled, key=lambda suffix: len(labelled[suffix]))
+    if not labelled[suffix]:  # XML and JSON files may name their images themselves
+        suffix = ".xml" if by_suffix[".xml"] else ".json" if by_suffix[".json"] else ".txt"
+    if not images or (suffix == ".txt" and not labelled[suffix] and not lists_in(root)):
+        raise _no_labels(root, images, having(".json"))
+    for other, own in labelled.items():
+        if own - labelled[suffix]:
+            examples = f"{min(labelled[suffix] - own)}{suffix} and {min(own - labelled[suffix])}{other}"
+            raise UserError(f"{root} has labels in one format for some images and in another for others ({examples})")
+        layout.seen |= {
+            file: f"the {suffix} labels are used"
+            for file in by_suffix[other]
+            if other != suffix and stem_of(file) in own
+        }
+
+    layout.seen |= dict.fromkeys(images, _UNLISTED)
+    if suffix != ".txt":
+        return _file_for_each_image(root, by_suffix[suffix], images, _folders_with_lists(root, files), layout)
+
+    paired = set(pair_labels(images, suffix).labels)
+    images = _without_copies(root, images, paired, layout)
+    name_files = [file for name in NAME_FILES for file in files if os.path.basename(file).lower() == name]  # noqa: PTH119
+    for file in by_suffix[suffix]:
+        if stem_of(file) in stems or (f"{os.sep}labels{os.sep}" in file.removeprefix(str(root)) and not _is_note(file)):
+            layout.seen[file] = _UNTAKEN
+    listed = {
+        split: listed_images([file], root, split, others) for split, (file, *others) in lists_in(root).items()
+    } or {split: (own, []) for split, own in _by_split(root, images, paired, layout).items()}
+    return _yolo(listed, {split: _names(root, name_files, split) for split in listed}, layout)
+
+
+def _stems_of(files: list[str]) -> list[str]:
+    """Label Studio writes them as in a URL."""
+    stems = list(map(stem_of, files))
+    return stems + [unquote(stem) for stem in stems if "%" in stem]
+
+
+def _is_note(file: str) -> bool:
+    """A text file that lies among labels and is none."""
+    stem = stem_of(file).lower()
+    is_list = stem.isalpha() and (bool(split_named(stem)) or f"{stem}.txt" in NAME_FILES)
+    return is_list or stem.startswith(("readme", "licen"))
+
+
+def _without_copies(root: Path, images: list[str], labelled: set[str], layout: Layout) -> list[str]:
+    copies = copies_among(images, labelled, root)
+    layout.seen |= dict.fromkeys(copies, _COPIES)
+    return [image for image in images if image not in copies]
+
+
+def _no_labels(root: Path, images: list[str], json_files: list[str]) -> UserError:
+    for file in json_files[:20]:
+        coco_files.refuse_if_almost_coco(Path(file))
+    hint = f"\nhint: if its labels lie beside it, give the whole data set's folder, such as {root.parent}"
+    return UserError(
+        f"{root} holds {'images but no labels' if images else 'no images'}: expected a data.yaml, COCO JSON, "
+        f"Pascal VOC XML, LabelMe JSON or YOLO text files{hint if images else ''}"
+    )
+
+
+def _by_split(root: Path, paths: list[str], labelled: set[str], layout: Layout) -> dict[str, list[str]]:
+    groups = defaultdict[str, list[str]](list)
+    for folder, inside in by_folder(paths).items():
+        groups[split_of(folder, root) or UNSPLIT] += inside
+    return _settled(groups, labelled, layout)
+
+
+def _settled(groups: dict[str, list[str]], labelled: set[str], layout: Layout) -> dict[str, list[str]]:
+    """Files that name no split, beside some that do, are the training split if there is no other."""
+    if UNSPLIT not in groups or len(groups) == 1:
+        return groups
+    loose = groups.pop(UNSPLIT)
+    if list(groups) == ["train"] and (rivals := labelled.intersection(loose)):
+        raise UserError(
+            f"{groups['train'][0]} is in a folder named for a split, and {min(rivals)} is not, so `train` could be the "
+            "training split or just a name\nhint: rename that folder, or list the splits in a data.yaml"
+        )
+    if "train" in groups:
+        layout.seen |= dict.fromkeys(loose, "they name no split, and others do")
+    else:
+        layout.notes.append(f"taking as the training split what names no split, such as {loose[0]}")
+    return {"train": loose} | groups
+
+
+def _one_for_each_split(root: Path, files: list[Path], layout: Layout) -> dict[str, Path]:
+    groups = defaultdict[str, list[str]](list)
+    for file in files:
+        groups[coco_files.split_of_file(file, root)].append(str(file))
+    return {split: coco_files.the_only(own, root) for split, own in _settled(groups, set(), layout).items()}
+
+
+def _coco(root: Path, files: dict[str, Path], layout: Layout) -> None:
+    layout.readers |= {split: CocoReader(file, root) for split, file in files.items()}
+
+
+def _yolo(
+    listed: dict[str, tuple[list[str], list[str]]],
+    names: dict[str, dict[int, str] | None],
+    layout: Layout,
+    boxes_first: bool | None = None,
+) -> None:
+    """`listed` has each split's images, and its problems with those that were not found."""
+    pairing = pair_labels(list(dict.fromkeys(image for images, _ in listed.values() for image in images)), ".txt")
+    layout.seen |= {file: _UNTAKEN for file in pairing.seen.difference(pairing.labels.values()) if not _is_note(file)}
+    for split, (images, missing) in listed.items():
+        labels = list(map(pairing.labels.get, images))
+        layout.readers[split] = YoloReader(images, labels, names[split], tuple(missing), boxes_first)
+
+
+def _names(root: Path, name_files: list[str], split: str) -> dict[int, str] | None:
+    """LabelImg writes a list into each folder, and they may differ in order."""
+    files = [file for file in name_files if split_of(str(Path(file).parent), root) == split] or name_files
+    return dict(enumerate(filter(None, map(str.strip, read_lines(files[0]))))) or None if files else None
+
+
+def _folders_with_lists(root: Path, files: list[str]) -> list[Path]:
+    """Those that have Pascal VOC's `ImageSets`, as VOC2007 and VOC2012 each do, unless they are splits themselves."""
+    mark = f"{os.sep}ImageSets{os.sep}"
+    folders = sorted({Path(file.rpartition(mark)[0]) for file in files if mark in file.removeprefix(str(root))})
+    return [root] if root in folders else [folder for folder in folders if not split_of(str(folder), root)]
+
+
+def _file_for_each_image(root: Path, files: list[str], images: list[str], listing: list[Path], layout: Layout) -> None:
+    reader = VocReader if files[0].lower().endswith(".xml") else LabelMeReader
+    image_of = _image_of_each(root, files, images, reader)
+    labelled = set(image_of.values())
+    images = _without_copies(root, images, labelled, layout)
+    layout.seen |= dict.fromkeys(files, _UNLISTED)
+
+    entries = defaultdict[str, list[Entry]](list)
+    for folder in listing:
+        own = [file for file in files if file.startswith(f"{folder}{os.sep}")]
+        known = {stem_of(file): file for file in own} | {_name_of(file, folder).partition("/")[2]: file for file in own}
+        lists = lists_in(folder / "ImageSets" / "Main") or lists_in(folder / "ImageSets")
+        for split, names in listed_names(lists, set(known)).items():
+            entries[split] += [Entry(known.get(name), image_of.get(known.get(name, "")), name) for name in names]
+    if not entries:
+        backgrounds = {stem_of(image): image for image in images if image not in labelled}
+        by_path = {}  # by the path that says which split it is in: the label file's, or else the image's
+        for folder_name, inside in by_folder(files).items():
+            is_in_split = split_of(folder_name, root)
+            for file in inside:
+                path = file if is_in_split else image_of.get(file) or backgrounds.get(stem_of(file), file)
+                by_path[file if path in by_path else path] = Entry(file, image_of.get(file), _name_of(file, root))
+        for image in images:
+            if image not in labelled:
+                by_path.setdefault(image, Entry(None, image, _name_of(image, root)))
+        for split, paths in _by_split(root, list(by_path), {*files, *labelled}, layout).items():
+            entries[split] = [by_path[path] for path in paths]
+    layout.readers |= {split: reader(own, root, split) for split, own in entries.items() if own}
+
+
+def _name_of(path: str, root: Path) -> str:
+    return path.removeprefix(f"{root}{os.sep}").rpartition(".")[0].replace(os.sep, "/")
+
+
+def _image_of_each(root: Path, files: list[str], images: list[str], reader: type[FileForEachImage]) -> dict[str, str]:
+    """By label file. One whose image cannot be told is left out, and reading it says why."""
+    paired = pair_labels(images, Path(files[0]).suffix.lower()).labels
+    takers = Counter(paired.values())
+    image_of = {file: image for image, file in paired.items() if takers[file] == 1}
+    finder, taken = ImageFinder(root, [], None), set(image_of.values())
+    for file in files:
+        if file not in image_of:
+            with suppress(LookupError, UserError):
+                if (image := find_image(finder, _name_of(file, root), reader.parse(file).image)) not in taken:
+                    image_of[file] = image
+                    taken.add(image)
+    return image_of

@@ -1,0 +1,90 @@
+"""The `info` command: one model's rows, or what differs between two."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+from detr_yaml.graph import Graph
+from detr_yaml.graph.summary import summarise
+from detr_yaml.options.commands import InfoOptions
+from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.log import log
+from detr_yaml.weights.source import ModelSource
+
+
+def describe(graph: Graph, options: InfoOptions) -> dict[str, Any]:
+    summary = summarise(graph)
+    if options.profile:
+        from detr_yaml.hardware.device import choose_hardware
+        from detr_yaml.inference.timing import profile_rows
+
+        hardware = choose_hardware(options)
+        measured = profile_rows(graph, hardware)
+        summary |= {"hardware": str(hardware), "rows": [row | measured[row["index"]] for row in summary["rows"]]}
+    elif timing := sorted(options.given & {"device", "amp", "kernels", "cuda_graph"}):
+        raise UserError(f"{timing[0]}= applies only where something is timed: add --profile, or a second model")
+    if options.draw:
+        from detr_yaml.report.drawing import draw_model
+
+        path = Path(options.draw).expanduser()
+        if path.suffix.lower() != ".svg":
+            raise UserError(f"--draw writes SVG, so give it a name that ends in .svg, not {options.draw}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(draw_model(summary), encoding="utf-8")
+        log.info(f"drew {path}")
+    return summary
+
+
+def contrast(models: tuple[str, str], options: InfoOptions) -> dict[str, Any]:
+    from detr_yaml.hardware.device import choose_hardware
+    from detr_yaml.inference.timing import latencies
+
+    if single := [name for name in ("yaml", "profile", "draw") if getattr(options, name)]:
+        raise UserError(f"--{single[0]} takes one model")
+    hardware = choose_hardware(options)
+    graphs = [ModelSource.open(model, options).build()[0] for model in models]
+    summaries = list(map(summarise, graphs))
+    first, second = (graph.spec.train for graph in graphs)
+    totals = [
+        {key: summary[key] for key in ("model", "imgsz", "parameters", "gflops")} | {"latency_ms": milliseconds}
+        for summary, milliseconds in zip(summaries, latencies(graphs, hardware))
+    ]
+    return {
+        "models": totals,
+        "hardware": str(hardware),
+        "rows": differing_rows(*(summary["rows"] for summary in summaries)),
+        "train": {
+            name: [first.get(name), second.get(name)] for name in first | second if first.get(name) != second.get(name)
+        },
+    }
+
+
+def differing_rows(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Rows that only one model has, marked - or +. Renumbering is no difference; reading another row is."""
+    keys = [
+        [repr([row[key] for key in ("module", "copies", "settings", "shapes")]) for row in rows]
+        for rows in (first, second)
+    ]
+    blocks = difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes()
+    same = {i + n: j + n for tag, i, stop, j, _ in blocks if tag == "equal" for n in range(stop - i)}
+    renumbered = {-1: -1} | {
+        first[i]["index"] + n: second[j]["index"] + n for i, j in same.items() for n in range(first[i]["span"])
+    }
+
+    def rewired(old: dict[str, Any], new: dict[str, Any]) -> bool:
+        # An input that is itself new or gone is already listed.
+        pairs = [(renumbered.get(a), b) for a, b in zip(old["from"], new["from"])]
+        return len(old["from"]) != len(new["from"]) or any(
+            a not in (None, b) and b in renumbered.values() for a, b in pairs
+        )
+
+    changes = []
+    for tag, i, i_stop, j, j_stop in blocks:
+        old, new = first[i:i_stop], second[j:j_stop]
+        if tag == "equal":
+            changes += [
+                row | {"change": sign} for pair in zip(old, new) if rewired(*pair) for row, sign in zip(pair, "-+")
+            ]
+        else:
+            changes += [row | {"change": "-"} for row in old] + [row | {"change": "+"} for row in new]
+    return changes

@@ -1,0 +1,170 @@
+"""The `export` command. No file is handed over until it has been run against the model, or scored beside it."""
+
+import itertools
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detr_yaml.data.colour import to_network_input
+from detr_yaml.data.formats.discovery import discover
+from detr_yaml.data.loader import InputShape, Loader
+from detr_yaml.data.table import Split
+from detr_yaml.evaluation.detecting import detect_all
+from detr_yaml.evaluation.metrics import score
+from detr_yaml.evaluation.val import load_split_for
+from detr_yaml.export.checking import BATCHES, check_export
+from detr_yaml.export.quantising import quantise
+from detr_yaml.export.writing import card_for, write
+from detr_yaml.graph import Graph
+from detr_yaml.hardware.device import Hardware
+from detr_yaml.inference.exported import ExportedRunner, import_runtime
+from detr_yaml.inference.runner import Runner, TorchRunner
+from detr_yaml.inference.timing import forward_call, time_in_turn
+from detr_yaml.options.commands import AugmentOptions, ExportOptions, ValOptions
+from detr_yaml.utils.errors import UserError, counted
+from detr_yaml.utils.files import EXPORT_SUFFIXES, OUTPUT_MARK
+from detr_yaml.utils.log import log, verbosity
+from detr_yaml.weights.stored import weights_of
+
+_CPU = Hardware(torch.device("cpu"))
+_CALIBRATION_IMAGES = 64
+_UNCHANGED = AugmentOptions(fliplr=0, zoom=0, translate=0, photometric=0)
+
+
+@dataclass(frozen=True)
+class Referee:
+    """The data that exports are calibrated and scored on."""
+
+    options: ValOptions
+    names: list[str]
+    val: Split
+    calibration: Split
+    shape: InputShape
+
+    @classmethod
+    def of(cls, graph: Graph, options: ExportOptions) -> "Referee":
+        assert options.data is not None
+        card = card_for(graph, options)
+        scoring = ValOptions(data=options.data, skip_bad=options.skip_bad, pixel_range=card.pixel_range)
+        scoring, names, val = load_split_for(card, graph.held_out, scoring)
+        calibration = val
+        if (
+            options.int8 and "train" in discover(options.data).readers
+        ):  # so that the score is on images that it has not seen
+            with verbosity(False):
+                calibration = load_split_for(card, None, replace(scoring, split="train"))[2]
+        return cls(scoring, names, val, calibration, replace(InputShape.of(graph), image_format=card.image_format()))
+
+    def stats_of(self, runner: Runner) -> dict[str, float]:
+        found = detect_all(runner, self.val.samples, self.names, self.options)
+        return score(self.val.truth, found, 1 if self.options.single_cls else len(self.names)).stats
+
+    def ap_of(self, runner: Runner) -> float:
+        return self.stats_of(runner)["map"]
+
+    def pictures(self, split: Split, count: int, batch: int) -> list[Tensor]:
+        """About `count` images, in batches, as the network takes them."""
+        loader = Loader(split.samples, _UNCHANGED, self.shape, batch)
+        batches = range(min(-(-count // batch), loader.batches_per_epoch))
+        return [to_network_input(loader.make(number).pixels).contiguous() for number in batches]
+
+
+def export(graph: Graph, stem: str, options: ExportOptions) -> Path:
+    _check_options(options)
+    referee = Referee.of(graph, options) if options.data else None
+    kinds = [
+        kind
+        for kind, asked in (("fp16", options.half), ("int8", options.int8), (f"batch{options.batch}", options.batch))
+        if asked
+    ]
+    name = "_".join([stem, *kinds]) + EXPORT_SUFFIXES[options.format]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as draft:
+        verdict = write_checked(graph, Path(draft, name), options, referee)
+        folder = _folder_for(graph, list(Path(draft).iterdir()), options)
+        for file in list(Path(draft).iterdir()):
+            shutil.move(file, folder / file.name)
+    log.info(f"exported {folder / name}; {verdict}")
+    return folder / name
+
+
+def _check_options(options: ExportOptions) -> None:
+    if options.half and options.int8:
+        raise UserError("half=true and int8=true are two kinds of export: ask for one at a time")
+    if options.int8 and not options.data:
+        raise UserError("int8=true needs data=PATH, to calibrate on and to measure what is lost")
+    if "max_loss" in options.given and not (options.data and (options.int8 or options.half)):
+        raise UserError("max_loss= applies to int8=true and half=true, with data=")
+    if options.format == "torch" and (options.int8 or "opset" in options.given):
+        raise UserError(f"{'int8' if options.int8 else 'opset'}= applies to format=onnx and format=openvino")
+    for runtime in {options.format, *(["onnx"] if options.format == "openvino" else [])}:
+        import_runtime(runtime)
+
+
+def _folder_for(graph: Graph, files: list[Path], options: ExportOptions) -> Path:
+    """Beside earlier exports of the same weights, unless that would replace one."""
+    mark, first = weights_of(graph).digest(), Path(options.project).expanduser() / (options.name or "export")
+    earlier = (first if number == 1 else first.with_name(f"{first.name}{number}") for number in itertools.count(1))
+    for folder in [] if options.exist_ok else itertools.takewhile(Path.exists, earlier):
+        is_its_own = (folder / OUTPUT_MARK).is_file() and (folder / OUTPUT_MARK).read_text() == mark
+        if is_its_own and not any((folder / file.name).exists() for file in files):
+            return folder
+    folder = options.new_folder("export")
+    if not options.exist_ok:
+        (folder / OUTPUT_MARK).write_text(mark)
+    return folder
+
+
+def write_checked(graph: Graph, path: Path, options: ExportOptions, referee: Referee | None = None) -> str:
+    """Returns what the check found."""
+    if options.int8:
+        assert referee is not None
+        return _write_int8(graph, path, options, referee)
+    write(graph, path, options)
+    pictures = None
+    if referee and not graph.spec.keep_aspect:
+        pictures = referee.pictures(referee.val, BATCHES[-1], BATCHES[-1])[0]
+    gap, detections = check_export(graph, path, options, pictures)
+    batches = options.batch or "1, 2 and 5"
+    verdict = f"at batch {batches} it matches PyTorch to {gap:.0e}, on pictures with {counted(detections, 'detection')}"
+    if referee and options.half:
+        before = referee.ap_of(TorchRunner(graph, _CPU, options.layers, options.queries))
+        after = referee.ap_of(ExportedRunner(path, _CPU))
+        if before - after > options.max_loss:
+            raise _too_lossy("fp16", before, after, options)
+        verdict += f". AP {before:.4f} -> {after:.4f}"
+    return verdict
+
+
+def _write_int8(graph: Graph, path: Path, options: ExportOptions, referee: Referee) -> str:
+    batches = [
+        batch.numpy() for batch in referee.pictures(referee.calibration, _CALIBRATION_IMAGES, options.batch or 1)
+    ]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write_checked(graph, in_fp32 := Path(folder, path.name), replace(options, int8=False), referee)
+        original = ExportedRunner(in_fp32, _CPU)
+        before = referee.ap_of(original)
+        for linears, what in ((True, "convolutions and hidden linear layers"), (False, "convolutions alone")):
+            log.info(f"quantising the {what}, on {sum(map(len, batches))} {referee.calibration.name} images")
+            quantise(in_fp32, path, batches, linears)
+            after = referee.ap_of(quantised := ExportedRunner(path, _CPU))
+            if before - after <= options.max_loss:
+                break
+            log.info(f"that takes AP from {before:.4f} to {after:.4f}")
+        else:
+            raise _too_lossy("INT8", before, after, options)
+    calls = [forward_call(runner, options.batch or 1) for runner in (original, quantised)]
+    slow, fast = np.median(time_in_turn(calls, seconds=0.5), 1)
+    speed = f"{slow:.1f} -> {fast:.1f} ms ({slow / fast:.2f}x)"
+    return f"from fp32, AP {before:.4f} -> {after:.4f} ({after - before:+.4f}), and {speed} on this machine"
+
+
+def _too_lossy(kind: str, before: float, after: float, options: ExportOptions) -> UserError:
+    return UserError(
+        f"{kind} takes AP from {before:.4f} to {after:.4f}, which loses more than "
+        f"max_loss={options.max_loss}, so it was not kept"
+    )

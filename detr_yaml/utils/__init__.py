@@ -1,0 +1,1 @@
+"""Errors, logging, files, signals, limits and other helpers that know nothing of detectors."""
