@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from detr_yaml.data import check as checking
 from detr_yaml.data.frames import Frames
-from detr_yaml.evaluation.habits import Metrics
+from detr_yaml.evaluation.ultralytics import Metrics
 from detr_yaml.evaluation.val import validate, validate_file
 from detr_yaml.experiments import ablate as ablation
 from detr_yaml.experiments import compare as comparison

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from detr_yaml.losses import box_losses
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import Output, TrainingOutput
+from detr_yaml.losses.structures import LossSettings, Output, TrainingOutput
 from tests.helpers import ROOT, built, random_targets
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from detr_yaml.data.decoding import decode
+from detr_yaml.data.image_io import decode
 from detr_yaml.data.pixels import ImageFormat, value_range
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.options.commands import PixelRange

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from detr_yaml.data.decoding import Decoded, swap_red_and_blue
-from detr_yaml.data.images import IMAGE_SUFFIXES
+from detr_yaml.data.image_io import IMAGE_SUFFIXES, Decoded, swap_red_and_blue
 from detr_yaml.data.paths import files_under
 from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.video import URL_SCHEMES, VIDEO_SUFFIXES, Video, is_url

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from detr_yaml.data.images import resize_into
+from detr_yaml.data.pixels import resize_into
 from detr_yaml.options.commands import AugmentOptions
 from detr_yaml.utils.opencv import cv2
 

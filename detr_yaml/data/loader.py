@@ -1,12 +1,13 @@
 """Training batches. Each is a pure function of the seed and its number, which is what makes resuming exact.
 
-The work is done by threads: OpenCV releases the interpreter, and threads share one copy of the annotations and of
+The work is done by threads: OpenCV releases the GIL, and threads share one copy of the annotations and of
 the image cache, write straight into pinned memory, and leave nothing behind when the run is killed.
 """
 
 import functools
 import math
-from collections import deque
+import threading
+from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -16,14 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detr_yaml.data.augmentation import Augmenter, Partners, Sample
 from detr_yaml.data.geometry import WHOLE
-from detr_yaml.data.image_cache import ImageCache
-from detr_yaml.data.images import canvas_for, halve_towards, input_size, padding_mask
-from detr_yaml.data.pixels import ImageFormat
+from detr_yaml.data.pixels import ImageFormat, canvas_for, halve_towards, input_size, padding_mask
 from detr_yaml.data.table import Samples
 from detr_yaml.data.tiles import GROUP_BYTES, box_weights, choose_tile, grouped_order, visits, windows_in
-from detr_yaml.data.transform import Transform
+from detr_yaml.data.transforms import Augmenter, Partners, Sample, Transform
 from detr_yaml.graph import Graph
 from detr_yaml.options.commands import AugmentOptions
 from detr_yaml.utils.sizes import Size, scaled, sides
@@ -32,6 +30,32 @@ Item = TypeVar("Item")
 Made = TypeVar("Made")
 
 _FEWEST_PARTNERS = 4
+
+
+class ImageCache:
+    """It drops the least recently used past `capacity` bytes. Threads that want one image wait for one decoding."""
+
+    def __init__(self, read: Callable[[int], np.ndarray], sizes: np.ndarray, capacity: float) -> None:
+        self.read, self.sizes, self.capacity = read, sizes, capacity
+        self.images: OrderedDict[int, Future[np.ndarray]] = OrderedDict()
+        self.bytes, self.lock = 0, threading.Lock()
+
+    def __call__(self, index: int) -> np.ndarray:
+        with self.lock:
+            image = self.images.get(index)
+            is_new = image is None
+            if image is None:
+                image = self.images[index] = Future()
+                self.bytes += self.sizes[index]
+            self.images.move_to_end(index)
+            while self.bytes > self.capacity and len(self.images) > 1:
+                self.bytes -= self.sizes[self.images.popitem(last=False)[0]]
+        if is_new:
+            try:
+                image.set_result(self.read(index))
+            except BaseException as error:
+                image.set_exception(error)
+        return image.result()
 
 
 class Batch(NamedTuple):

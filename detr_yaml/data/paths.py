@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from detr_yaml.data.images import IMAGE_SUFFIXES
+from detr_yaml.data.image_io import IMAGE_SUFFIXES
 from detr_yaml.utils.errors import Location
 from detr_yaml.utils.files import OUTPUT_MARK
 

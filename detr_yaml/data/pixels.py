@@ -1,18 +1,26 @@
-"""Any image as the 8-bit channels that a model takes: the same way in training, scoring and prediction."""
+"""From any image to the network's input: the same way in training, scoring and prediction."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from detr_yaml.data.decoding import Decoded, decode
+from detr_yaml.data.image_io import Decoded, decode, swap_red_and_blue
 from detr_yaml.options.commands import PixelRange
 from detr_yaml.utils.errors import UserError, counted
 from detr_yaml.utils.log import warn_once
 from detr_yaml.utils.opencv import cv2
+from detr_yaml.utils.sizes import Size, sides
+
+if TYPE_CHECKING:  # `check` reads images, and must not wait for torch
+    from torch import Tensor
 
 _CLIPPED = 0.0002  # of an image's values at either end, which hot and dead pixels would otherwise stretch
 _MOST_SAMPLED = 2**20  # pixels of one image
+LONGEST_SIDE = 1333 / 800  # DETR's bound on the longer side, relative to the shorter
 
 
 @dataclass(frozen=True)
@@ -98,3 +106,56 @@ def value_range(pixels: np.ndarray) -> np.ndarray:
 def viewable(pixels: np.ndarray) -> np.ndarray:
     """Three channels to draw on: the first three, or the first alone."""
     return np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]])
+
+
+def input_size(size: Sequence[int], imgsz: Size, keep_aspect: bool) -> tuple[int, int]:
+    """The (width, height) at which a network sees an image of that (width, height)."""
+    width, height = size
+    if not (keep_aspect and isinstance(imgsz, int)):
+        return sides(imgsz)[::-1]
+    scale = min(imgsz / min(width, height), math.floor(imgsz * LONGEST_SIDE + 1e-6) / max(width, height))
+    return max(int(width * scale + 1e-6), 1), max(int(height * scale + 1e-6), 1)
+
+
+def halve_towards(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Halve each side until it is at most twice `size`; from there, bilinear interpolation skips no pixel."""
+    while True:
+        height, width = image.shape[:2]
+        smaller = (width // 2 if width > 2 * size[0] else width, height // 2 if height > 2 * size[1] else height)
+        if smaller == (width, height):
+            return image
+        image = cv2.resize(image, smaller)
+
+
+def resize_into(image: np.ndarray, destination: np.ndarray, swap_channels: bool = False) -> None:
+    size = (destination.shape[1], destination.shape[0])
+    cv2.resize(halve_towards(image, size), size, dst=destination)
+    if swap_channels:
+        destination[:] = swap_red_and_blue(destination)
+
+
+def canvas_for(sizes: list[tuple[int, int]], step: int = 1) -> tuple[int, int]:
+    """The (height, width) that holds each of the (width, height) sizes, in multiples of `step`."""
+    width, height = (math.ceil(max(sides) / step) * step for sides in zip(*sizes))
+    return height, width
+
+
+def padding_mask(sizes: list[tuple[int, int]], canvas: tuple[int, int]) -> np.ndarray:
+    """(B, H, W), true outside each image."""
+    mask = np.ones((len(sizes), *canvas), bool)
+    for one, (width, height) in zip(mask, sizes):
+        one[:height, :width] = False
+    return mask
+
+
+def to_network_input(pixels: "Tensor") -> "Tensor":
+    """(B, H, W, C) uint8 -> (B, C, H, W) in [0, 1], channels-last."""
+    return pixels.float().div_(255).permute(0, 3, 1, 2)
+
+
+def as_channels(images: "Tensor", channels: int) -> "Tensor":
+    """(B, C, H, W) as it is or, for a model with `ch: 1`, the grey of its RGB."""
+    if channels != 1:
+        return images
+    red, green, blue = images.split(1, 1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue

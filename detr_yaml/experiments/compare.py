@@ -1,13 +1,14 @@
 """The `compare` command: scored runs, grouped by what they trained, against the first group."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from detr_yaml.data.paths import split_named
 from detr_yaml.experiments.entries import Run, Scored, find_entries
-from detr_yaml.experiments.statistics import LEVEL, difference
 from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.inference.timing import latencies
 from detr_yaml.options.commands import CompareOptions
@@ -17,6 +18,7 @@ from detr_yaml.utils.files import distinct
 from detr_yaml.utils.log import log
 
 Group = list[Scored]
+LEVEL = 0.95
 
 
 def compare(paths: Sequence[str | Path], options: CompareOptions) -> dict[str, Any]:
@@ -117,3 +119,27 @@ def _spread(values: list[float]) -> dict[str, Any] | None:
     if min(values) < 0:  # no boxes of that size
         return None
     return {"mean": fmean(values), "deviation": stdev(values) if len(values) > 1 else None, "values": values}
+
+
+class Difference(NamedTuple):
+    mean: float
+    low: float | None = None  # the interval needs at least two seeds on each side
+    high: float | None = None
+
+    @property
+    def verdict(self) -> str:
+        if self.low is None or self.high is None:
+            return "no verdict: needs 2 seeds each"
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "no clear difference"
+
+
+def difference(variant: Sequence[float], baseline: Sequence[float]) -> Difference:
+    """Welch's interval: the two may differ in spread and in number of seeds."""
+    from scipy.stats import ttest_ind
+
+    mean = fmean(variant) - fmean(baseline)
+    if min(len(variant), len(baseline)) < 2:
+        return Difference(mean)
+    with warnings.catch_warnings(action="ignore"):  # of seeds that all score alike
+        low, high = ttest_ind(variant, baseline, equal_var=False).confidence_interval(LEVEL)
+    return Difference(mean, float(low), float(high)) if math.isfinite(low) else Difference(mean, mean, mean)

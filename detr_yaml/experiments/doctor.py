@@ -19,8 +19,7 @@ from detr_yaml.inference.agreement import query_gap
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import DoctorOptions, HardwareOptions, StepOptions
 from detr_yaml.training import trial as training
-from detr_yaml.training.acceleration import Accelerated
-from detr_yaml.training.step import Step
+from detr_yaml.training.step import Accelerated, Step
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from detr_yaml.config import Row
-from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.frames import Frames
-from detr_yaml.data.pixels import viewable
+from detr_yaml.data.pixels import to_network_input, viewable
 from detr_yaml.graph import Graph
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.detections import choose_detections

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detr_yaml.data.colour import to_network_input
 from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.loader import InputShape, Loader
+from detr_yaml.data.pixels import to_network_input
 from detr_yaml.data.table import Split
-from detr_yaml.evaluation.detecting import detect_all
 from detr_yaml.evaluation.metrics import score
-from detr_yaml.evaluation.val import load_split_for
+from detr_yaml.evaluation.val import detect_all, load_split_for
 from detr_yaml.export.checking import BATCHES, check_export
 from detr_yaml.export.quantising import quantise
 from detr_yaml.export.writing import card_for, write

@@ -1,16 +1,32 @@
-"""A trained model in the form that is fastest to run, with decoding included."""
+"""A trained model in the form that is fastest to run: fused exactly, with whatever we did not write checked."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.data.colour import as_channels
+from detr_yaml.data.pixels import as_channels
 from detr_yaml.graph import Graph
 from detr_yaml.graph.copying import copy_of, is_intercepted
+from detr_yaml.graph.probing import runs_channels_last
+from detr_yaml.graph.reference import smooth_images
 from detr_yaml.hardware.device import Hardware, true_fp32
-from detr_yaml.inference.fusing import fold_across_rows, fuse_rows
+from detr_yaml.inference.agreement import query_gap
 from detr_yaml.losses.boxes import to_corners
+from detr_yaml.nn.folding import absorb_concat
 from detr_yaml.nn.packing import pack
-from detr_yaml.utils.errors import UserError
+from detr_yaml.nn.protocol import is_drop_in, optional_method
+from detr_yaml.utils.errors import UserError, first_line
+from detr_yaml.utils.log import warn_once
+from detr_yaml.utils.sizes import sides
+from detr_yaml.utils.tensors import map_tensors, tensors_in
+
+_TOLERANCE = 1e-3  # of an output's largest value
 
 
 class Deployed(nn.Module):
@@ -55,3 +71,99 @@ class Deployed(nn.Module):
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         output = self.graph(as_channels(images, self.graph.spec.ch), padding_mask=padding_mask)
         return to_corners(output.boxes), self.graph.head.probabilities(output)
+
+
+def _fusing_method(module: nn.Module) -> Any:
+    return optional_method(module, "fuse") or optional_method(module, "switch_to_deploy")  # the forks' name for it
+
+
+def fused(module: nn.Module) -> nn.Module:
+    """Replace every module that offers `fuse()` by what it returns, outermost first."""
+    if fuse := _fusing_method(module):
+        replacement = fuse()
+        module = replacement if isinstance(replacement, nn.Module) else module
+    for name, child in list(module.named_children()):
+        setattr(module, name, fused(child))
+    return module
+
+
+def fuse_rows(graph: Graph, hand_edited: bool) -> None:
+    """In place. A row of somebody else's making that fails to fuse, or then computes something else, stays unfused."""
+    doubtful = [
+        step.position
+        for step in graph.steps
+        if any(map(_fusing_method, graph.rows[step.position].modules()))
+        and (hand_edited or any(is_drop_in(type(module)) for module in graph.rows[step.position].modules()))
+    ]
+    calls = _recorded_calls(graph, doubtful) if doubtful else {}
+    for position, row in enumerate(graph.rows):
+        if position not in calls:
+            graph.rows[position] = fused(row)
+            continue
+        args, kwargs, expected = calls[position]
+        try:
+            candidate = fused(copy.deepcopy(row)).eval()
+            gap = _gap(candidate(*args, **kwargs), expected, is_head=position == len(graph.rows) - 1)
+            if not (graph.traces[position].contiguous or runs_channels_last(candidate, _call_with(kwargs), args)):
+                raise ValueError("it then fails on channels-last maps")
+            fault = None if gap <= _TOLERANCE else f"its output changes by {gap:.2g}"
+        except Exception as error:
+            fault = first_line(error)
+        if fault:
+            warn_once(f"{graph.spec.rows[position].label} runs unfused, since fusing it goes wrong: {fault}")
+        else:
+            graph.rows[position] = candidate
+
+
+def _call_with(kwargs: dict[str, Any]) -> Callable[[nn.Module, Any], Any]:
+    return lambda module, args: module(*args, **kwargs)
+
+
+def _recorded_calls(graph: Graph, positions: list[int]) -> dict[int, list[Any]]:
+    """Each of those rows' arguments, named arguments and output, for one image. Copies, as rows may work in place."""
+    calls: dict[int, list[Any]] = {position: [] for position in positions}
+    with ExitStack() as hooks:
+        for position, call in calls.items():
+
+            def before(module: nn.Module, args: Any, kwargs: Any, call: list[Any] = call) -> None:
+                call += map_tensors(Tensor.clone, (args, kwargs))
+
+            def after(module: nn.Module, args: Any, output: Any, call: list[Any] = call) -> None:
+                call.append(map_tensors(Tensor.clone, output))
+
+            hooks.enter_context(graph.rows[position].register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(graph.rows[position].register_forward_hook(after))
+        images = smooth_images(1, *sides(graph.spec.imgsz), graph.spec.ch)
+        graph(images.to(next(graph.parameters()).device))
+    return calls
+
+
+def _gap(found: Any, expected: Any, is_head: bool) -> float:
+    if is_head:
+        found, expected = (torch.cat([output.logits, output.boxes], 2) for output in (found, expected))
+        return query_gap(found, expected) / expected.abs().max().item()
+    pairs = zip(tensors_in(found), tensors_in(expected), strict=True)
+    return torch.stack([(a - b).abs().max() / (b.abs().max() + 1e-12) for a, b in pairs]).max().item()
+
+
+def fold_across_rows(graph: Graph) -> Graph:
+    """Let each row that can do so take over the concatenation before it. What is then unread is never run."""
+    rows = list(graph.spec.rows)
+    readers = Counter(source for row in rows for source in row.sources)
+    private = {row.index: position for position, row in enumerate(rows) if readers[row.index] == 1 and row.span == 1}
+    for position, row in enumerate(graph.spec.rows):
+        if row.takes_list or row.sources[0] not in private:
+            continue
+        joining = rows[private[row.sources[0]]]
+        feeders = [private.get(source) for source in joining.sources]
+        modules = [None if at is None else graph.rows[at] for at in feeders]
+        widths = [shape.size[0] for shape in graph.traces[private[joining.index]].inputs]
+        if joining.takes_list and (
+            absorbed := absorb_concat(graph.rows[position], graph.rows[private[joining.index]], modules, widths)
+        ):
+            sources = [
+                rows[at].sources[0] if gone and at is not None else source
+                for source, at, gone in zip(joining.sources, feeders, absorbed)
+            ]
+            rows[position] = replace(row, sources=tuple(sources), takes_list=True)
+    return graph.rearranged(replace(graph.spec, rows=rows), graph.traces)

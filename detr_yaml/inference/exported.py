@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detr_yaml.data.colour import to_network_input
+from detr_yaml.data.pixels import to_network_input
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.runner import Inputs, ModelCard, Runner
 from detr_yaml.utils.errors import UserError, import_extra

@@ -11,14 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detr_yaml.data.colour import to_network_input
-from detr_yaml.data.images import canvas_for, input_size, padding_mask, resize_into
-from detr_yaml.data.pixels import ImageFormat
+from detr_yaml.data.pixels import ImageFormat, canvas_for, input_size, padding_mask, resize_into, to_network_input
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import HeldOut
 from detr_yaml.graph.summary import costs_of
-from detr_yaml.hardware.cuda.capture import Captured
-from detr_yaml.hardware.cuda.repeatability import capture_obstacle
+from detr_yaml.hardware.cuda.capture import Captured, capture_obstacle
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import reusing_freed_memory
 from detr_yaml.inference.deploy import Deployed

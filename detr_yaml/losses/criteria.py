@@ -9,8 +9,7 @@ from detr_yaml.losses.box_losses import BoxLoss
 from detr_yaml.losses.boxes import iou_and_giou
 from detr_yaml.losses.class_losses import ClassLoss, SigmoidLoss
 from detr_yaml.losses.matcher import assign, box_cost, of_target_class
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import Output, Targets, TrainingOutput
+from detr_yaml.losses.structures import LossSettings, Output, Targets, TrainingOutput
 
 Terms = dict[str, Tensor]
 

@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from detr_yaml.losses.boxes import coordinates, iou_and_giou
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import Targets
+from detr_yaml.losses.structures import LossSettings, Targets
 
 
 def of_target_class(values: Tensor, targets: Targets) -> Tensor:

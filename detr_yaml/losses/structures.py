@@ -3,10 +3,13 @@
 B images, Q queries, C classes, M box slots, L supervised layers. Boxes are (cx, cy, w, h) in [0, 1], fp32.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from detr_yaml.losses.box_losses import BoxLoss
+from detr_yaml.losses.class_losses import ClassLoss
 from detr_yaml.losses.edges import EdgeDistributions
 
 
@@ -41,3 +44,18 @@ class TrainingOutput(NamedTuple):
     plan: DenoisingPlan | None = None
     edges: EdgeDistributions | None = None  # of `layers`, for a head that has them
     denoised_edges: EdgeDistributions | None = None
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    """The training options of these names, with the losses made. None is the head's own choice."""
+
+    box_loss: BoxLoss | None = None
+    class_loss: ClassLoss | None = None
+    box_gain: float = 2.0
+    l1_gain: float = 5.0
+    cls_gain: float = 1.0
+    giou_cost: float = 2.0
+    l1_cost: float = 5.0
+    cls_cost: float | None = None
+    triton: bool = False  # match on the device

@@ -2,7 +2,7 @@
 
 from torch.nn import MaxPool2d, Upsample
 
-from detr_yaml.losses.settings import LossSettings as LossSettings
+from detr_yaml.losses.structures import LossSettings as LossSettings
 from detr_yaml.losses.structures import Targets as Targets
 from detr_yaml.losses.structures import TrainingOutput as TrainingOutput
 from detr_yaml.nn.backbones import Normalize, TorchVision

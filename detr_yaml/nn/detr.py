@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detr_yaml.losses.criteria import SoftmaxCriterion
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import Output, Targets, TrainingOutput
+from detr_yaml.losses.structures import LossSettings, Output, Targets, TrainingOutput
 from detr_yaml.nn.head import Criterion, Heritage, check_cut, inherit_classes
 from detr_yaml.nn.transformer import MLP, Attention, DecoderLayer, EncoderLayer, PreciseLinear, to_map, to_tokens
 

@@ -10,8 +10,7 @@ from detr_yaml.losses.boxes import inverse_sigmoid
 from detr_yaml.losses.class_losses import Matchability
 from detr_yaml.losses.dfine import DistributionCriterion
 from detr_yaml.losses.edges import BINS, EdgeDistributions, bin_offsets, expected_boxes
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import Output
+from detr_yaml.losses.structures import LossSettings, Output
 from detr_yaml.nn.activations import Activation
 from detr_yaml.nn.deformable import DeformableAttention, Memory, Shapes
 from detr_yaml.nn.head import Criterion

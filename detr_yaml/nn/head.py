@@ -7,8 +7,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import Output, Targets, TrainingOutput
+from detr_yaml.losses.structures import LossSettings, Output, Targets, TrainingOutput
 
 Criterion = Callable[[TrainingOutput, Targets], dict[str, Tensor]]
 

@@ -10,8 +10,7 @@ from detr_yaml.losses.boxes import inverse_sigmoid
 from detr_yaml.losses.class_losses import Matchability
 from detr_yaml.losses.criteria import QualityCriterion
 from detr_yaml.losses.edges import EdgeDistributions
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import Output, Targets, TrainingOutput
+from detr_yaml.losses.structures import LossSettings, Output, Targets, TrainingOutput
 from detr_yaml.nn.activations import Activation
 from detr_yaml.nn.constants import shape_constant
 from detr_yaml.nn.conv import Conv

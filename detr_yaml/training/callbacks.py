@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detr_yaml.evaluation.habits import BoxMetrics, Metrics
+from detr_yaml.evaluation.ultralytics import BoxMetrics, Metrics
 from detr_yaml.utils.errors import import_extra
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from detr_yaml.data.advice import usual_aspect
+from detr_yaml.data.check import usual_aspect
 from detr_yaml.data.depth import check_channels, measure_range, range_text
 from detr_yaml.data.pixels import ImageFormat
 from detr_yaml.data.table import Split

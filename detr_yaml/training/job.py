@@ -10,9 +10,8 @@ import torch
 
 from detr_yaml.data import demo
 from detr_yaml.data.check import approve, crowding
-from detr_yaml.data.dataset import load_dataset
+from detr_yaml.data.dataset import hold_out, load_dataset, record_of
 from detr_yaml.data.formats.discovery import discover
-from detr_yaml.data.holdout import hold_out, record_of
 from detr_yaml.data.loader import InputShape, Loader, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.selection import chosen_names, select_classes
@@ -23,14 +22,14 @@ from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton
 from detr_yaml.hardware.memory import memory_bytes
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.options.commands import AugmentOptions, LossOptions, StepOptions, TrainingDataOptions, TrainOptions
-from detr_yaml.training import other_optimizers, trial
+from detr_yaml.training import optim, trial
 from detr_yaml.training.batch_size import largest_batch
+from detr_yaml.training.distillation import Teacher, consult
 from detr_yaml.training.identity import MODEL, START, Identity
 from detr_yaml.training.inputs import with_inputs_for
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.recipe import cannot_resume, completed, stored_recipe
 from detr_yaml.training.step import criterion_of
-from detr_yaml.training.teacher import Teacher, consult
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log
 from detr_yaml.utils.sizes import sides, size_text
@@ -208,7 +207,7 @@ def _check_parts(graph: Graph, options: TrainOptions, parts: Parts) -> None:
     criterion_of(graph, parts.loss_settings(options.part(LossOptions)))
     parts.transform(options.transform)
     if options.optimizer not in OWN_OPTIMIZERS:
-        other_optimizers.rehearse(options, parts)
+        optim.rehearse(options, parts)
     for note in parts.notes(options):
         log.info(note)
 

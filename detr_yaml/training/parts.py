@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.data.transform import Transform
+from detr_yaml.data.transforms import Transform
 from detr_yaml.graph.registry import Registry
 from detr_yaml.losses.box_losses import BOX_LOSSES, INNER_RATIO, BoxLoss, Inner
 from detr_yaml.losses.class_losses import CLASS_LOSSES, ClassLoss, SigmoidLoss
-from detr_yaml.losses.settings import LossSettings
+from detr_yaml.losses.structures import LossSettings
 from detr_yaml.options.commands import LossOptions, TrainOptions
 from detr_yaml.options.parsing import Choice
 from detr_yaml.utils.errors import UserError, did_you_mean, first_line

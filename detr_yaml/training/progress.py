@@ -1,7 +1,12 @@
-"""The training loop's whole state, beside the tensors."""
+"""How far a run has come: its saved state, how much of a time budget is gone, and how fast an epoch went."""
 
+import itertools
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -18,3 +23,49 @@ class Progress:
     best_epoch: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     normalise_each_batch: bool = False  # under `accumulate`, as runs that began in checkpoint format 1 do
+
+
+class Budget:
+    """Maps the seconds that remain onto the part of the schedule that remains.
+
+    The clock starts after a process's first steps, which tune and compile kernels: counted as progress, they would
+    swallow the warm-up.
+    """
+
+    def __init__(self, deadline: float, share_done: float, settling_steps: int) -> None:
+        self.deadline, self.share_done, self.settling_steps = deadline, share_done, settling_steps
+        self.start: float | None = None
+        self.step_seconds = 0.0
+
+    def note_step(self, seconds: float) -> None:
+        self.settling_steps -= 1
+        if self.settling_steps == 0:
+            self.start = time.time()
+        elif self.settling_steps < 0:
+            self.step_seconds += (seconds - self.step_seconds) / min(-self.settling_steps, 20)
+
+    def shares(self, reserve: float) -> tuple[float, float]:
+        """At the middle of the coming step; and at least 1 if no other step would end `reserve` before the deadline."""
+        now, end = time.time(), self.deadline - reserve
+        last = float(now + 1.5 * self.step_seconds >= end)
+        if self.start is None or end <= self.start:
+            return self.share_done, last
+        gone = min((now + self.step_seconds / 2 - self.start) / (end - self.start), 1.0)
+        return self.share_done + (1 - self.share_done) * gone, last
+
+
+class Pace:
+    """How an epoch's time was spent."""
+
+    def __init__(self) -> None:
+        self.began, self.waited, self.steps = time.perf_counter(), 0.0, 0
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.began
+
+    def wait_for(self, stream: Iterator[Item], count: int) -> list[Item]:
+        asked = time.perf_counter()
+        items = list(itertools.islice(stream, count))
+        self.waited, self.steps = self.waited + time.perf_counter() - asked, self.steps + 1
+        return items

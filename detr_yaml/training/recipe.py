@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from detr_yaml.config import find_config
 from detr_yaml.config.recipes import read_recipe
 from detr_yaml.options.commands import ModelOptions, TrainOptions
-from detr_yaml.training import other_optimizers
+from detr_yaml.training import optim
 from detr_yaml.training.parts import NAMED_PARTS, OWN_OPTIMIZERS, Parts
 from detr_yaml.utils.document import plain
 from detr_yaml.utils.errors import UserError
@@ -59,7 +59,7 @@ def _with_rates_as_options(values: dict[str, Any]) -> dict[str, Any]:
     if "optimizer" not in values:
         return values
     choice = TrainOptions.parse({"optimizer": values["optimizer"]}).optimizer
-    optimizer, rates = other_optimizers.split_arguments(choice)
+    optimizer, rates = optim.split_arguments(choice)
     if twice := values.keys() & rates.keys():
         raise UserError(f"{min(twice)} is given twice: as an option, and among the optimiser's arguments")
     return values | rates | TrainOptions(optimizer=optimizer, given=frozenset({"optimizer"})).values(only_given=True)
@@ -67,7 +67,7 @@ def _with_rates_as_options(values: dict[str, Any]) -> dict[str, Any]:
 
 def completed(options: Recipe, parts: Parts) -> Recipe:
     """With each part under its one name, and with the defaults that follow from other options."""
-    if other_optimizers.split_arguments(options.optimizer)[1]:
+    if optim.split_arguments(options.optimizer)[1]:
         options = type(options).parse(_with_rates_as_options(options.values(only_given=True)))
     choices: dict[str, Any] = {
         name: parts.spelt(name, choice) for name in NAMED_PARTS if (choice := getattr(options, name))
@@ -75,8 +75,8 @@ def completed(options: Recipe, parts: Parts) -> Recipe:
     options = replace(options, **choices)
     defaults: dict[str, Any] = {"decay": 1.0} if options.cos_lr else {}
     if options.optimizer not in OWN_OPTIMIZERS:
-        options = replace(options, optimizer=other_optimizers.with_default_arguments(options.optimizer, parts))
-        defaults |= other_optimizers.defaults_for(options.optimizer, parts)
+        options = replace(options, optimizer=optim.with_default_arguments(options.optimizer, parts))
+        defaults |= optim.defaults_for(options.optimizer, parts)
     if options.resume:  # the run's own options hold them already
         return options
     defaults = TrainOptions.parse(defaults).values(only_given=True)

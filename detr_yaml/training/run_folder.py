@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from detr_yaml.evaluation.habits import METRIC_COLUMNS
+from detr_yaml.evaluation.ultralytics import METRIC_COLUMNS
 from detr_yaml.training import migration
 from detr_yaml.training.identity import Identity
 from detr_yaml.utils.errors import UserError

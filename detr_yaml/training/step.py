@@ -1,30 +1,31 @@
 """One training step, from uint8 pixels to the averaged weights. Nothing here reads a value back from the device."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.data.colour import as_channels, to_network_input
 from detr_yaml.data.loader import Batch
+from detr_yaml.data.pixels import as_channels, to_network_input
 from detr_yaml.graph import Graph
 from detr_yaml.graph.probing import probe_training_layout
+from detr_yaml.hardware.cuda.capture import Captured
 from detr_yaml.hardware.device import Hardware
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import Targets
+from detr_yaml.hardware.memory import is_out_of_memory
+from detr_yaml.losses.structures import LossSettings, Targets
 from detr_yaml.nn.head import Criterion
 from detr_yaml.nn.protocol import optional_method
 from detr_yaml.options.commands import LossOptions, OptimizerOptions, StepOptions
+from detr_yaml.training.distillation import Imitation
 from detr_yaml.training.flat import FlatModel
 from detr_yaml.training.groups import freeze, origins_after_training
-from detr_yaml.training.imitation import Imitation
 from detr_yaml.training.loss_state import LossState
-from detr_yaml.training.optimizer import Optimizer
-from detr_yaml.training.other_optimizers import OtherOptimizer
+from detr_yaml.training.optim import Optimizer, OtherOptimizer
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
-from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.errors import UserError, first_line
+from detr_yaml.utils.log import log
 from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.utils.torch_private import add_each
 from detr_yaml.weights.stored import batch_norms
@@ -214,3 +215,45 @@ class Step:
             self.loss_scale.copy_(state["loss_scale"])
         self._finite_statistics.copy_(self.flat.statistics)
         self._finite_counters.copy_(self.flat.counters)
+
+
+class Accelerated:
+    """A captured step is two graphs, so that ranks can average gradients between them and batches can accumulate."""
+
+    def __init__(self, step: Step, compiled: bool = False) -> None:
+        self.step, self.hardware = step, step.hardware
+        self._compiled_loss: Callable[[Batch], dict[str, Tensor]] | None = None
+        if compiled:
+            log.info("compiling the model, which takes a few minutes; compile=false skips it")
+            self._compiled_loss = torch.compile(step.loss_terms, dynamic=False)
+        self.captured_accumulate = self.captured_update = None
+        if self.hardware.cuda_graph:
+            self.captured_accumulate = Captured(self._accumulate, self.hardware.device)
+        if self.hardware.cuda_graph and step.optimizer.can_be_captured:
+            self.captured_update = Captured(step.update, self.hardware.device)
+
+    def accumulate(self, batch: Batch) -> None:
+        if self.captured_accumulate:
+            self.captured_accumulate(batch)
+        else:
+            self._accumulate(batch.to(self.hardware.device))
+
+    def update(self, lr_share: float, ema_share: float) -> None:
+        schedule = torch.tensor([lr_share, ema_share], pin_memory=self.hardware.is_cuda)
+        if self.captured_update:
+            self.captured_update(schedule)
+        else:
+            self.step.update(schedule.to(self.hardware.device, non_blocking=self.hardware.is_cuda))
+
+    def _accumulate(self, batch: Batch) -> None:
+        if self._compiled_loss:
+            try:
+                # The backward pass is compiled only when it first runs, so it must be inside this guard too.
+                return self.step.backward(self._compiled_loss(batch))
+            except Exception as error:  # one that is not the compiler's will be raised again below
+                if is_out_of_memory(error):
+                    raise
+                reason = first_line(getattr(error, "inner_exception", error))
+                log.warning(f"training without torch.compile, which failed: {reason}")
+                self._compiled_loss = None
+        return self.step.accumulate(batch)

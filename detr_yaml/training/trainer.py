@@ -11,28 +11,26 @@ from pathlib import Path
 import torch
 
 from detr_yaml.data.loader import Batch, InputShape, Loader, images_per_epoch, prefetched
-from detr_yaml.evaluation.detecting import default_batch, detect_all
-from detr_yaml.evaluation.habits import METRIC_COLUMNS
 from detr_yaml.evaluation.metrics import Detections, Scores, score
 from detr_yaml.evaluation.plots import draw_batch
+from detr_yaml.evaluation.ultralytics import METRIC_COLUMNS
+from detr_yaml.evaluation.val import default_batch, detect_all
 from detr_yaml.graph import Graph
 from detr_yaml.graph.registry import Registry
 from detr_yaml.hardware.memory import return_freed_memory
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import AugmentOptions, ModelOptions, ScheduleOptions, StepOptions, ValOptions
-from detr_yaml.training import migration, schedule
-from detr_yaml.training.acceleration import Accelerated
+from detr_yaml.training import migration, optim
 from detr_yaml.training.callbacks import Callback, TrainResult
-from detr_yaml.training.clock import Budget, Pace
 from detr_yaml.training.diagnosis import first_bad_row
 from detr_yaml.training.groups import groups_text
 from detr_yaml.training.job import Job
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
-from detr_yaml.training.progress import Progress
+from detr_yaml.training.progress import Budget, Pace, Progress
 from detr_yaml.training.recorder import Recorder
 from detr_yaml.training.run_folder import loss_column, loss_columns
-from detr_yaml.training.step import Step
+from detr_yaml.training.step import Accelerated, Step
 from detr_yaml.utils.errors import UserError, first_line, shell_command
 from detr_yaml.utils.log import log, progress_bar
 from detr_yaml.utils.signals import stop_requests
@@ -189,8 +187,8 @@ class Trainer:
         progress.step += 1
         steps = (options.epochs or math.inf) * self.steps_per_epoch
         share_done = max(progress.share_of_time, (progress.step - 0.5) / steps)
-        self.lr_share = schedule.lr_share(self.schedule, progress.step, share_done)
-        self.fast.update(self.lr_share, schedule.ema_share(self.schedule, progress.step))
+        self.lr_share = optim.lr_share(self.schedule, progress.step, share_done)
+        self.fast.update(self.lr_share, optim.ema_share(self.schedule, progress.step))
         progress.complete, self.stopping = out_of_time > 0 or progress.step >= steps, signals > 0
         for callback in self.callbacks:
             callback.on_step_end(progress.step)

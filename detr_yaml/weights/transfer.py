@@ -10,8 +10,8 @@ from detr_yaml.nn.head import Heritage
 from detr_yaml.nn.protocol import optional_method
 from detr_yaml.utils.classes import match_classes
 from detr_yaml.utils.errors import UserError
+from detr_yaml.weights.alignment import pair_streams
 from detr_yaml.weights.stored import StoredRow, Weights, batch_norms, rows_of
-from detr_yaml.weights.streams import pair_streams
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from PIL import Image
 from torchvision.transforms.v2 import functional as transforms
 
 from detr_yaml.data import geometry
-from detr_yaml.data.augmentation import Augmenter, Sample
-from detr_yaml.data.colour import distort_colours, to_network_input
 from detr_yaml.data.loader import InputShape, Loader, prefetched
+from detr_yaml.data.pixels import to_network_input
 from detr_yaml.data.table import Samples
+from detr_yaml.data.transforms import Augmenter, Sample, distort_colours
 from detr_yaml.losses.boxes import to_corners
 from detr_yaml.options.commands import AugmentOptions, TrainOptions
 

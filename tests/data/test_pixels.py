@@ -9,10 +9,10 @@ import tifffile
 from PIL import Image, ImageOps
 
 from detr_yaml import UserError
-from detr_yaml.data import tiles as windows
-from detr_yaml.data.decoding import decode
+from detr_yaml.data import tiles
 from detr_yaml.data.depth import measure_range
-from detr_yaml.data.image_cache import ImageCache
+from detr_yaml.data.image_io import decode
+from detr_yaml.data.loader import ImageCache
 from detr_yaml.data.pixels import ImageFormat
 from tests.data.test_readers import YOLO, load
 from tests.helpers import write
@@ -87,10 +87,10 @@ def test_every_format_is_turned_upright(suffix, orientation):
 
 
 def test_an_epoch_of_tiles_decodes_each_image_once_in_bounded_memory(monkeypatch):
-    monkeypatch.setattr(windows, "GROUP_BYTES", 30)
+    monkeypatch.setattr(tiles, "GROUP_BYTES", 30)
     sizes, decoded = np.full(20, 10), []
     cache = ImageCache(decoded.append, sizes, capacity=80)
-    order = windows.grouped_order(np.full(20, 50), sizes, np.random.default_rng(0))
+    order = tiles.grouped_order(np.full(20, 50), sizes, np.random.default_rng(0))
     for index in order:
         cache(index)
         assert cache.bytes <= 80
@@ -100,7 +100,7 @@ def test_an_epoch_of_tiles_decodes_each_image_once_in_bounded_memory(monkeypatch
 
 def test_most_windows_hold_an_object():
     box, random = np.array([[0.9, 0.5, 0.91, 0.51]]), np.random.default_rng(0)
-    tiles = np.array([windows.choose_tile(box, np.ones(1), np.array([4000, 2000]), 200, random) for _ in range(500)])
+    tiles = np.array([tiles.choose_tile(box, np.ones(1), np.array([4000, 2000]), 200, random) for _ in range(500)])
     assert 0.7 < ((tiles[:, :2] <= box[:, :2]) & (tiles[:, 2:] >= box[:, 2:])).all(1).mean() < 0.9
     np.testing.assert_allclose(tiles[:, 2:] - tiles[:, :2], np.broadcast_to([0.05, 0.1], (500, 2)))
     assert 0 <= tiles.min() < tiles.max() <= 1
@@ -125,7 +125,7 @@ def test_a_large_jpeg_reads_as_a_small_one_does(monkeypatch, orientation):
     exif[274] = orientation
     Image.fromarray(np.random.default_rng(0).integers(255, size=(40, 60, 3), dtype=np.uint8)).save("a.jpg", exif=exif)
     expected = ImageFormat().read("a.jpg")
-    monkeypatch.setattr("detr_yaml.data.decoding._LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr("detr_yaml.data.image_io._LARGE_FILE_BYTES", 0)
     assert np.array_equal(ImageFormat().read("a.jpg"), expected)
     Path("cut.jpg").write_bytes(Path("a.jpg").read_bytes()[:-500])
     with pytest.raises(UserError, match="damaged"):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from detr_yaml import UserError
-from detr_yaml.data import inspection
+from detr_yaml.data import image_io as inspection
 from detr_yaml.data.dataset import load_dataset
 from detr_yaml.data.formats import cache
 from detr_yaml.data.formats.discovery import discover

@@ -13,7 +13,7 @@ import torch
 from scipy import stats
 
 from detr_yaml import DETR, compare
-from detr_yaml.experiments.statistics import difference
+from detr_yaml.experiments.compare import difference
 from detr_yaml.graph import registry
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.options.commands import TrainOptions

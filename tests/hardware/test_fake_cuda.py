@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from detr_yaml.data.loader import Batch
-from detr_yaml.hardware.cuda.repeatability import capture_obstacle
+from detr_yaml.hardware.cuda.capture import capture_obstacle
 from detr_yaml.hardware.device import Hardware, has_triton
 from detr_yaml.inference.detections import choose_detections
 from detr_yaml.inference.runner import Inputs, TorchRunner

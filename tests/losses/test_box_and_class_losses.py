@@ -9,8 +9,7 @@ from detr_yaml.losses import box_losses
 from detr_yaml.losses.boxes import to_corners
 from detr_yaml.losses.class_losses import Focal, Varifocal
 from detr_yaml.losses.criteria import Matches, QualityCriterion, box_terms
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import TrainingOutput
+from detr_yaml.losses.structures import LossSettings, TrainingOutput
 from detr_yaml.options.commands import LossOptions
 from detr_yaml.training.parts import Parts
 from tests.helpers import random_targets

@@ -9,8 +9,7 @@ from torchvision import ops
 from detr_yaml.losses.boxes import inverse_sigmoid, iou_and_giou, to_centres, to_corners
 from detr_yaml.losses.class_losses import Matchability, Varifocal
 from detr_yaml.losses.criteria import QualityCriterion, SoftmaxCriterion
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import Output, TrainingOutput
+from detr_yaml.losses.structures import LossSettings, Output, TrainingOutput
 from detr_yaml.nn.denoising import noised_queries
 from tests.helpers import built, padded, random_targets
 

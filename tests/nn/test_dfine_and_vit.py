@@ -8,7 +8,7 @@ from detr_yaml.hardware.device import Hardware
 from detr_yaml.losses.criteria import Matches
 from detr_yaml.losses.dfine import union_of_matches
 from detr_yaml.losses.edges import BINS, bin_offsets, bins_around, expected_boxes
-from detr_yaml.losses.settings import LossSettings
+from detr_yaml.losses.structures import LossSettings
 from detr_yaml.options.commands import StepOptions
 from detr_yaml.training.flat import Role
 from detr_yaml.training.groups import peak_lr

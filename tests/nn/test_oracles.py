@@ -11,8 +11,7 @@ from safetensors.torch import save_file
 from detr_yaml import DETR
 from detr_yaml.losses.class_losses import Varifocal
 from detr_yaml.losses.criteria import QualityCriterion
-from detr_yaml.losses.settings import LossSettings
-from detr_yaml.losses.structures import Output, TrainingOutput
+from detr_yaml.losses.structures import LossSettings, Output, TrainingOutput
 from detr_yaml.nn import ViT
 from tests.helpers import ROOT, built, distance, random_targets, randomised, write
 

@@ -10,7 +10,7 @@ import torch
 from detr_yaml import DETR
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.losses.class_losses import Varifocal
-from detr_yaml.losses.settings import LossSettings
+from detr_yaml.losses.structures import LossSettings
 from detr_yaml.weights.layouts import read_layout
 from tests.helpers import distance, padded
 

@@ -11,7 +11,7 @@ import yaml
 from detr_yaml import DETR, UserError
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.options.commands import ScheduleOptions, TrainOptions
-from detr_yaml.training.schedule import lr_share
+from detr_yaml.training.optim import lr_share
 from detr_yaml.training.step import Step
 from detr_yaml.training.trial import random_batch, step_capture_obstacle
 from detr_yaml.utils.tensors import map_tensors, tensors_in

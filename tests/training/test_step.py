@@ -10,9 +10,8 @@ from detr_yaml.data.loader import Batch
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.options.commands import TrainOptions
 from detr_yaml.options.parsing import Choice
-from detr_yaml.training import schedule
-from detr_yaml.training.acceleration import Accelerated
-from detr_yaml.training.step import Step
+from detr_yaml.training import optim
+from detr_yaml.training.step import Accelerated, Step
 from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.utils.torch_private import watch_operations
 from detr_yaml.weights.checkpoint import checkpoint_of, save_checkpoint
@@ -218,8 +217,8 @@ def test_frozen_rows_stay_as_they_are(tiny, freeze, frozen):
 
 def test_the_schedule_scales_with_the_run():
     options = TrainOptions(warmup=0.05, decay=0.5)
-    rates = [schedule.lr_share(options, step, step / 200) for step in (5, 10, 100, 150, 200)]
+    rates = [optim.lr_share(options, step, step / 200) for step in (5, 10, 100, 150, 200)]
     assert rates == pytest.approx([0.5, 1, 1, 0.5, 0])
-    assert schedule.lr_share(options, 2000, 0.001) == 1
-    assert [schedule.ema_share(options, step) for step in (1, 201, 10**7)] == pytest.approx([1, 1 / 21, 1e-4])
-    assert schedule.ema_share(TrainOptions(ema_ramp=2000), 2000) == pytest.approx(1 - 0.9999 * (1 - 1 / torch.e))
+    assert optim.lr_share(options, 2000, 0.001) == 1
+    assert [optim.ema_share(options, step) for step in (1, 201, 10**7)] == pytest.approx([1, 1 / 21, 1e-4])
+    assert optim.ema_share(TrainOptions(ema_ramp=2000), 2000) == pytest.approx(1 - 0.9999 * (1 - 1 / torch.e))

@@ -211,7 +211,7 @@ def test_a_row_asks_for_its_librarys_weights_only_when_training_needs_them(shape
 
 
 def test_our_own_checkpoints_do_not_go_through_the_aligner(trained, monkeypatch):
-    monkeypatch.setattr("detr_yaml.weights.streams.align", None)
+    monkeypatch.setattr("detr_yaml.weights.alignment.align", None)
     assert DETR(trained[0].best).report.complete
 
 

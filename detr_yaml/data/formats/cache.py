@@ -15,8 +15,7 @@ import numpy as np
 
 from detr_yaml import __version__
 from detr_yaml.data.formats.discovery import Reader
-from detr_yaml.data.images import IMAGE_SUFFIXES
-from detr_yaml.data.inspection import inspect_images
+from detr_yaml.data.image_io import IMAGE_SUFFIXES, inspect_images
 from detr_yaml.data.table import Annotations
 from detr_yaml.utils.files import atomic_write, cache_folder
 

@@ -1,4 +1,4 @@
-"""What `data=` points at: which format, and which files make up each split."""
+"""What `data=` points at: which format, which files make up each split, and which are left out."""
 
 import os
 from collections import Counter, defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
-from detr_yaml.data.formats import coco_files
+from detr_yaml.data.formats import coco
 from detr_yaml.data.formats.coco import CocoReader
 from detr_yaml.data.formats.data_yaml import Description, description_in, read_description
 from detr_yaml.data.formats.labelme import LabelMeReader, looks_like_labelme
@@ -16,8 +16,9 @@ from detr_yaml.data.formats.per_image import Entry, FileForEachImage, find_image
 from detr_yaml.data.formats.split_lists import listed_images, listed_names, lists_in
 from detr_yaml.data.formats.voc import VocReader
 from detr_yaml.data.formats.yolo import YoloReader
-from detr_yaml.data.images import IMAGE_SUFFIXES
+from detr_yaml.data.image_io import IMAGE_SUFFIXES
 from detr_yaml.data.paths import UNSPLIT, ImageFinder, files_under, read_lines, split_named, split_of, stem_of
+from detr_yaml.data.table import Annotations
 from detr_yaml.utils.errors import UserError
 
 Reader = CocoReader | FileForEachImage | YoloReader
@@ -44,7 +45,7 @@ def discover(data: str | Path) -> Layout:
     elif path.suffix.lower() in (".yaml", ".yml"):
         _described(read_description(path, layout.notes), layout)
     elif path.suffix.lower() == ".json":
-        root, layout.pointed_at, files = coco_files.with_relatives(path)
+        root, layout.pointed_at, files = coco.with_relatives(path)
         _coco(root, files, layout)
     else:
         raise UserError(f"data must be a folder, a data.yaml or a COCO JSON, not {data}")
@@ -71,13 +72,13 @@ def _described(description: Description, layout: Layout) -> None:
 
 
 def _has_other_labels(folder: Path) -> bool:
-    return any(folder.glob("*.xml")) or any(folder.glob("*.json")) or bool(coco_files.under(folder))
+    return any(folder.glob("*.xml")) or any(folder.glob("*.json")) or bool(coco.files_in(folder))
 
 
 def _in_folder(root: Path, layout: Layout, may_be_described: bool = True) -> None:
     if may_be_described and (description := description_in(root)):
         return _described(read_description(description, layout.notes), layout)
-    if found := coco_files.under(root):
+    if found := coco.files_in(root):
         return _coco(root, _one_for_each_split(root, found, layout), layout)
     files = files_under(root, (*IMAGE_SUFFIXES, *_LABEL_SUFFIXES, ".yaml", ".yml"))
     start = len(str(root).rstrip(os.sep)) + 1
@@ -159,7 +160,7 @@ def _without_copies(root: Path, images: list[str], labelled: set[str], layout: L
 
 def _no_labels(root: Path, images: list[str], json_files: list[str]) -> UserError:
     for file in json_files[:20]:
-        coco_files.refuse_if_almost_coco(Path(file))
+        coco.refuse_if_almost_coco(Path(file))
     hint = f"\nhint: if its labels lie beside it, give the whole data set's folder, such as {root.parent}"
     return UserError(
         f"{root} holds {'images but no labels' if images else 'no images'}: expected a data.yaml, COCO JSON, "
@@ -194,8 +195,8 @@ def _settled(groups: dict[str, list[str]], labelled: set[str], layout: Layout) -
 def _one_for_each_split(root: Path, files: list[Path], layout: Layout) -> dict[str, Path]:
     groups = defaultdict[str, list[str]](list)
     for file in files:
-        groups[coco_files.split_of_file(file, root)].append(str(file))
-    return {split: coco_files.the_only(own, root) for split, own in _settled(groups, set(), layout).items()}
+        groups[coco.split_of_file(file, root)].append(str(file))
+    return {split: coco.the_only(own, root) for split, own in _settled(groups, set(), layout).items()}
 
 
 def _coco(root: Path, files: dict[str, Path], layout: Layout) -> None:
@@ -276,3 +277,26 @@ def _image_of_each(root: Path, files: list[str], images: list[str], reader: type
                     image_of[file] = image
                     taken.add(image)
     return image_of
+
+
+def left_out(layout: Layout, read: dict[str, Annotations]) -> dict[str, list[str]]:
+    """By reason. Which images a split uses is known only once it is read, so with any unread, only labels count."""
+    used = {file for reader in layout.readers.values() for file in reader.files()}
+    seen = dict(layout.seen)
+    if read.keys() == layout.readers.keys():
+        images = {path for annotations in read.values() for path in annotations.paths}
+        used |= images
+        for folder in filter(os.path.isdir, {path.rpartition(os.sep)[0] for path in images}):
+            for name in os.listdir(folder):  # noqa: PTH208
+                if (path := f"{folder}{os.sep}{name}") not in used and _is_image(name):
+                    seen.setdefault(path, "no split has them")
+    else:
+        seen = {path: reason for path, reason in seen.items() if not _is_image(os.path.basename(path))}  # noqa: PTH119
+    reasons = defaultdict(list)
+    for path in sorted(seen.keys() - used):
+        reasons[seen[path]].append(path)
+    return dict(reasons)
+
+
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith(".")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from detr_yaml.data.images import IMAGE_SUFFIXES
+from detr_yaml.data.image_io import IMAGE_SUFFIXES
 from detr_yaml.data.paths import ImageFinder, images_under, read_lines, split_named
 
 

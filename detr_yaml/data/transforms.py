@@ -1,18 +1,22 @@
-"""One training picture, from one or several images."""
+"""Augmentation: one training picture from one or several images. geometry.py has the windows that it draws."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from detr_yaml.data.colour import distort_colours
 from detr_yaml.data.geometry import WHOLE, Window, choose_window, draw_window, flip, mosaic_window, rotate, within
-from detr_yaml.data.transform import Transform, apply_transform
+from detr_yaml.data.pixels import resize_into
 from detr_yaml.options.commands import AugmentOptions
+from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.opencv import cv2
 
 _MIXUP_CONCENTRATION = 32.0  # of the beta distribution: each image's share stays near a half
+_LUMA = (0.299, 0.587, 0.114)
+# (H, W, C) uint8, (N, 4) corners in pixels, (N,) classes, a seeded generator -> the first three.
+Transform = Callable[[np.ndarray, np.ndarray, np.ndarray, np.random.Generator], Any]
 
 
 class Sample(NamedTuple):
@@ -101,3 +105,63 @@ class Augmenter:
 def _happens(chance: float, random: np.random.Generator) -> bool:
     """An augmentation that is off draws nothing, and so leaves the others' draws as they are."""
     return chance > 0 and random.random() < chance
+
+
+def distort_colours(rgb: np.ndarray, chance: float, shuffle: float, random: np.random.Generator) -> None:
+    """In place, in one pass: brightness, contrast, saturation and hue, each by `chance` within SSD's range."""
+    draws = random.random(8).tolist()
+    amounts = [2 * amount - 1 if roll < chance else 0.0 for amount, roll in zip(draws[:4], draws[4:])]
+    order = random.permutation(3).tolist() if shuffle and random.random() < shuffle else None
+    if not any(amounts) and order is None:
+        return
+    brightness, contrast, saturation = 1 + 0.125 * amounts[0], 1 + 0.5 * amounts[1], 1 + 0.5 * amounts[2]
+    if rgb.shape[2] != 3:  # such channels are no colours
+        offset = (1 - contrast) * brightness * float(rgb[::32, ::32].mean()) if rgb.size else 0.0
+        cv2.addWeighted(rgb, brightness * contrast, rgb, 0, offset, dst=rgb)
+        return
+    angle, gain = 0.05 * 2 * math.pi * amounts[3], brightness * contrast
+    offset = (1 - contrast) * brightness * _luma(cv2.mean(rgb[::32, ::32])) if amounts[1] else 0.0
+    # Hue is a rotation about the grey axis, which leaves the grey that saturation mixes in as it is. The nine numbers
+    # are worked out in plain Python, since numpy would hold the interpreter for longer.
+    common, turn = (1 - math.cos(angle)) / 3, math.sin(angle) / math.sqrt(3)
+    own, following, preceding = (
+        gain * saturation * part for part in (common + math.cos(angle), common - turn, common + turn)
+    )
+    red, green, blue = (gain * (1 - saturation) * share for share in _LUMA)
+    affine = [
+        [own + red, following + green, preceding + blue, offset],
+        [preceding + red, own + green, following + blue, offset],
+        [following + red, preceding + green, own + blue, offset],
+    ]
+    cv2.transform(rgb, np.array([affine[row] for row in order or range(3)], np.float32), dst=rgb)
+
+
+def _luma(colour: Sequence[float]) -> float:
+    return sum(share * value for share, value in zip(_LUMA, colour))
+
+
+def apply_transform(
+    transform: Transform,
+    canvas: np.ndarray,
+    labels: np.ndarray,
+    boxes: np.ndarray,
+    class_count: int,
+    random: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Redraw the canvas. Boxes come and go as corners in shares of it."""
+    result = transform(canvas.copy(), boxes * np.tile(canvas.shape[1::-1], 2), labels.astype(np.int64), random)
+    if not isinstance(result, tuple | list) or len(result) != 3:
+        raise UserError("a transform must return the image, the boxes and the labels")
+    image, boxes, labels = np.atleast_3d(result[0]), np.asarray(result[1], float), np.asarray(result[2])
+    if image.dtype != np.uint8 or image.shape[2:] != canvas.shape[2:] or not image.size:
+        raise UserError(
+            f"a transform must return an (H, W, {canvas.shape[2]}) uint8 image, not {image.shape} {image.dtype}"
+        )
+    if labels.ndim != 1 or (boxes.shape != (len(labels), 4) and (boxes.size or labels.size)):
+        raise UserError(f"a transform must return (N, 4) boxes and (N,) labels, not {boxes.shape} and {labels.shape}")
+    if not np.isin(labels, np.arange(class_count)).all() or not np.isfinite(boxes).all():
+        raise UserError(f"a transform must return finite boxes, and labels from 0 to {class_count - 1}")
+    resize_into(np.ascontiguousarray(image), canvas)
+    boxes = (boxes.reshape(-1, 4) / np.tile(image.shape[1::-1], 2)).clip(0, 1)
+    solid = (boxes[:, 2:] > boxes[:, :2]).all(1)
+    return labels[solid].astype(np.int64), boxes[solid]

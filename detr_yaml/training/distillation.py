@@ -1,26 +1,33 @@
-"""`teacher=`: a trained detector of any kind supplies the boxes that images lack, and feature maps to imitate."""
+"""`teacher=`: pseudo-labels from a trained detector of any kind, and distillation of its feature maps."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from detr_yaml.data.depth import check_channels
-from detr_yaml.data.inspection import inspect_images
+from detr_yaml.data.image_io import inspect_images
 from detr_yaml.data.paths import images_under
+from detr_yaml.data.pixels import as_channels
 from detr_yaml.data.table import Samples, Split
-from detr_yaml.evaluation.detecting import detect_all
 from detr_yaml.evaluation.metrics import Detections, overlaps, score
+from detr_yaml.evaluation.val import detect_all
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
+from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.runner import ModelCard, TorchRunner
 from detr_yaml.options.commands import ModelOptions, TrainOptions, ValOptions
 from detr_yaml.utils.classes import match_classes
-from detr_yaml.utils.errors import UserError, counted, listing
+from detr_yaml.utils.errors import UserError, counted, first_line, listing
 from detr_yaml.utils.files import digest
 from detr_yaml.utils.log import log, verbosity
+from detr_yaml.utils.sizes import sides, size_text
+from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.weights.source import ModelSource
 from detr_yaml.weights.stored import weights_of
 
@@ -170,3 +177,59 @@ def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Sa
     order = np.argsort(np.concatenate([samples.owners, found.images]), kind="stable")
     joined: dict[str, Any] = {name: np.concatenate([getattr(samples, name), own])[order] for name, own in added.items()}
     return replace(samples, **joined)
+
+
+def _levels(graph: Graph) -> dict[int, tuple[int, int]]:
+    """By stride: the place among the head's inputs, and the channels, of the first map of that stride."""
+    shapes = reversed(list(enumerate(graph.traces[-1].inputs)))
+    return {shape.stride: (place, shape.size[0]) for place, shape in shapes if shape.stride}
+
+
+def _standardised(x: Tensor) -> Tensor:
+    """Each channel, over the batch. The loss is then 1 less the correlation (Cao et al., 2022), whatever the scales."""
+    return F.batch_norm(x.float(), None, None, training=True)
+
+
+class Imitation:
+    """`adapters` take the student's channels to the teacher's. They are trained, and are no part of either model."""
+
+    def __init__(self, student: Graph, teacher: Graph, gain: float, hardware: Hardware) -> None:
+        own, theirs = _levels(student), _levels(teacher)
+        nearest = {stride: min(theirs, key=lambda other: abs(math.log(other / stride))) for stride in sorted(own)}
+        self.pairs, self.gain = [(own[stride][0], theirs[other][0]) for stride, other in nearest.items()], gain
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            self.adapters = nn.ModuleList(
+                nn.Conv2d(own[stride][1], theirs[other][1], 1, bias=False) for stride, other in nearest.items()
+            )
+        deployed = Deployed(teacher)
+        deployed.place(hardware)
+        self.teacher = deployed.graph
+        try:
+            with hardware.autocast():
+                self._taught(
+                    torch.zeros(
+                        1,
+                        3 if student.spec.ch == 1 else student.spec.ch,
+                        *sides(student.spec.imgsz),
+                        device=hardware.device,
+                    ),
+                    None,
+                )
+        except RuntimeError as error:
+            raise UserError(
+                f"the teacher cannot run at imgsz={size_text(student.spec.imgsz)}: {first_line(error)}"
+            ) from error
+
+    @torch.no_grad()
+    def _taught(self, images: Tensor, padding_mask: Tensor | None) -> list[Tensor]:
+        return tensors_in(self.teacher.head_inputs(as_channels(images, self.teacher.spec.ch), None, padding_mask))
+
+    def __call__(self, maps: list[Tensor], images: Tensor, padding_mask: Tensor | None) -> Tensor:
+        taught, losses = self._taught(images, padding_mask), []
+        for adapter, (own, theirs) in zip(self.adapters, self.pairs):
+            adapted, wanted = adapter(maps[own]), taught[theirs]
+            if wanted.shape != adapted.shape:
+                wanted = F.interpolate(wanted, adapted.shape[2:], mode="bilinear")
+            losses.append(F.mse_loss(_standardised(adapted), _standardised(wanted)) / 2)
+        return self.gain * torch.stack(losses).mean()
