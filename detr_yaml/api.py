@@ -223,7 +223,7 @@ def _refuse_late_options(options: kinds.ModelOptions, source: ModelSource) -> No
         for name in ("scale", "swap")
         if getattr(options, name) and getattr(options, name) != source.given.get(name)
     ]
-    if options.ch not in (None, source.spec.ch):
+    if options.ch not in (None, source.spec.preprocessing.ch):
         late.append("ch")
     if {Path(file).expanduser().resolve() for file in options.imports} - {
         file.resolve() for file in source.spec.imports

@@ -65,9 +65,9 @@ def write_split(folder, kind, split, images, random):
 
 def time_scoring(folder):
     """All that `val` does besides the forward passes, for 300 detections in each of 5,000 images."""
+    from detr_yaml.config.preprocessing import Preprocessing
     from detr_yaml.data.dataset import load_dataset
     from detr_yaml.data.formats.discovery import discover
-    from detr_yaml.data.pixels import ImageFormat
     from detr_yaml.evaluation.metrics import Detections, score
     from detr_yaml.evaluation.plots import draw_results
     from detr_yaml.evaluation.predictions import write_predictions
@@ -88,7 +88,7 @@ def time_scoring(folder):
     scores = score(truth, found, 80)
     scored = time.perf_counter()
     write_predictions(folder / "predictions.json", split, found)
-    draw_results(folder, split, found, scores, dataset.names, ImageFormat())
+    draw_results(folder, split, found, scores, dataset.names, Preprocessing())
     total = time.perf_counter() - began
     print(f"{len(near):,} detections: scored in {scored - began:.1f} s; {total:.1f} s with files and plots")
 

@@ -17,10 +17,11 @@ from bench_learning import Bench, parse_arguments, scores
 from filelock import FileLock
 
 import detr_yaml
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.dataset import load_dataset
 from detr_yaml.data.formats.discovery import discover
-from detr_yaml.data.loader import InputShape, Loader
-from detr_yaml.data.pixels import ImageFormat
+from detr_yaml.data.loader import Loader
+from detr_yaml.data.pixels import read_image
 from detr_yaml.options.commands import AugmentOptions
 from detr_yaml.report.text import table
 from detr_yaml.utils.opencv import cv2
@@ -39,7 +40,7 @@ def rewritten(source, folder, change, together=1):
             (folder / name).mkdir(parents=True, exist_ok=True)
             for first in range(0, len(samples) - together + 1, together):
                 image, left, scale = change(
-                    [ImageFormat().read(path) for path in samples.paths[first : first + together]]
+                    [read_image(path, Preprocessing()) for path in samples.paths[first : first + together]]
                 )
                 own = (samples.owners >= first) & (samples.owners < first + together)
                 corners = samples.boxes[own] / np.tile(samples.sizes[first], 2)
@@ -128,7 +129,7 @@ def loading(project):
     for name, (folder, tile, box_scale) in cases.items():
         samples = load_dataset(name, discover(project / folder), ["train"]).splits["train"].samples
         samples.boxes[:, 2:] = samples.boxes[:, :2] + box_scale * (samples.boxes[:, 2:] - samples.boxes[:, :2])
-        loader, began = Loader(samples, AugmentOptions(), InputShape(640, tile=tile), 16), time.perf_counter()
+        loader, began = Loader(samples, AugmentOptions(), Preprocessing(imgsz=640, tile=tile), 16), time.perf_counter()
         for number in range(loader.batches_per_epoch):
             loader.make(number)
         rate = 16 * loader.batches_per_epoch / (time.perf_counter() - began)

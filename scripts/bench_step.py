@@ -13,9 +13,10 @@ import peers
 import torch
 
 from detr_yaml import DETR
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.dataset import load_dataset
 from detr_yaml.data.formats.discovery import discover
-from detr_yaml.data.loader import InputShape, Loader
+from detr_yaml.data.loader import Loader
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import memory_bytes, reusing_freed_memory
 from detr_yaml.options.commands import AugmentOptions, StepOptions, TrainOptions
@@ -33,7 +34,7 @@ def seconds_of(call):
 def time_the_update(samples):
     """RT-DETR-R18 at 320 and batch 4, in fp32 on the CPU."""
     step = Step(DETR("rtdetr-r18", imgsz=320, pretrained=False).model, StepOptions(), Hardware(torch.device("cpu")))
-    loader, schedule = Loader(samples, AugmentOptions(), InputShape(320), 4), torch.tensor([0.1, 0.1])
+    loader, schedule = Loader(samples, AugmentOptions(), Preprocessing(imgsz=320), 4), torch.tensor([0.1, 0.1])
     optimiser_step, optimiser, update, whole = step.optimizer.step, [], [], []
     step.optimizer.step = lambda *arguments: optimiser.append(seconds_of(lambda: optimiser_step(*arguments)))
     with reusing_freed_memory(memory_bytes() // 2):
@@ -54,7 +55,7 @@ def time_the_interpreter(samples):
     """Small cached images, with OpenCV's calls, which release the interpreter, left out."""
     paper = with_recipe(TrainOptions.parse({"cfg": "recipes/rtdetr.yaml"})).part(AugmentOptions)
     for name, options in (("default", AugmentOptions()), ("paper's", paper)):
-        loader = Loader(samples, options, InputShape(64), 16, cache=True)
+        loader = Loader(samples, options, Preprocessing(imgsz=64), 16, cache=True)
         for number in range(loader.batches_per_epoch):
             loader.make(number)
 

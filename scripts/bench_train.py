@@ -162,9 +162,10 @@ def compare_loaders():
     from ultralytics.cfg import get_cfg
     from ultralytics.models.rtdetr.val import RTDETRDataset
 
+    from detr_yaml.config.preprocessing import Preprocessing
     from detr_yaml.data.dataset import load_dataset
     from detr_yaml.data.formats.discovery import discover
-    from detr_yaml.data.loader import InputShape, Loader
+    from detr_yaml.data.loader import Loader
     from detr_yaml.options.commands import AugmentOptions
 
     cv2.setNumThreads(1)
@@ -173,10 +174,10 @@ def compare_loaders():
         data = peers.write_dataset(Path(folder, "data"), 640, BOXES["sparse"])
         dataset = load_dataset("benchmark", discover(data))
         loader, cached = (
-            Loader(dataset.splits["train"].samples, AugmentOptions(), InputShape(640), 16, cache=c)
+            Loader(dataset.splits["train"].samples, AugmentOptions(), Preprocessing(imgsz=640), 16, cache=c)
             for c in (False, True)
         )
-        mosaic = Loader(dataset.splits["train"].samples, AugmentOptions(mosaic=1.0), InputShape(640), 16)
+        mosaic = Loader(dataset.splits["train"].samples, AugmentOptions(mosaic=1.0), Preprocessing(imgsz=640), 16)
         described = {"names": dict(enumerate(dataset.names)), "channels": 3, "nc": 80}
         theirs = RTDETRDataset(
             img_path=str(data.parent / "train/images"), imgsz=640, augment=True, hyp=get_cfg(), data=described

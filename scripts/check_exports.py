@@ -3,7 +3,6 @@
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,7 +17,7 @@ FILES = sorted((Path(__file__).parents[1] / "cfg").glob("*.yaml"))
 
 def check(file):
     torch.set_num_threads(1)
-    graph = with_seeded_weights(replace(load_spec(file), imgsz=288 if file.stem == "dfine-n" else 160))
+    graph = with_seeded_weights(load_spec(file).with_preprocessing(imgsz=288 if file.stem == "dfine-n" else 160))
     with tempfile.TemporaryDirectory() as folder:
         export(graph, file.stem, ExportOptions(project=folder))
 

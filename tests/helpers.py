@@ -39,8 +39,8 @@ def write(name, text):
     return path
 
 
-def built(model, **changes):
-    return build(replace(load_spec(model), **changes))
+def built(model, nc=None, **changes):
+    return build(replace(spec := load_spec(model), nc=nc or spec.nc).with_preprocessing(**changes))
 
 
 def built_from(text, **changes):

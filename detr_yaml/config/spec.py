@@ -11,14 +11,14 @@ import yaml
 from detr_yaml.config import edits
 from detr_yaml.config.assembly import SECTIONS, Assembler
 from detr_yaml.config.lineage import ModelFile, find_config, last_words, read_lineage
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.config.recipes import train_options
 from detr_yaml.config.rows import Row
 from detr_yaml.config.scaling import Scale, choose_scale, is_positive
-from detr_yaml.options.commands import PixelRange, TrainOptions
+from detr_yaml.options.commands import TrainOptions
 from detr_yaml.utils import limits
-from detr_yaml.utils.document import Mapping, parse_yaml, plain
+from detr_yaml.utils.document import Mapping, parse_yaml
 from detr_yaml.utils.errors import Location, UserError, nearest
-from detr_yaml.utils.sizes import Size
 
 
 def _whole(most: int) -> tuple[Callable[[Any], bool], str]:
@@ -59,11 +59,7 @@ class ModelSpec:
     rows: list[Row]
     scale: Scale
     nc: int | None = None
-    ch: int = 3
-    imgsz: Size = 640
-    tile: int | None = None  # the source pixels that it was trained to see at a time
-    pixel_range: PixelRange | None = None
-    keep_aspect: bool = False
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
     activation: str | None = None
     pretrained: str | None = None
     imports: tuple[Path, ...] = ()
@@ -74,15 +70,15 @@ class ModelSpec:
     notes: tuple[str, ...] = field(default=(), compare=False)
     locations: dict[str, Location] = field(default_factory=dict, compare=False)
 
+    def with_preprocessing(self, **changes: Any) -> "ModelSpec":
+        return replace(self, preprocessing=replace(self.preprocessing, **changes))
+
     def to_dict(self) -> dict[str, Any]:
         """A flat model file, as plain data."""
+        usual = Preprocessing().to_dict()
         settings: dict[str, tuple[Any, Any]] = {
             "nc": (self.nc, None),
-            "ch": (self.ch, 3),
-            "imgsz": (plain(self.imgsz), 640),
-            "tile": (self.tile, None),
-            "pixel_range": (plain(self.pixel_range), None),
-            "keep_aspect": (self.keep_aspect, False),
+            **{key: (value, usual[key]) for key, value in self.preprocessing.to_dict().items()},
             "activation": (self.activation, None),
             "pretrained": (self.pretrained, None),
             "imports": ([str(path) for path in self.imports], []),
@@ -150,8 +146,10 @@ def _flatten(
         if not valid(value):
             raise locations[key].error(f"`{key}` must be {expected}, not {value!r}")
 
-    for key in settings.keys() & {"imgsz", "tile", "pixel_range"}:
-        settings[key] = getattr(TrainOptions.parse({key: settings[key]}), key) or None
+    images = {key: settings.pop(key) for key in Preprocessing().to_dict() if key in settings}
+    for key in images.keys() & {"imgsz", "tile", "pixel_range"}:
+        images[key] = getattr(TrainOptions.parse({key: images[key]}), key)
+    settings["preprocessing"] = Preprocessing().updated(images)
     imports = tuple(dict.fromkeys((*(path for document in documents for path in _imports(document)), *imports)))
     assembler = Assembler(variables, bool(imports))
     rows = assembler.rows(files)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.dataset import faults, load_dataset, shared_images
-from detr_yaml.data.depth import check_channels, evenly_spread, measure_range, range_text, usual_channels
+from detr_yaml.data.depth import check_channels, evenly_spread, preprocessing_for, range_text
 from detr_yaml.data.formats.discovery import discover
-from detr_yaml.data.pixels import ImageFormat, viewable
+from detr_yaml.data.pixels import read_image, viewable
 from detr_yaml.data.table import DataSet, Samples, Split
 from detr_yaml.options.commands import CheckOptions
 from detr_yaml.report import pictures
@@ -75,23 +76,23 @@ def check(options: CheckOptions) -> dict[str, Any]:
     }
     sheet = options.new_folder("check") / "labels.jpg"
     learnt = next(iter(dataset.splits.values()))
-    channels = usual_channels(dataset, learnt)
-    image_format = ImageFormat.of(channels, options.pixel_range or measure_range(learnt, channels))
-    _draw_labels(sheet, dataset, image_format)
+    preprocessing = preprocessing_for(dataset, learnt, options.pixel_range)
+    _draw_labels(sheet, dataset, preprocessing)
     warnings = [crowding(split, options.queries) for split in dataset.splits.values()]
-    if image_format.pixel_range:
-        warnings.append(range_text(image_format.pixel_range))
-    mismatches = [_mismatch(split, image_format, dataset.channels) for split in dataset.splits.values()]
+    if preprocessing.pixel_range:
+        warnings.append(range_text(preprocessing.pixel_range))
+    mismatches = [_mismatch(split, preprocessing, dataset.channels) for split in dataset.splits.values()]
     return {
         "data": options.data,
         "format": dataset.format,
-        "channels": image_format.channels,
-        "pixel_range": image_format.pixel_range,
+        "channels": preprocessing.channels,
+        "pixel_range": preprocessing.pixel_range,
         "names": dataset.names,
         "images": len(distinct),
         "boxes": sum(distinct.values()),
         "splits": {
-            name: _describe(split, dataset.names, options.queries) | {"nearly_blank": nearly_blank(split, image_format)}
+            name: _describe(split, dataset.names, options.queries)
+            | {"nearly_blank": nearly_blank(split, preprocessing)}
             for name, split in dataset.splits.items()
         },
         "advice": advise(learnt.samples) if learnt.samples.counts().any() else None,
@@ -106,9 +107,9 @@ def check(options: CheckOptions) -> dict[str, Any]:
     }
 
 
-def _mismatch(split: Split, image_format: ImageFormat, stated: int | None) -> str | None:
+def _mismatch(split: Split, preprocessing: Preprocessing, stated: int | None) -> str | None:
     try:
-        check_channels(split, image_format, stated)
+        check_channels(split, preprocessing.channels, stated)
     except UserError as error:
         return str(error)
     return None
@@ -134,14 +135,14 @@ def _describe(split: Split, names: list[str], queries: int) -> dict[str, Any]:
     }
 
 
-def _draw_labels(path: Path, dataset: DataSet, image_format: ImageFormat) -> None:
+def _draw_labels(path: Path, dataset: DataSet, preprocessing: Preprocessing) -> None:
     cells = []
     for split in dataset.splits.values():
         samples, labelled = split.samples, np.flatnonzero(split.samples.counts())
         for image in np.random.default_rng(0).permutation(labelled)[: 12 // len(dataset.splits)]:
             own = (samples.owners == image) & ~samples.crowd
             with suppress(UserError):  # one with other channels is among the faults
-                pixels = viewable(image_format.read(samples.paths[image]))
+                pixels = viewable(read_image(samples.paths[image], preprocessing))
                 cells.append(pictures.Cell(pixels, samples.boxes[own], samples.labels[own], title=split.name))
     if cells:
         pictures.save_sheet(path, cells, dataset.names)
@@ -192,12 +193,12 @@ def advise(samples: Samples) -> dict[str, Any]:
     return advice | {"reasons": reasons}
 
 
-def nearly_blank(split: Split, image_format: ImageFormat) -> dict[str, Any]:
+def nearly_blank(split: Split, preprocessing: Preprocessing) -> dict[str, Any]:
     """The images in which the network would see hardly any contrast, among those that were looked at."""
 
     def is_blank(place: int) -> bool:
         try:
-            pixels = image_format.read(split.samples.paths[place])
+            pixels = read_image(split.samples.paths[place], preprocessing)
         except UserError:  # it has other channels, which is reported as a fault
             return False
         by_column = pixels.reshape(len(pixels), -1)  # the long rows first, which numpy does fastest

@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.image_io import decode
-from detr_yaml.data.pixels import ImageFormat, value_range
+from detr_yaml.data.pixels import channel_mismatch, split_alpha, value_range
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.options.commands import PixelRange
 from detr_yaml.utils.errors import UserError, counted
@@ -15,29 +16,30 @@ _MOST_MEASURED, _MOST_MEASURED_PIXELS = 200, 2e9
 _LEAST_SHARE_OF_RANGE = 1 / 8  # a typical image must keep 32 grey levels
 
 
-def check_channels(split: Split, image_format: ImageFormat, stated: int | None) -> None:
+def check_channels(split: Split, wanted: int, stated: int | None) -> None:
     """`stated` is the count in the data set's description."""
-    if stated and (problem := image_format.mismatch(stated)):
+    if stated and (problem := channel_mismatch(stated, wanted)):
         raise UserError(f"the data set says that its images have {problem}, as does ch={stated}")
     facts = split.facts
-    alpha_is_data = facts["has_alpha"] & (facts["channels"] + 1 == image_format.channels) & (image_format.channels != 3)
+    alpha_is_data = facts["has_alpha"] & (facts["channels"] + 1 == wanted) & (wanted != 3)
     channels = facts["channels"] + alpha_is_data
     for count in np.unique(channels).tolist():
-        if problem := image_format.mismatch(count):
+        if problem := channel_mismatch(count, wanted):
             first, *others = np.flatnonzero(channels == count)
             more = f", like {counted(len(others), 'other image')} of the {split.name} split," if others else ""
             raise UserError(f"{split.samples.paths[first]}{more} has {problem}")
-    if (transparent := int((facts["has_alpha"] & ~alpha_is_data).sum())) and image_format.pixel_range != "top_byte":
+    if transparent := int((facts["has_alpha"] & ~alpha_is_data).sum()):
         log.info(
             f"{split.name}: the alpha channel of {counted(transparent, 'image')} is shown on white; "
             "ch=4 would take it as data"
         )
 
 
-def usual_channels(dataset: DataSet, split: Split) -> int:
-    """Those to read its images with where there is no model to say."""
-    channels = dataset.channels or int(np.bincount(split.facts["channels"], minlength=2)[1:].argmax()) + 1
-    return ImageFormat.of(channels, None).channels
+def preprocessing_for(dataset: DataSet, split: Split, pixel_range: PixelRange | None = None) -> Preprocessing:
+    """How to read its images where there is no model to say."""
+    ch = dataset.channels or int(np.bincount(split.facts["channels"], minlength=2)[1:].argmax()) + 1
+    channels = Preprocessing(ch).channels
+    return Preprocessing(channels, pixel_range=pixel_range or measure_range(split, channels))
 
 
 def evenly_spread(places: np.ndarray, sizes: np.ndarray, most: int) -> np.ndarray:
@@ -53,7 +55,7 @@ def measure_range(split: Split, channels: int) -> PixelRange | None:
         return None
 
     def ends_of(place: int) -> np.ndarray:
-        return value_range(ImageFormat(channels).split_alpha(decode(split.samples.paths[place]))[0])
+        return value_range(split_alpha(decode(split.samples.paths[place]), channels)[0])
 
     with ThreadPoolExecutor(2) as pool:
         lows, highs = np.stack(list(pool.map(ends_of, evenly_spread(deep, split.samples.sizes, _MOST_MEASURED))), 1)

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.image_io import IMAGE_SUFFIXES, Decoded, swap_red_and_blue
 from detr_yaml.data.paths import files_under
-from detr_yaml.data.pixels import ImageFormat
+from detr_yaml.data.pixels import convert_image, read_image
 from detr_yaml.data.video import URL_SCHEMES, VIDEO_SUFFIXES, Video, is_url
 from detr_yaml.utils.errors import UserError
 
@@ -28,9 +29,9 @@ class Frame:
     number: int | None = None  # in a video
     rate: float = 0.0  # frames a second
 
-    def load(self, image_format: ImageFormat) -> np.ndarray:
+    def load(self, preprocessing: Preprocessing) -> np.ndarray:
         """(H, W, channels) uint8, in OpenCV's order."""
-        return _as_bgr(self.content, image_format)
+        return _as_bgr(self.content, preprocessing)
 
 
 class Frames:
@@ -118,18 +119,20 @@ def _items(source: Any, outputs: str | None) -> list[Any]:
     return found
 
 
-def _as_bgr(item: Any, image_format: ImageFormat) -> np.ndarray:
+def _as_bgr(item: Any, preprocessing: Preprocessing) -> np.ndarray:
     if isinstance(item, str):
-        return swap_red_and_blue(image_format.read(item))
+        return swap_red_and_blue(read_image(item, preprocessing))
     if (
         isinstance(item, np.ndarray)
         and item.dtype == np.uint8
-        and item.shape[2:] == (image_format.channels,)
+        and item.shape[2:] == (preprocessing.channels,)
         and item.size
     ):
         return np.ascontiguousarray(item)
-    pixels = _from_pillow(item) if isinstance(item, Image.Image) else _from_array(item, image_format)
-    return swap_red_and_blue(image_format.convert(Decoded(pixels, has_alpha=pixels.shape[2] == 4), "the given image"))
+    pixels = _from_pillow(item) if isinstance(item, Image.Image) else _from_array(item, preprocessing)
+    return swap_red_and_blue(
+        convert_image(Decoded(pixels, has_alpha=pixels.shape[2] == 4), preprocessing, "the given image")
+    )
 
 
 def _from_pillow(image: Image.Image) -> np.ndarray:
@@ -139,9 +142,9 @@ def _from_pillow(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(upright if is_deep else upright.convert(mode)))
 
 
-def _from_array(item: Any, image_format: ImageFormat) -> np.ndarray:
+def _from_array(item: Any, preprocessing: Preprocessing) -> np.ndarray:
     """Arrays are in OpenCV's order. Tensors are (C, H, W) in the network's, in [0, 1] or uint8."""
-    channels = image_format.channels
+    channels = preprocessing.channels
     if isinstance(item, torch.Tensor):
         if item.dim() != 3 or len(item) not in (1, channels):
             raise UserError(f"a tensor must be ({channels}, H, W) or (B, {channels}, H, W), not {tuple(item.shape)}")
@@ -150,7 +153,7 @@ def _from_array(item: Any, image_format: ImageFormat) -> np.ndarray:
         item = item.detach().float().mul(255).round().clamp(0, 255).byte() if item.is_floating_point() else item
         return np.ascontiguousarray(item.permute(1, 2, 0).cpu().numpy())
     # Other types are far more often a mistake than a deep image, unless the model was trained on such.
-    is_usable = item.dtype in (np.uint8, np.uint16) or image_format.pixel_range not in (None, "top_byte")
+    is_usable = item.dtype in (np.uint8, np.uint16) or preprocessing.pixel_range is not None
     if not (is_usable and item.size and (item.ndim == 2 or (item.ndim == 3 and item.shape[2] in (1, 3, 4, channels)))):
         raise UserError(f"an array must be (H, W, {channels}) uint8 in BGR order, not {item.shape} {item.dtype}")
     return swap_red_and_blue(np.atleast_3d(item))

@@ -42,11 +42,11 @@ def is_tiff(start: bytes) -> bool:
     return start[:4] in _TIFF_STARTS
 
 
-def decode(path: str | Path, as_8_bit_rgb: bool = False) -> Decoded:
+def decode(path: str | Path) -> Decoded:
     try:
         encoded = np.fromfile(path, np.uint8)  # cv2.imread cannot open every path on Windows
         start = encoded[:4].tobytes()
-        if as_8_bit_rgb or start.startswith(JPEG_START):
+        if start.startswith(JPEG_START):
             return _large_jpeg(encoded, str(path)) or _as_8_bit_rgb(encoded)
         return _tiff(encoded) if is_tiff(start) else _unchanged(encoded)
     except OSError as error:

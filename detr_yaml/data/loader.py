@@ -10,19 +10,19 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.geometry import WHOLE
-from detr_yaml.data.pixels import ImageFormat, canvas_for, halve_towards, input_size, padding_mask
+from detr_yaml.data.pixels import canvas_for, halve_towards, input_size, padding_mask, read_image
 from detr_yaml.data.table import Samples
 from detr_yaml.data.tiles import GROUP_BYTES, box_weights, choose_tile, grouped_order, visits, windows_in
 from detr_yaml.data.transforms import Augmenter, Partners, Sample, Transform
-from detr_yaml.graph import Graph
 from detr_yaml.options.commands import AugmentOptions
 from detr_yaml.utils.sizes import Size, scaled, sides
 
@@ -72,33 +72,19 @@ class Batch(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
-class InputShape:
-    imgsz: Size
-    keep_aspect: bool = False
-    step: int = 32  # sides must be multiples of this
-    static: bool = False  # few distinct shapes matter more than little padding, as for a captured or compiled step
-    image_format: ImageFormat = field(default_factory=ImageFormat)
-    tile: int | None = None
+def _kept_sizes(sizes: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """(N, 2): the width and height past which an image of each size has more detail than the network sees."""
+    input_sides = sides(preprocessing.imgsz)[::-1]
+    if preprocessing.tile:
+        return np.ceil(np.maximum(sizes / preprocessing.tile, 1) * input_sides).astype(np.int64)
+    if preprocessing.varies_in_shape:
+        return np.array([input_size(size, preprocessing) for size in sizes.tolist()]).reshape(-1, 2)
+    return np.broadcast_to(input_sides, sizes.shape)
 
-    @classmethod
-    def of(cls, graph: Graph, static: bool = False) -> "InputShape":
-        spec = graph.spec
-        return cls(
-            spec.imgsz, spec.keep_aspect, graph.size_step, static, ImageFormat.of(spec.ch, spec.pixel_range), spec.tile
-        )
 
-    def kept_sizes(self, sizes: np.ndarray) -> np.ndarray:
-        """(N, 2): the width and height past which an image of each size has more detail than the network sees."""
-        if self.tile:
-            return np.ceil(np.maximum(sizes / self.tile, 1) * sides(self.imgsz)[::-1]).astype(np.int64)
-        if self.keep_aspect:
-            return np.array([input_size(size, self.imgsz, True) for size in sizes.tolist()]).reshape(-1, 2)
-        return np.broadcast_to(sides(self.imgsz)[::-1], sizes.shape)
-
-    def decoded_bytes(self, sizes: np.ndarray) -> np.ndarray:
-        """(N,): at most what a cache holds of each image."""
-        return self.image_format.channels * np.minimum(sizes, 2 * self.kept_sizes(sizes)).prod(1, dtype=np.int64)
+def cached_bytes(sizes: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """(N,): at most what a cache holds of each image."""
+    return preprocessing.channels * np.minimum(sizes, 2 * _kept_sizes(sizes, preprocessing)).prod(1, dtype=np.int64)
 
 
 def prefetched(make: Callable[[Item], Made], items: Iterable[Item], workers: int) -> Generator[Made, None, None]:
@@ -138,9 +124,11 @@ class Loader:
         self,
         samples: Samples,
         options: AugmentOptions,
-        shape: InputShape,
+        preprocessing: Preprocessing,
         batch: int,
         *,
+        size_step: int = 32,
+        static: bool = False,
         seed: int = 0,
         accumulate: int = 1,
         cache: bool = False,
@@ -150,6 +138,7 @@ class Loader:
         transform: Transform | None = None,
         class_count: int = 0,
     ) -> None:
+        """Padded sides are multiples of `size_step`. If `static`, few shapes matter more than little padding."""
         samples = samples.keep_boxes(~samples.crowd)
         self.paths, self.sizes, self.labels, self.starts = (
             samples.paths,
@@ -158,47 +147,51 @@ class Loader:
             samples.starts(),
         )
         self.boxes = (samples.boxes / np.tile(samples.sizes[samples.owners], 2)).astype(np.float32)
-        self.options, self.shape, self.batch, self.seed, self.pinned = options, shape, batch, seed, pinned
+        self.options, self.preprocessing, self.batch = options, preprocessing, batch
+        self.size_step, self.static, self.seed, self.pinned = size_step, static, seed, pinned
         self.augmenter = Augmenter(options, transform, class_count)
         self.mixes_until: float = math.inf  # the first epoch without mosaic and mixup
         self.slots = range(rank, batch, ranks)
-        self.batches_per_epoch = math.ceil(images_per_epoch(samples, shape.tile) / batch / accumulate) * accumulate
-        kept_sizes, decoded_bytes = shape.kept_sizes(self.sizes), shape.decoded_bytes(self.sizes)
+        self.batches_per_epoch = (
+            math.ceil(images_per_epoch(samples, preprocessing.tile) / batch / accumulate) * accumulate
+        )
+        kept_sizes, decoded_bytes = _kept_sizes(self.sizes, preprocessing), cached_bytes(self.sizes, preprocessing)
 
         self.weights = weights = box_weights(samples.labels)
 
         def read(index: int) -> np.ndarray:
-            return halve_towards(shape.image_format.read(samples.paths[index]), kept_sizes[index].tolist())
+            return halve_towards(read_image(samples.paths[index], preprocessing), kept_sizes[index].tolist())
 
         def order(epoch: int) -> np.ndarray:
             random = np.random.default_rng([seed, epoch])
-            if shape.tile:
-                return grouped_order(visits(samples.sizes, shape.tile, samples.owners, weights), decoded_bytes, random)
+            if preprocessing.tile:
+                return grouped_order(
+                    visits(samples.sizes, preprocessing.tile, samples.owners, weights), decoded_bytes, random
+                )
             return random.permutation(len(samples))
 
         self.order = functools.lru_cache(2)(order)
         self.image: Callable[[int], np.ndarray] = read
-        if cache or shape.tile:  # a batch may draw on the end of one group of images and the start of the next
+        if cache or preprocessing.tile:  # a batch may draw on the end of one group of images and the start of the next
             capacity = math.inf if cache else 2 * (GROUP_BYTES + decoded_bytes.max())
             self.image = ImageCache(read, decoded_bytes, capacity)
         # With tiles, a large object is also seen in the whole image, which takes long to reduce.
-        image, input_sides = self.image, sides(shape.imgsz)[::-1]
+        image, input_sides = self.image, sides(preprocessing.imgsz)[::-1]
         self.overview = ImageCache(
             lambda index: halve_towards(image(index), input_sides),
-            replace(shape, tile=None).decoded_bytes(self.sizes) if shape.tile else decoded_bytes,
+            cached_bytes(self.sizes, replace(preprocessing, tile=None)) if preprocessing.tile else decoded_bytes,
             GROUP_BYTES // 4,
         )
 
     def make(self, number: int) -> Batch:
         epoch, place = divmod(number, self.batches_per_epoch)
         chosen = self.order(epoch).take([place * self.batch + slot for slot in self.slots], mode="wrap").tolist()
-        imgsz, shape = self._size_of_batch(number), self.shape
-        seen = np.minimum(self.sizes[chosen], shape.tile) if shape.tile else self.sizes[chosen]
-        sizes = [input_size(size, imgsz, shape.keep_aspect) for size in seen.tolist()]
-        canvas = canvas_for(sizes, shape.step * (4 if shape.static else 1) if shape.keep_aspect else 1)
-        pixels = torch.empty(
-            (len(chosen), *canvas, shape.image_format.channels), dtype=torch.uint8, pin_memory=self.pinned
-        )
+        preprocessing = replace(self.preprocessing, imgsz=self._size_of_batch(number))
+        seen = np.minimum(self.sizes[chosen], preprocessing.tile) if preprocessing.tile else self.sizes[chosen]
+        sizes = [input_size(size, preprocessing) for size in seen.tolist()]
+        step = self.size_step * (4 if self.static else 1)
+        canvas = canvas_for(sizes, step if preprocessing.varies_in_shape else 1)
+        pixels = torch.empty((len(chosen), *canvas, preprocessing.channels), dtype=torch.uint8, pin_memory=self.pinned)
 
         samples: Iterable[Sample] = (self._sample(index, number, slot) for slot, index in zip(self.slots, chosen))
         targets, partners = [], None
@@ -216,21 +209,28 @@ class Loader:
         labels, boxes = np.zeros(mask.shape, np.int64), np.full((*mask.shape, 4), 0.5, np.float32)
         labels[mask], corners = map(np.concatenate, zip(*targets))
         boxes[mask] = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
-        parts = [labels, boxes, mask, np.array(max(counts.sum(), 1), np.float32)]
-        parts += [padding_mask(sizes, canvas)] if shape.keep_aspect else []
-        tensors = [torch.from_numpy(part).pin_memory() if self.pinned else torch.from_numpy(part) for part in parts]
-        return Batch._make([pixels, *tensors, None][: len(Batch._fields)])
+        return Batch(
+            pixels=pixels,
+            labels=self._tensor(labels),
+            boxes=self._tensor(boxes),
+            mask=self._tensor(mask),
+            normalizer=self._tensor(np.array(max(counts.sum(), 1), np.float32)),
+            padding_mask=self._tensor(padding_mask(sizes, canvas)) if preprocessing.varies_in_shape else None,
+        )
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).pin_memory() if self.pinned else torch.from_numpy(array)
 
     def _box_slots(self, most: int) -> int:
         """Past 100 boxes, the slots set the decoder's length too, and backends keep kernels for every length seen."""
-        if not self.shape.static:
+        if not self.static:
             return max(most, 1) if most <= 100 else math.ceil(most / 100) * 100
         return 100 * 2 ** max(math.ceil(math.log2(max(most, 1) / 100)), 0)
 
     def _size_of_batch(self, number: int) -> Size:
         if not self.options.multi_scale:
-            return self.shape.imgsz
-        sizes = multi_scale_sizes(self.shape.imgsz, self.shape.step)
+            return self.preprocessing.imgsz
+        sizes = multi_scale_sizes(self.preprocessing.imgsz, self.size_step)
         return sizes[np.random.default_rng([self.seed, number, 0, 2]).integers(len(sizes))]
 
     def _partners(self, samples: list[Sample], chosen: list[int], number: int) -> Partners:
@@ -238,15 +238,15 @@ class Loader:
         random = np.random.default_rng([self.seed, number, self.slots[0], 3])
         count = max(_FEWEST_PARTNERS - len(samples), 0)
         # Tiles come from this batch's images, since another huge one would take too long to decode.
-        extra = random.choice(chosen if self.shape.tile else len(self.paths), count).tolist()
+        extra = random.choice(chosen if self.preprocessing.tile else len(self.paths), count).tolist()
         pool = [*samples, *(self._sample(index, number, self.batch + place) for place, index in enumerate(extra))]
         return lambda count, random: [pool[place] for place in random.permutation(len(pool))[:count]]
 
     def _sample(self, index: int, number: int, slot: int) -> Sample:
         own = slice(self.starts[index], self.starts[index + 1])
         sample = Sample(self.image(index), self.labels[own], self.boxes[own])
-        if not self.shape.tile:
+        if not self.preprocessing.tile:
             return sample
         random = np.random.default_rng([self.seed, number, slot, 4])
-        view = choose_tile(sample.boxes, self.weights[own], self.sizes[index], self.shape.tile, random)
+        view = choose_tile(sample.boxes, self.weights[own], self.sizes[index], self.preprocessing.tile, random)
         return sample._replace(image=self.overview(index)) if view is WHOLE else sample._replace(view=view)

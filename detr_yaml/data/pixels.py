@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.image_io import Decoded, decode, swap_red_and_blue
 from detr_yaml.options.commands import PixelRange
 from detr_yaml.utils.errors import UserError, counted
 from detr_yaml.utils.log import warn_once
 from detr_yaml.utils.opencv import cv2
-from detr_yaml.utils.sizes import Size, sides
+from detr_yaml.utils.sizes import sides
 
 if TYPE_CHECKING:  # `check` reads images, and must not wait for torch
     from torch import Tensor
@@ -23,72 +23,57 @@ _MOST_SAMPLED = 2**20  # pixels of one image
 LONGEST_SIDE = 1333 / 800  # DETR's bound on the longer side, relative to the shorter
 
 
-@dataclass(frozen=True)
-class ImageFormat:
-    channels: int = 3  # a model with `ch: 1` is given RGB too, and makes its own grey
-    pixel_range: PixelRange | None = None  # for images of more than 8 bits
+def read_image(path: str | Path, preprocessing: Preprocessing) -> np.ndarray:
+    """(H, W, channels) uint8, at its full size."""
+    return convert_image(decode(path), preprocessing, str(path))
 
-    @classmethod
-    def of(cls, ch: int, pixel_range: PixelRange | None) -> "ImageFormat":
-        channels = 3 if ch == 1 else ch
-        if isinstance(pixel_range, tuple) and len(pixel_range) not in (2, 2 * channels):
-            raise UserError(f"pixel_range is LOW,HIGH, or such a pair for each of the model's {channels} channels")
-        return cls(channels, pixel_range)
 
-    def read(self, path: str | Path) -> np.ndarray:
-        """(H, W, channels) uint8."""
-        if self.pixel_range == "top_byte" and self.channels == 3:
-            try:
-                return decode(path, as_8_bit_rgb=True).pixels
-            except UserError:  # floats have no top byte
-                pass
-        return self.convert(decode(path), str(path))
+def convert_image(image: Decoded, preprocessing: Preprocessing, name: str) -> np.ndarray:
+    pixels, alpha = split_alpha(image, preprocessing.channels)
+    if problem := channel_mismatch(pixels.shape[2], preprocessing.channels):
+        raise UserError(f"{name} has {problem}")
+    if pixels.dtype != np.uint8:
+        pixels = _to_8_bits(pixels, preprocessing.pixel_range)
+    if pixels.shape[2] != preprocessing.channels:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+    # An alpha that is the same everywhere is padding: some screen grabbers leave it at 0.
+    if alpha is not None and alpha.min() != alpha.max():
+        opacity = alpha[..., None] / np.float32(np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1)
+        pixels = (255.5 - opacity.clip(0, 1) * (255 - pixels)).astype(np.uint8)
+    return np.ascontiguousarray(pixels)
 
-    def convert(self, image: Decoded, name: str) -> np.ndarray:
-        pixels, alpha = self.split_alpha(image)
-        if problem := self.mismatch(pixels.shape[2]):
-            raise UserError(f"{name} has {problem}")
-        if pixels.dtype != np.uint8:
-            pixels = self._to_8_bits(pixels)
-        if pixels.shape[2] != self.channels:
-            pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
-        # An alpha that is the same everywhere is padding: some screen grabbers leave it at 0.
-        if alpha is not None and self.pixel_range != "top_byte" and alpha.min() != alpha.max():
-            opacity = alpha[..., None] / np.float32(np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1)
-            pixels = (255.5 - opacity.clip(0, 1) * (255 - pixels)).astype(np.uint8)
-        return np.ascontiguousarray(pixels)
 
-    def split_alpha(self, image: Decoded) -> tuple[np.ndarray, np.ndarray | None]:
-        """An alpha channel is transparency, unless the model has a place for it."""
-        pixels = image.pixels
-        if image.has_alpha and self.channels == 2 and np.array_equal(pixels[..., 0], pixels[..., -2]):
-            return pixels[..., [0, -1]], None  # OpenCV gives grey with alpha as four channels
-        if image.has_alpha and pixels.shape[2] != self.channels:
-            return pixels[..., :-1], pixels[..., -1]
-        return pixels, None
+def split_alpha(image: Decoded, channels: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """An alpha channel is transparency, unless a model of that many channels has room for it."""
+    pixels = image.pixels
+    if image.has_alpha and channels == 2 and np.array_equal(pixels[..., 0], pixels[..., -2]):
+        return pixels[..., [0, -1]], None  # OpenCV gives grey with alpha as four channels
+    if image.has_alpha and pixels.shape[2] != channels:
+        return pixels[..., :-1], pixels[..., -1]
+    return pixels, None
 
-    def mismatch(self, channels: int) -> str | None:
-        if channels == self.channels or (channels, self.channels) == (1, 3):
-            return None
-        return (
-            f"{counted(channels, 'channel')}, and the model takes {self.channels}; `ch: {channels}` builds one for it"
-        )
 
-    def _to_8_bits(self, pixels: np.ndarray) -> np.ndarray:
-        if self.pixel_range == "top_byte" and pixels.dtype == np.uint16:
-            return (pixels >> 8).astype(np.uint8)
-        if isinstance(self.pixel_range, tuple):
-            low, high = np.reshape(self.pixel_range, (-1, 2)).T[:, : pixels.shape[2]]
-        else:
-            if self.pixel_range != "each_image":
-                warn_once(
-                    "this model has no range for images of more than 8 bits, so each is stretched over its own; "
-                    "pixel_range=LOW,HIGH gives one"
-                )
-            low, high = value_range(pixels)
-        levels = np.subtract(pixels, low, dtype=np.float64 if pixels.itemsize > 4 else np.float32)
-        levels *= 255 / np.where(high > low, high - low, 1)
-        return np.nan_to_num(levels, copy=False).clip(0, 255, out=levels).round(out=levels).astype(np.uint8)
+def channel_mismatch(found: int, wanted: int) -> str | None:
+    if found == wanted or (found, wanted) == (1, 3):
+        return None
+    return f"{counted(found, 'channel')}, and the model takes {wanted}; `ch: {found}` builds one for it"
+
+
+def _to_8_bits(pixels: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
+    if pixel_range == "top_byte" and pixels.dtype == np.uint16:
+        return (pixels >> 8).astype(np.uint8)
+    if isinstance(pixel_range, tuple):
+        low, high = np.reshape(pixel_range, (-1, 2)).T[:, : pixels.shape[2]]
+    else:
+        if pixel_range != "each_image":
+            warn_once(
+                "this model has no range for images of more than 8 bits, so each is stretched over its own; "
+                "pixel_range=LOW,HIGH gives one"
+            )
+        low, high = value_range(pixels)
+    levels = np.subtract(pixels, low, dtype=np.float64 if pixels.itemsize > 4 else np.float32)
+    levels *= 255 / np.where(high > low, high - low, 1)
+    return np.nan_to_num(levels, copy=False).clip(0, 255, out=levels).round(out=levels).astype(np.uint8)
 
 
 def value_range(pixels: np.ndarray) -> np.ndarray:
@@ -108,11 +93,12 @@ def viewable(pixels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]])
 
 
-def input_size(size: Sequence[int], imgsz: Size, keep_aspect: bool) -> tuple[int, int]:
+def input_size(size: Sequence[int], preprocessing: Preprocessing) -> tuple[int, int]:
     """The (width, height) at which a network sees an image of that (width, height)."""
+    if not preprocessing.varies_in_shape:
+        return sides(preprocessing.imgsz)[::-1]
     width, height = size
-    if not (keep_aspect and isinstance(imgsz, int)):
-        return sides(imgsz)[::-1]
+    imgsz = min(sides(preprocessing.imgsz))
     scale = min(imgsz / min(width, height), math.floor(imgsz * LONGEST_SIDE + 1e-6) / max(width, height))
     return max(int(width * scale + 1e-6), 1), max(int(height * scale + 1e-6), 1)
 
@@ -132,6 +118,14 @@ def resize_into(image: np.ndarray, destination: np.ndarray, swap_channels: bool 
     cv2.resize(halve_towards(image, size), size, dst=destination)
     if swap_channels:
         destination[:] = swap_red_and_blue(destination)
+
+
+def resized(image: np.ndarray, preprocessing: Preprocessing, bgr: bool = False) -> np.ndarray:
+    """As the network sees it, in RGB. Safe to call from loader threads."""
+    width, height = input_size(image.shape[1::-1], preprocessing)
+    target = np.empty((height, width, preprocessing.channels), np.uint8)
+    resize_into(image, target, swap_channels=bgr)
+    return target
 
 
 def canvas_for(sizes: list[tuple[int, int]], step: int = 1) -> tuple[int, int]:

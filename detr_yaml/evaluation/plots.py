@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.loader import Batch
-from detr_yaml.data.pixels import ImageFormat, viewable
+from detr_yaml.data.pixels import read_image, viewable
 from detr_yaml.data.table import Samples, Split
 from detr_yaml.evaluation.error_analysis import KINDS, Errors, Verdict
 from detr_yaml.evaluation.metrics import Detections, Scores, confusion
@@ -35,7 +36,7 @@ def _corners(found: Detections) -> np.ndarray:
 
 
 def _draw_predictions(
-    path: Path, samples: Samples, found: Detections, names: list[str], confidence: float, image_format: ImageFormat
+    path: Path, samples: Samples, found: Detections, names: list[str], confidence: float, preprocessing: Preprocessing
 ) -> None:
     cells = []
     for image in range(min(len(samples), 9)):
@@ -43,7 +44,9 @@ def _draw_predictions(
         own = own.take(np.sort(np.unique(own.boxes, axis=0, return_index=True)[1]))  # each box's best class only
         file = samples.paths[image]
         cells.append(
-            pictures.Cell(viewable(image_format.read(file)), _corners(own), own.labels, own.scores, Path(file).name)
+            pictures.Cell(
+                viewable(read_image(file, preprocessing)), _corners(own), own.labels, own.scores, Path(file).name
+            )
         )
     pictures.save_sheet(path, cells, names)
 
@@ -52,11 +55,11 @@ def _worst_first(counts: dict[str, np.ndarray]) -> np.ndarray:
     return np.lexsort((counts["right"], -np.sum([counts[kind] for kind in KINDS], 0)))
 
 
-def draw_worst(path: Path, errors: Errors, names: list[str], confidence: float, image_format: ImageFormat) -> None:
+def draw_worst(path: Path, errors: Errors, names: list[str], confidence: float, preprocessing: Preprocessing) -> None:
     """The truth beside the predictions. What is right is drawn thin and bare, and each error is named."""
     truth, counts, missed, cells = errors.truth, errors.by_image(confidence), errors.missed(confidence), []
     for image in _worst_first(counts)[:_WORST_IMAGES]:
-        pixels, boxes = viewable(image_format.read(truth.paths[image])), (truth.owners == image) & ~truth.crowd
+        pixels, boxes = viewable(read_image(truth.paths[image], preprocessing)), (truth.owners == image) & ~truth.crowd
         remarks = ["missed" if is_missed else "" for is_missed in missed[boxes]]
         title = f"truth: {Path(truth.paths[image]).name}"
         cells.append(pictures.Cell(pixels, truth.boxes[boxes], truth.labels[boxes], None, title, remarks))
@@ -80,9 +83,9 @@ def write_images_table(path: Path, errors: Errors, confidence: float) -> None:
 
 
 def draw_results(
-    folder: Path, split: Split, found: Detections, scores: Scores, names: list[str], image_format: ImageFormat
+    folder: Path, split: Split, found: Detections, scores: Scores, names: list[str], preprocessing: Preprocessing
 ) -> None:
-    _draw_predictions(folder / "val_predictions.jpg", split.samples, found, names, scores.confidence, image_format)
+    _draw_predictions(folder / "val_predictions.jpg", split.samples, found, names, scores.confidence, preprocessing)
     charts.save_pr_curves(folder / "PR_curve.png", scores.precision_curves[0], scores.box_counts, names)
     charts.save_f1_curves(folder / "F1_curve.png", scores.f1_curves, scores.box_counts, names, scores.confidence)
     if len(names) <= charts.MOST_CLASSES_IN_MATRIX:

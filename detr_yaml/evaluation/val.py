@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.check import approve, usual_aspect
 from detr_yaml.data.dataset import faults, load_dataset, recorded_images
-from detr_yaml.data.depth import check_channels, measure_range, usual_channels
+from detr_yaml.data.depth import check_channels, preprocessing_for
 from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.loader import prefetched
 from detr_yaml.data.paths import split_named
-from detr_yaml.data.pixels import ImageFormat
+from detr_yaml.data.pixels import read_image, resized
 from detr_yaml.data.selection import SINGLE_CLASS, as_trained, new_labels, select_classes, single_name
 from detr_yaml.data.table import DataSet, Samples, Split
 from detr_yaml.evaluation.error_analysis import Errors
@@ -28,7 +29,7 @@ from detr_yaml.evaluation.predictions import BOX_DIGITS, SCORE_DIGITS, read_pred
 from detr_yaml.graph.model import HeldOut
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.predict import groups_of
-from detr_yaml.inference.runner import ModelCard, Runner, batched, resized
+from detr_yaml.inference.runner import ModelCard, Runner, batched
 from detr_yaml.inference.runtimes import open_runner
 from detr_yaml.inference.tiling import Tiling, in_pixels
 from detr_yaml.options.commands import ValOptions
@@ -63,12 +64,11 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     found = found._replace(labels=new_labels(whole.names, options)[found.labels])
     dataset = select_classes(replace(whole, splits={split.name: split}), options)
     found, split = found.take(found.labels >= 0), dataset.splits[split.name]
-    channels = usual_channels(dataset, split)
-    image_format = ImageFormat(channels, measure_range(split, channels) if options.plots else None)
+    preprocessing = preprocessing_for(dataset, split)
     name = options.name or (path.absolute().parent.name if path.stem == "predictions" else path.stem)
     # Files that are given one name= count as seeds of one model.
     about = {"model": Path(name).name, "group": options.name or digest_of(found), "imgsz": None}
-    return _report(split, dataset.names, found, about, replace(options, save_json=False), image_format)
+    return _report(split, dataset.names, found, about, replace(options, save_json=False), preprocessing)
 
 
 def load_split_for(card: ModelCard, held_out: HeldOut, options: ValOptions) -> tuple[ValOptions, list[str], Split]:
@@ -78,7 +78,7 @@ def load_split_for(card: ModelCard, held_out: HeldOut, options: ValOptions) -> t
     dataset = select_classes(replace(whole, splits={split.name: split}), options)
     if problems := faults(dataset, skip_bad=True):
         raise UserError(f"with classes={','.join(options.classes)}, {problems[0]}")
-    check_channels(split, card.image_format(options.pixel_range), dataset.channels)
+    check_channels(split, card.preprocessing.channels, dataset.channels)
     chosen = [name for name, label in zip(whole.names, new_labels(whole.names, options)) if label >= 0]
     return options, chosen, dataset.splits[split.name]
 
@@ -88,22 +88,30 @@ def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) ->
         raise UserError(f"{idle[0]}= says how to read a file of predictions, and this is a model")
     runner = open_model(options)
     options, chosen, split = load_split_for(runner.card, runner.held_out, options)
-    tile = Tiling.of(runner.card.tile, options).tile
+    tile = Tiling.of(runner.card.preprocessing.tile, options).tile
     if options.rect:
         refuse_rect_with(tile)
-        imgsz = with_aspect(runner.card.imgsz, usual_aspect(split.samples), runner.size_step)
+        imgsz = with_aspect(runner.card.preprocessing.imgsz, usual_aspect(split.samples), runner.size_step)
         runner = open_model(replace(options, imgsz=imgsz))
-    image_format = runner.card.image_format(options.pixel_range)
+    preprocessing = runner.card.preprocessing.updated({"pixel_range": options.pixel_range})
 
     started = time.perf_counter()
     found = detect_all(runner, split.samples, chosen, options)
     milliseconds = 1000 * (time.perf_counter() - started) / len(split.samples)
-    about = runner.about | {"imgsz": plain(runner.card.imgsz), "tile": tile, "ms_per_image": milliseconds}
+    about = runner.about | {"imgsz": plain(runner.card.preprocessing.imgsz), "tile": tile, "ms_per_image": milliseconds}
     # Checkpoints of runs that differ only by seed count as one model's, if they are also run alike.
-    how = [runner.card, runner.hardware.precision, options.layers, options.queries, tile, options.overlap, image_format]
+    how = [
+        runner.card,
+        runner.hardware.precision,
+        options.layers,
+        options.queries,
+        tile,
+        options.overlap,
+        preprocessing,
+    ]
     about["group"] = digest([about["group"], repr(how)]) if about.get("group") else digest_of(found)
     names = [single_name(chosen, options)] if options.single_cls else chosen
-    return _report(split, names, found, about, options, image_format)
+    return _report(split, names, found, about, options, preprocessing)
 
 
 def digest_of(found: Detections) -> str:
@@ -116,7 +124,7 @@ def _report(
     found: Detections,
     about: dict[str, Any],
     options: ValOptions,
-    image_format: ImageFormat,
+    preprocessing: Preprocessing,
 ) -> dict[str, Any]:
     scores = score(split.truth, found, len(names))
     errors = Errors.of(split.truth, scores.matching)
@@ -135,8 +143,8 @@ def _report(
         if options.save_json:
             write_predictions(folder / "predictions.json", split, found)
         if options.plots:
-            draw_results(folder, split, found, scores, names, image_format)
-            draw_worst(folder / "val_worst.jpg", errors, names, scores.confidence, image_format)
+            draw_results(folder, split, found, scores, names, preprocessing)
+            draw_worst(folder / "val_worst.jpg", errors, names, scores.confidence, preprocessing)
     return summary
 
 
@@ -199,13 +207,18 @@ def detect_all(
     """Every image's best detections, labelled with places in `names`. Each rank takes a share; all get the whole."""
     ranks, card, batch = ranks or Ranks(), runner.card, options.batch or default_batch(runner)
     columns, labels = _shared_classes(card, names, options)
-    tiling, image_format = Tiling.of(card.tile, options), card.image_format(options.pixel_range)
+    tiling, preprocessing = (
+        Tiling.of(card.preprocessing.tile, options),
+        card.preprocessing.updated({"pixel_range": options.pixel_range}),
+    )
     workers = runner.hardware.spare_cores() if options.workers is None else options.workers
     regions = [tiling.regions(*size) for size in samples.sizes.tolist()]
 
     def crops_of(image: int) -> Iterator[np.ndarray]:
-        pixels = image_format.read(samples.paths[image])
-        return (resized(pixels[top:bottom, left:right], card) for left, top, right, bottom in regions[image])
+        pixels = read_image(samples.paths[image], preprocessing)
+        return (
+            resized(pixels[top:bottom, left:right], card.preprocessing) for left, top, right, bottom in regions[image]
+        )
 
     def load(images: range) -> tuple[range, Iterable[np.ndarray]]:
         """A huge image's tiles are resized only as they are needed."""

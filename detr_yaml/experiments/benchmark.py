@@ -69,7 +69,13 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
             rows.append(row)
 
     folder = options.new_folder("benchmark")
-    result = {"model": graph.spec.name, "imgsz": graph.spec.imgsz, "batch": batch, "rows": rows, "folder": str(folder)}
+    result = {
+        "model": graph.spec.name,
+        "imgsz": graph.preprocessing.imgsz,
+        "batch": batch,
+        "rows": rows,
+        "folder": str(folder),
+    }
     (folder / "benchmark.json").write_text(json.dumps(result, indent=2))
     charts.save_benchmark(folder / "benchmark.png", result)
     return result

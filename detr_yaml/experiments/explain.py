@@ -10,11 +10,11 @@ from torch import Tensor
 
 from detr_yaml.config import Row
 from detr_yaml.data.frames import Frames
-from detr_yaml.data.pixels import to_network_input, viewable
+from detr_yaml.data.pixels import resized, to_network_input, viewable
 from detr_yaml.graph import Graph
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.detections import choose_detections
-from detr_yaml.inference.runner import ModelCard, batched, resized
+from detr_yaml.inference.runner import ModelCard, batched
 from detr_yaml.options.commands import ExplainOptions
 from detr_yaml.report import explanations
 from detr_yaml.utils.errors import UserError
@@ -27,7 +27,7 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
     if len(frames.items) > 1 or frames.count() != 1:
         raise UserError("explain takes one image as source=")
     card = ModelCard.of(graph)
-    image = next(iter(frames)).load(card.image_format(options.pixel_range))
+    image = next(iter(frames)).load(card.preprocessing.updated({"pixel_range": options.pixel_range}))
     numbers = [graph.number_of(int(row) if row.isdecimal() else row) for row in options.rows] or list(
         graph.spec.rows[-1].sources
     )
@@ -42,7 +42,7 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
     looks: list[tuple[Tensor, Tensor]] = []
     for sampler in samplers:
         sampler.register_forward_pre_hook(lambda module, inputs: looks.append(module.sampling_points(*inputs[:2])))
-    pixels = batched([resized(image, card, bgr=True)]).pixels
+    pixels = batched([resized(image, card.preprocessing, bgr=True)]).pixels
     image = viewable(image)
     with torch.enable_grad(), network.graph.watching(keep):
         outputs = network(to_network_input(pixels).requires_grad_())

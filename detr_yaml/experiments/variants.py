@@ -121,8 +121,12 @@ def settle_all(variants: list[Variant], options: AblateOptions, device: torch.de
     opened = [variant.open(options) for variant in variants]
     for variant, (source, own) in zip(variants, opened):
         _check_settings(variant.name, source.spec.train, opened[0][0].spec.train, options)
-        build(replace(source.spec, imgsz=own.imgsz or source.spec.imgsz, ch=own.ch or source.spec.ch))
-    if len({source.spec.imgsz for source, own in opened if not own.imgsz}) > 1:
+        build(
+            source.spec.with_preprocessing(
+                imgsz=own.imgsz or source.spec.preprocessing.imgsz, ch=own.ch or source.spec.preprocessing.ch
+            )
+        )
+    if len({source.spec.preprocessing.imgsz for source, own in opened if not own.imgsz}) > 1:
         raise UserError(
             "these models have different image sizes: give one for all with imgsz=, or each its own under `train:`"
         )
@@ -170,7 +174,7 @@ def _essence(job: Job, graph: Graph) -> str:
         # These two default to the head's own choice.
         chosen = {key: repr(getattr(criterion, key, getattr(job.options, key))) for key in ("class_loss", "cls_cost")}
         identity = Identity(identity.parts | chosen)
-    return repr([rows, spec.activation, spec.ch, spec.keep_aspect, spec.tile, spec.pixel_range, identity.digest()])
+    return repr([rows, spec.activation, spec.preprocessing, identity.digest()])
 
 
 def _check_starts(sources: list[ModelSource], identities: dict[str, Identity]) -> None:

@@ -27,9 +27,12 @@ def check_export(graph: Graph, path: Path, options: ExportOptions, pictures: Ten
     reference = Deployed(graph, options.layers, options.queries, fuse=False).cpu()
     runner = ExportedRunner(path, Hardware(torch.device("cpu")))
     if pictures is None:
-        height, width = sides(runner.card.imgsz)
+        height, width = sides(runner.card.preprocessing.imgsz)
         pictures = smooth_images(
-            BATCHES[-1], height, width + 75 if runner.card.keep_aspect else width, runner.card.channels
+            BATCHES[-1],
+            height,
+            width + 75 if runner.card.preprocessing.varies_in_shape else width,
+            runner.card.preprocessing.channels,
         )
         if graph.origins:
             pictures[-1:] = _with_detections(reference, pictures[-1:])

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.formats.discovery import discover
-from detr_yaml.data.loader import InputShape, Loader
+from detr_yaml.data.loader import Loader
 from detr_yaml.data.pixels import to_network_input
 from detr_yaml.data.table import Split
 from detr_yaml.evaluation.metrics import score
@@ -43,13 +44,13 @@ class Referee:
     names: list[str]
     val: Split
     calibration: Split
-    shape: InputShape
+    preprocessing: Preprocessing
 
     @classmethod
     def of(cls, graph: Graph, options: ExportOptions) -> "Referee":
         assert options.data is not None
         card = card_for(graph, options)
-        scoring = ValOptions(data=options.data, skip_bad=options.skip_bad, pixel_range=card.pixel_range)
+        scoring = ValOptions(data=options.data, skip_bad=options.skip_bad, pixel_range=card.preprocessing.pixel_range)
         scoring, names, val = load_split_for(card, graph.held_out, scoring)
         calibration = val
         if (
@@ -57,7 +58,7 @@ class Referee:
         ):  # so that the score is on images that it has not seen
             with verbosity(False):
                 calibration = load_split_for(card, None, replace(scoring, split="train"))[2]
-        return cls(scoring, names, val, calibration, replace(InputShape.of(graph), image_format=card.image_format()))
+        return cls(scoring, names, val, calibration, card.preprocessing)
 
     def stats_of(self, runner: Runner) -> dict[str, float]:
         found = detect_all(runner, self.val.samples, self.names, self.options)
@@ -68,7 +69,7 @@ class Referee:
 
     def pictures(self, split: Split, count: int, batch: int) -> list[Tensor]:
         """About `count` images, in batches, as the network takes them."""
-        loader = Loader(split.samples, _UNCHANGED, self.shape, batch)
+        loader = Loader(split.samples, _UNCHANGED, self.preprocessing, batch)
         batches = range(min(-(-count // batch), loader.batches_per_epoch))
         return [to_network_input(loader.make(number).pixels).contiguous() for number in batches]
 
@@ -125,7 +126,7 @@ def write_checked(graph: Graph, path: Path, options: ExportOptions, referee: Ref
         return _write_int8(graph, path, options, referee)
     write(graph, path, options)
     pictures = None
-    if referee and not graph.spec.keep_aspect:
+    if referee and not graph.preprocessing.varies_in_shape:
         pictures = referee.pictures(referee.val, BATCHES[-1], BATCHES[-1])[0]
     gap, detections = check_export(graph, path, options, pictures)
     batches = options.batch or "1, 2 and 5"

@@ -6,7 +6,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class _Decoded(nn.Module):
 
 def card_for(graph: Graph, options: ExportOptions) -> ModelCard:
     card = ModelCard.of(graph)
-    return replace(card, pixel_range=card.image_format(options.pixel_range).pixel_range)
+    return replace(card, preprocessing=card.preprocessing.updated({"pixel_range": options.pixel_range}))
 
 
 def write(graph: Graph, path: Path, options: ExportOptions) -> None:
@@ -65,13 +65,13 @@ def write(graph: Graph, path: Path, options: ExportOptions) -> None:
 
 
 def _metadata(graph: Graph, card: ModelCard, options: ExportOptions) -> dict[str, Any]:
-    height, width = sides(card.imgsz)
+    height, width = sides(card.preprocessing.imgsz)
     resize = f"stretch to {height} high and {width} wide"
-    if card.keep_aspect:
+    if card.preprocessing.varies_in_shape:
         resize = f"shorter side to {height}, longer at most {height * 1333 // 800}"
-    channels = "RGB" if card.channels == 3 else "the file's channels"
-    return asdict(card) | {
-        "input": f"float32 (batch, {card.channels}, height, width), {channels} / 255, bilinear, {resize}",
+    channels = "RGB" if card.preprocessing.channels == 3 else "the file's channels"
+    return card.to_metadata() | {
+        "input": f"float32 (batch, {card.preprocessing.channels}, height, width), {channels} / 255, bilinear, {resize}",
         "boxes": "x1, y1, x2, y2 as shares of the image's width and height",
         "batch": options.batch,
         "precision": "fp16" if options.half else "fp32",
@@ -92,9 +92,11 @@ def _to_half(network: nn.Module) -> None:
 
 
 def _trace(network: Deployed, card: ModelCard, batch: int | None) -> torch.export.ExportedProgram:
-    free = [*([] if batch else [0]), *([2, 3] if card.keep_aspect else [])]
-    height, width = sides(card.imgsz)
-    example = torch.zeros(batch or 2, card.channels, height, width + 37 if card.keep_aspect else width)
+    free = [*([] if batch else [0]), *([2, 3] if card.preprocessing.varies_in_shape else [])]
+    height, width = sides(card.preprocessing.imgsz)
+    example = torch.zeros(
+        batch or 2, card.preprocessing.channels, height, width + 37 if card.preprocessing.varies_in_shape else width
+    )
     sizes = (dict.fromkeys(free, torch.export.Dim.DYNAMIC),)
     program = torch.export.export(_Decoded(network).eval(), (example,), dynamic_shapes=sizes)
     program.example_inputs = None  # or they would be saved too

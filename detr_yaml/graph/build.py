@@ -47,7 +47,7 @@ class _Built(NamedTuple):
 
 
 def build(spec: ModelSpec) -> Graph:
-    """The model in eval mode, with fresh weights, traced at `spec.imgsz`."""
+    """The model in eval mode, with fresh weights, traced at the spec's image size."""
     try:
         return _Builder(spec).build()
     except _RowFailure as failure:
@@ -56,31 +56,32 @@ def build(spec: ModelSpec) -> Graph:
 
 
 def _size_error(spec: ModelSpec, failure: _RowFailure) -> UserError | None:
-    if spec.imgsz == _ROOMY_SIZES[0]:
+    imgsz = spec.preprocessing.imgsz
+    if imgsz == _ROOMY_SIZES[0]:
         return None
     for roomy in _ROOMY_SIZES:
         with suppress(UserError):
-            graph = _Builder(replace(spec, imgsz=roomy)).build()
+            graph = _Builder(spec.with_preprocessing(imgsz=roomy)).build()
             break
     else:
         return None
 
     def works(size: int) -> bool:
         with suppress(Exception), torch.no_grad():
-            graph(torch.zeros(1, spec.ch, size, size))
+            graph(torch.zeros(1, spec.preprocessing.ch, size, size))
             return True
         return False
 
     step = graph.size_step
     smallest = next((size for size in range(step, roomy, step) if works(size)), roomy)
     near = [
-        as_size([max(rounded(side / step) * step, smallest) for side in sides(spec.imgsz)])
+        as_size([max(rounded(side / step) * step, smallest) for side in sides(imgsz)])
         for rounded in (math.floor, math.ceil)
     ]
-    near = [size for size in dict.fromkeys(near) if size != spec.imgsz]
+    near = [size for size in dict.fromkeys(near) if size != imgsz]
     advice = f"multiples of {step} from {smallest} up do: try imgsz={' or '.join(map(size_text, near))}"
     return failure.row.location.error(
-        f"imgsz={size_text(spec.imgsz)} does not fit this model; {advice if near else f'imgsz={roomy} does'}",
+        f"imgsz={size_text(imgsz)} does not fit this model; {advice if near else f'imgsz={roomy} does'}",
         f"{failure.row.label}: {failure.cause}",
     )
 
@@ -90,8 +91,9 @@ class _Builder:
         self.only_counting = only_counting
         self.spec, self.registry, self.budget = spec, Registry(spec.imports), budget.Budget()
         self.notes = list(spec.notes)
-        self.outputs: dict[int, Any] = {IMAGE: torch.full((1, spec.ch, *sides(spec.imgsz)), 0.5)}
-        self.shapes: dict[int, list[Shape]] = {IMAGE: [Shape((spec.ch, *sides(spec.imgsz)), 1)]}
+        image = (spec.preprocessing.ch, *sides(spec.preprocessing.imgsz))
+        self.outputs: dict[int, Any] = {IMAGE: torch.full((1, *image), 0.5)}
+        self.shapes: dict[int, list[Shape]] = {IMAGE: [Shape(image, 1)]}
         self.size_checked = only_counting
 
     def build(self) -> Graph:
@@ -127,7 +129,7 @@ class _Builder:
         self.budget.parameters = self.budget.tensors = 0
         try:
             with torch.random.fork_rng([]):
-                _Builder(replace(self.spec, imgsz=_TINY_SIZE), only_counting=True).build()
+                _Builder(self.spec.with_preprocessing(imgsz=_TINY_SIZE), only_counting=True).build()
         except _TooLarge:
             raise
         except UserError:

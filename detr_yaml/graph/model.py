@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml.config import IMAGE, ModelSpec, Row
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.losses.structures import Targets
 from detr_yaml.nn.head import Head
 from detr_yaml.utils.errors import UserError
@@ -153,6 +154,10 @@ class Graph(nn.Module):
 
     def last_row(self, inputs: Any, targets: Targets | None = None, padding_mask: Tensor | None = None) -> Any:
         return self.steps[-1].call(self.rows[-1], inputs, {"targets": targets, "padding_mask": padding_mask})
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.spec.preprocessing
 
     @property
     def has_head(self) -> bool:

@@ -14,7 +14,7 @@ from detr_yaml.utils.sizes import sides
 def reference_model(name: str, imgsz: int) -> Graph:
     """A bundled model with seeded weights, and denoising without its noise, which differs from device to device."""
     return with_seeded_weights(
-        replace(load_spec(name), imgsz=imgsz, head_arguments={"label_noise": 0.0, "box_noise": 0.0})
+        replace(load_spec(name).with_preprocessing(imgsz=imgsz), head_arguments={"label_noise": 0.0, "box_noise": 0.0})
     )
 
 
@@ -29,7 +29,7 @@ def with_seeded_weights(spec: ModelSpec) -> Graph:
         for norm in graph.modules():
             if isinstance(norm, torch.nn.BatchNorm2d):
                 norm.momentum = 1.0
-        graph.train()(smooth_images(4, *sides(spec.imgsz), spec.ch))
+        graph.train()(smooth_images(4, *sides(spec.preprocessing.imgsz), spec.preprocessing.ch))
     return graph.eval()
 
 

@@ -50,7 +50,7 @@ def summarise(graph: Graph) -> dict[str, Any]:
         )
     return {
         **costs_of(graph),
-        "imgsz": _plain(graph.spec.imgsz),
+        "imgsz": _plain(graph.preprocessing.imgsz),
         "rows": rows,
         "train": graph.spec.train,
         "notes": graph.notes,

@@ -69,7 +69,7 @@ class Deployed(nn.Module):
                 pack(row)
 
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        output = self.graph(as_channels(images, self.graph.spec.ch), padding_mask=padding_mask)
+        output = self.graph(as_channels(images, self.graph.preprocessing.ch), padding_mask=padding_mask)
         return to_corners(output.boxes), self.graph.head.probabilities(output)
 
 
@@ -133,7 +133,7 @@ def _recorded_calls(graph: Graph, positions: list[int]) -> dict[int, list[Any]]:
 
             hooks.enter_context(graph.rows[position].register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(graph.rows[position].register_forward_hook(after))
-        images = smooth_images(1, *sides(graph.spec.imgsz), graph.spec.ch)
+        images = smooth_images(1, *sides(graph.preprocessing.imgsz), graph.preprocessing.ch)
         graph(images.to(next(graph.parameters()).device))
     return calls
 

@@ -6,7 +6,6 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -91,20 +90,22 @@ class ExportedRunner(Runner):
         try:
             self.call, text = load(path, hardware)
             metadata = json.loads(text)
+            self.card = ModelCard.from_metadata(metadata)
         except UserError:
             raise
         except Exception as error:  # each runtime has its own exceptions
-            raise UserError(f"{path} is damaged, or was not written by `detr-yaml export`") from error
-        known = {field.name: metadata[field.name] for field in fields(ModelCard) if field.name in metadata}
-        known |= {key: tuple(known[key]) for key in ("imgsz", "pixel_range") if isinstance(known.get(key), list)}
-        self.card = ModelCard(**known)
-        self.batch, self.stored_precision = metadata.get("batch"), metadata.get("precision", "fp32")
+            raise UserError(f"{path} is damaged, or was not written by this release's `detr-yaml export`") from error
+        self.batch, self.stored_precision = metadata["batch"], metadata["precision"]
         self.about = {"model": path.name}
         self.held_out = metadata["held_out_from"]
         self.hardware = Hardware(hardware.device, hardware.dtype if path.suffix == ".xml" else torch.float32)
 
     def default_batch(self, on_cpu: int, on_gpu: int) -> int:
-        return self.batch if self.batch and not self.card.keep_aspect else super().default_batch(on_cpu, on_gpu)
+        return (
+            self.batch
+            if self.batch and not self.card.preprocessing.varies_in_shape
+            else super().default_batch(on_cpu, on_gpu)
+        )
 
     def run(self, images: Tensor) -> tuple[Tensor, Tensor]:
         if self.batch and len(images) != self.batch:  # the last part is filled up with repeats

@@ -14,9 +14,10 @@ from tqdm import tqdm
 
 from detr_yaml.data.frames import Frame, Frames
 from detr_yaml.data.loader import prefetched
+from detr_yaml.data.pixels import resized
 from detr_yaml.inference.outputs import Outputs
 from detr_yaml.inference.results import Boxes, Result
-from detr_yaml.inference.runner import Runner, batched, resized
+from detr_yaml.inference.runner import Runner, batched
 from detr_yaml.inference.runtimes import is_long, open_runner
 from detr_yaml.inference.tiling import Region, Tiling, in_pixels
 from detr_yaml.options.commands import PredictOptions
@@ -52,9 +53,9 @@ class Prediction:
         self.names = dict(enumerate(runner.card.names))
         self.wanted = np.full(len(self.names), not options.classes)
         self.wanted[places_of(options.classes, runner.card.names, "the model")] = True
-        self.tiling, self.image_format = (
-            Tiling.of(runner.card.tile, options),
-            runner.card.image_format(options.pixel_range),
+        self.tiling, self.preprocessing = (
+            Tiling.of(runner.card.preprocessing.tile, options),
+            runner.card.preprocessing.updated({"pixel_range": options.pixel_range}),
         )
         self.batch = options.batch or (
             1 if frames.is_live and not self.tiling.tile else runner.default_batch(on_cpu=1, on_gpu=16)
@@ -92,13 +93,15 @@ class Prediction:
     def _load(self, frame: Frame) -> _Loaded | None:
         began = time.perf_counter()
         try:
-            image = frame.load(self.image_format)
+            image = frame.load(self.preprocessing)
         except UserError as error:
             self.problems.append(str(error))
             return None
         regions = self.tiling.regions(image.shape[1], image.shape[0])
         card = self.runner.card
-        crops = (resized(image[top:bottom, left:right], card, bgr=True) for left, top, right, bottom in regions)
+        crops = (
+            resized(image[top:bottom, left:right], card.preprocessing, bgr=True) for left, top, right, bottom in regions
+        )
         # A huge image's tiles are resized only as they are needed.
         return _Loaded(frame, image, regions, crops if self.tiling.tile else list(crops), time.perf_counter() - began)
 

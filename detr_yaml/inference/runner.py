@@ -11,7 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detr_yaml.data.pixels import ImageFormat, canvas_for, input_size, padding_mask, resize_into, to_network_input
+from detr_yaml.config.preprocessing import Preprocessing
+from detr_yaml.data.pixels import (
+    canvas_for,
+    padding_mask,
+    resized,
+    to_network_input,
+)
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import HeldOut
 from detr_yaml.graph.summary import costs_of
@@ -20,10 +26,9 @@ from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import reusing_freed_memory
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.detections import Chosen, choose_detections
-from detr_yaml.options.commands import PixelRange
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log
-from detr_yaml.utils.sizes import Size, sides, size_text
+from detr_yaml.utils.sizes import sides, size_text
 
 _REUSED_BYTES_PER_PIXEL = 1024
 _MOST_REUSED_BYTES = 2**29
@@ -34,41 +39,33 @@ class ModelCard:
     """What must travel with a network for it to be used."""
 
     names: list[str]
-    imgsz: Size
-    keep_aspect: bool
+    is_named: bool  # false if `names` are only numbers that stand in for names
     one_class_per_query: bool
-    # The defaults are what files that were exported without these fields assume.
-    channels: int = 3
-    pixel_range: PixelRange | None = "top_byte"
-    tile: int | None = None
-    is_named: bool = True  # false if `names` are only numbers that stand in for names
+    preprocessing: Preprocessing
 
     @classmethod
     def of(cls, graph: Graph) -> "ModelCard":
-        spec = graph.spec
-        keep_aspect = spec.keep_aspect and isinstance(spec.imgsz, int)
-        channels = ImageFormat.of(spec.ch, spec.pixel_range).channels
-        one_class, is_named = graph.head.one_class_per_query, graph.class_names is not None
-        return cls(graph.names, spec.imgsz, keep_aspect, one_class, channels, spec.pixel_range, spec.tile, is_named)
-
-    def image_format(self, pixel_range: PixelRange | None = None) -> ImageFormat:
-        return ImageFormat.of(self.channels, pixel_range or self.pixel_range)
+        return cls(graph.names, graph.class_names is not None, graph.head.one_class_per_query, graph.preprocessing)
 
     def blank_image(self) -> np.ndarray:
-        return np.zeros((*sides(self.imgsz), self.channels), np.uint8)
+        return np.zeros((*sides(self.preprocessing.imgsz), self.preprocessing.channels), np.uint8)
+
+    def to_metadata(self) -> dict[str, Any]:
+        """As an exported file holds it. That file takes `channels`, and makes any grey itself."""
+        facts = {"names": self.names, "is_named": self.is_named, "one_class_per_query": self.one_class_per_query}
+        images = self.preprocessing.to_dict() | {"keep_aspect": self.preprocessing.varies_in_shape}
+        del images["ch"]
+        return facts | images | {"channels": self.preprocessing.channels}
+
+    @classmethod
+    def from_metadata(cls, metadata: dict[str, Any]) -> "ModelCard":
+        preprocessing = Preprocessing(ch=metadata["channels"]).updated(metadata)
+        return cls(metadata["names"], metadata["is_named"], metadata["one_class_per_query"], preprocessing)
 
 
 class Inputs(NamedTuple):
     pixels: Tensor  # (B, H, W, C) uint8, with colours as RGB
     padding_mask: Tensor | None
-
-
-def resized(image: np.ndarray, card: ModelCard, bgr: bool = False) -> np.ndarray:
-    """As the network sees it, in RGB. Safe to call from loader threads."""
-    width, height = input_size(image.shape[1::-1], card.imgsz, card.keep_aspect)
-    target = np.empty((height, width, card.channels), np.uint8)
-    resize_into(image, target, swap_channels=bgr)
-    return target
 
 
 def batched(images: list[np.ndarray]) -> Inputs:
@@ -92,7 +89,7 @@ class Runner(ABC):
 
     def prepare(self, images: Iterable[np.ndarray], bgr: bool = False) -> Inputs:
         """Given a generator, it holds only one image at full size."""
-        return batched([resized(image, self.card, bgr) for image in images])
+        return batched([resized(image, self.card.preprocessing, bgr) for image in images])
 
     def detect(self, inputs: Inputs, classes: Tensor | None = None, one_class_per_query: bool = True) -> Chosen:
         """On the host. With `classes`, only those count, and labels are places among them."""
@@ -108,7 +105,7 @@ class Runner(ABC):
 
     def default_batch(self, on_cpu: int, on_gpu: int) -> int:
         """Padding changes a result a little, so images that keep their shape go one at a time."""
-        return 1 if self.card.keep_aspect else on_cpu if self.hardware.is_cpu else on_gpu
+        return 1 if self.card.preprocessing.varies_in_shape else on_cpu if self.hardware.is_cpu else on_gpu
 
     @abstractmethod
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -122,7 +119,7 @@ class TorchRunner(Runner):
         self.about = costs_of(graph) | graph.run
         if layers or queries:
             self.about["gflops"] = None  # that of the whole model
-        if hardware.cuda_graph and self.card.keep_aspect:
+        if hardware.cuda_graph and self.card.preprocessing.varies_in_shape:
             raise UserError("cuda_graph=true needs one input size, and this model keeps each image's shape")
         self.network = Deployed(graph, layers, queries)
         self.network.place(hardware)
@@ -154,9 +151,8 @@ class TorchRunner(Runner):
                     return self._run_in_parts(inputs, size)
             except torch.OutOfMemoryError:
                 if size == 1:
-                    raise UserError(
-                        f"out of memory for one image at imgsz={size_text(self.card.imgsz)}: try a smaller imgsz"
-                    ) from None
+                    imgsz = size_text(self.card.preprocessing.imgsz)
+                    raise UserError(f"out of memory for one image at imgsz={imgsz}: try a smaller imgsz") from None
                 self.largest_batch = size // 2
                 log.info(f"a batch of {size} does not fit in memory; going on with {size // 2}")
 

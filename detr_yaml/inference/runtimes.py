@@ -51,10 +51,10 @@ def open_runner(model: str | Path, options: InferenceOptions, long_source: bool 
             raise UserError(f"the installed runtime cannot run {path.name} on device={options.device}")
         hardware = choose_hardware(options, torch.device("cpu"))
     runner = ExportedRunner(path, hardware)
-    if options.imgsz not in (None, runner.card.imgsz) and not runner.card.keep_aspect:
+    if options.imgsz not in (None, runner.card.preprocessing.imgsz) and not runner.card.preprocessing.varies_in_shape:
         raise UserError(
-            f"{path.name} was exported at imgsz={size_text(runner.card.imgsz)}; "
+            f"{path.name} was exported at imgsz={size_text(runner.card.preprocessing.imgsz)}; "
             f"export it again for imgsz={size_text(options.imgsz or 0)}"
         )
-    runner.card = replace(runner.card, imgsz=options.imgsz or runner.card.imgsz)
+    runner.card = replace(runner.card, preprocessing=runner.card.preprocessing.updated({"imgsz": options.imgsz}))
     return runner

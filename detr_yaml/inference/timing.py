@@ -54,7 +54,9 @@ def latencies(graphs: Sequence[Graph], hardware: Hardware) -> list[float]:
 
 def profile_rows(graph: Graph, hardware: Hardware) -> dict[int, dict[str, float]]:
     """For one image, by row: milliseconds with norms fused, and megabytes put out and kept for the backward pass."""
-    images = torch.rand(1, *sides(graph.spec.imgsz), graph.spec.ch, device=hardware.device).permute(0, 3, 1, 2)
+    images = torch.rand(1, *sides(graph.preprocessing.imgsz), graph.preprocessing.ch, device=hardware.device).permute(
+        0, 3, 1, 2
+    )
     rows: dict[int, dict[str, Any]] = {
         row.index: {"ms": [], "output_mb": 0.0, "saved_mb": 0.0} for row in graph.spec.rows
     }

@@ -44,5 +44,5 @@ TRIAL = Trial("prediction", measure, captures_without_kernels=True)
 
 
 def with_fast_path(graph: Graph, hardware: Hardware, options: HardwareOptions) -> Hardware:
-    cuda_graph = bool(options.cuda_graph) if graph.spec.keep_aspect else options.cuda_graph
+    cuda_graph = bool(options.cuda_graph) if graph.preprocessing.varies_in_shape else options.cuda_graph
     return fast_path.choose(TRIAL, hardware, options.kernels, cuda_graph)

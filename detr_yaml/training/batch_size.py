@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from detr_yaml.data.loader import InputShape, Loader, images_per_epoch, multi_scale_sizes
+from detr_yaml.data.loader import Loader, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.table import Samples
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
@@ -22,11 +22,12 @@ _FEWEST_STEPS = 4  # in an epoch: a batch of most of the data would leave the mo
 
 def largest_batch(graph: Graph, options: TrainOptions, samples: Samples, hardware: Hardware, ranks: Ranks) -> int:
     """For one device, from the memory that a step on the most crowded images, at the largest size, takes for each."""
-    shape = InputShape.of(graph)
+    preprocessing = graph.preprocessing
     if options.multi_scale:
-        shape = replace(shape, imgsz=max(multi_scale_sizes(shape.imgsz, shape.step), key=sides))
+        largest = max(multi_scale_sizes(preprocessing.imgsz, graph.size_step), key=sides)
+        preprocessing = replace(preprocessing, imgsz=largest)
     crowded = samples.keep_images(samples.counts() == samples.counts().max())
-    loader = Loader(crowded, AugmentOptions(), shape, _PROBE)
+    loader = Loader(crowded, AugmentOptions(), preprocessing, _PROBE, size_step=graph.size_step)
     step, batch = Step(copy.deepcopy(graph), options.part(StepOptions), hardware), loader.make(0).to(hardware.device)
     fixed = _COPIES_OF_THE_WEIGHTS * step.flat.weights.nbytes
 
@@ -42,7 +43,7 @@ def largest_batch(graph: Graph, options: TrainOptions, samples: Samples, hardwar
             room /= 1.5
     else:
         room = 0.5 * memory_bytes() / ranks.local_count
-    fits = int(min((room - fixed) / each, images_per_epoch(samples, shape.tile) / ranks.count / _FEWEST_STEPS))
+    fits = int(min((room - fixed) / each, images_per_epoch(samples, preprocessing.tile) / ranks.count / _FEWEST_STEPS))
     if launched_externally():  # each rank has looked at its own device
         fits = min(ranks.all_gather(fits))
     return fits // 8 * 8 if fits >= 16 else max(fits, 1)

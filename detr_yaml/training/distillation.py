@@ -20,7 +20,7 @@ from detr_yaml.evaluation.val import detect_all
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.deploy import Deployed
-from detr_yaml.inference.runner import ModelCard, TorchRunner
+from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import ModelOptions, TrainOptions, ValOptions
 from detr_yaml.utils.classes import match_classes
 from detr_yaml.utils.errors import UserError, counted, first_line, listing
@@ -69,14 +69,14 @@ def consult(
         graph = source.build_for_inference()
     runner = TorchRunner(graph, replace(hardware, cuda_graph=False))
     runner.card = replace(runner.card, one_class_per_query=True)
-    if options.teacher_gain and runner.card.channels != ModelCard.of(student).channels:
+    if options.teacher_gain and runner.card.preprocessing.channels != student.preprocessing.channels:
         raise UserError(
-            f"the teacher has ch={graph.spec.ch} and its student ch={student.spec.ch}, so they cannot see the same "
-            "batch\nhint: with teacher_gain=0 it teaches only its boxes"
+            f"the teacher has ch={graph.preprocessing.ch} and its student ch={student.preprocessing.ch}, so they cannot "
+            "see the same batch\nhint: with teacher_gain=0 it teaches only its boxes"
         )
 
     pool = _with_unlabelled(train, options, withheld)
-    check_channels(pool, runner.card.image_format(), None)
+    check_channels(pool, graph.preprocessing.channels, None)
     mark = digest([weights_of(graph).digest(), pool.images_digest()])
     try:
         found = _detections(runner, student, pool.samples, names, options)
@@ -104,8 +104,8 @@ def _detections(
         raise _CannotLabel(f"has no class {', '.join(name for name, place in zip(names, places) if place is None)}")
     scoring = ValOptions(
         workers=options.workers,
-        tile=card.tile or student.spec.tile,
-        pixel_range=card.pixel_range or student.spec.pixel_range,
+        tile=card.preprocessing.tile or student.preprocessing.tile,
+        pixel_range=card.preprocessing.pixel_range or student.preprocessing.pixel_range,
     )
     found = detect_all(runner, samples, [names[label] for label in known], scoring)
     labels = np.zeros(len(known), np.int64) if options.single_cls else np.array(known)
@@ -210,20 +210,22 @@ class Imitation:
                 self._taught(
                     torch.zeros(
                         1,
-                        3 if student.spec.ch == 1 else student.spec.ch,
-                        *sides(student.spec.imgsz),
+                        student.preprocessing.channels,
+                        *sides(student.preprocessing.imgsz),
                         device=hardware.device,
                     ),
                     None,
                 )
         except RuntimeError as error:
             raise UserError(
-                f"the teacher cannot run at imgsz={size_text(student.spec.imgsz)}: {first_line(error)}"
+                f"the teacher cannot run at imgsz={size_text(student.preprocessing.imgsz)}: {first_line(error)}"
             ) from error
 
     @torch.no_grad()
     def _taught(self, images: Tensor, padding_mask: Tensor | None) -> list[Tensor]:
-        return tensors_in(self.teacher.head_inputs(as_channels(images, self.teacher.spec.ch), None, padding_mask))
+        return tensors_in(
+            self.teacher.head_inputs(as_channels(images, self.teacher.preprocessing.ch), None, padding_mask)
+        )
 
     def __call__(self, maps: list[Tensor], images: Tensor, padding_mask: Tensor | None) -> Tensor:
         taught, losses = self._taught(images, padding_mask), []

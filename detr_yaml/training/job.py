@@ -12,7 +12,7 @@ from detr_yaml.data import demo
 from detr_yaml.data.check import approve, crowding
 from detr_yaml.data.dataset import hold_out, load_dataset, record_of
 from detr_yaml.data.formats.discovery import discover
-from detr_yaml.data.loader import InputShape, Loader, images_per_epoch, multi_scale_sizes
+from detr_yaml.data.loader import Loader, cached_bytes, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.selection import chosen_names, select_classes
 from detr_yaml.data.table import Samples, Split
@@ -144,7 +144,7 @@ def settle(
     _check_parts(graph, options, parts)
     if options.multi_scale:
         _check_smallest_size(graph)
-    if warning := crowding(data.train, graph.head.queries, graph.spec.tile):
+    if warning := crowding(data.train, graph.head.queries, graph.preprocessing.tile):
         log.warning(warning)
 
     hardware = choose_hardware(options, device)
@@ -153,8 +153,8 @@ def settle(
         options,
         **source.given,  # in Python, these may have been given to DETR(...) or to `load`
         **{name: _absolute(getattr(options, name)) for name in ("data", "teacher", "unlabelled")},
-        imgsz=graph.spec.imgsz,
-        tile=graph.spec.tile or options.tile,
+        imgsz=graph.preprocessing.imgsz,
+        tile=graph.preprocessing.tile or options.tile,
         epochs=options.epochs or (None if options.time else DEFAULT_EPOCHS),
         batch=_batch(graph, options, data, hardware, ranks),
     )
@@ -174,7 +174,7 @@ def settle(
             raise cannot_resume(differences)
 
     processes = ranks.local_count * neighbours
-    fits = InputShape.of(graph).decoded_bytes(samples.sizes).sum() * processes < memory_bytes() / 4
+    fits = cached_bytes(samples.sizes, graph.preprocessing).sum() * processes < memory_bytes() / 4
     job = Job(
         source,
         options,
@@ -256,12 +256,13 @@ def _with_fast_path(graph: Graph, options: TrainOptions, data: TrainingData, har
     if options.deterministic or not is_long:  # a trial's timings could choose differently for two such runs
         kernels, cuda_graph = bool(kernels), bool(cuda_graph)
     # With `keep_aspect`, nearly every batch has a shape of its own. And no trial shows that a teacher repeats itself.
-    if graph.spec.keep_aspect or options.teacher:
+    if graph.preprocessing.varies_in_shape or options.teacher:
         cuda_graph = bool(cuda_graph)
     chosen = fast_path.choose(trial.TRIAL, hardware, kernels, cuda_graph)
     if chosen.cuda_graph:
-        shape = InputShape.of(graph, static=True)
-        batch = Loader(data.train.samples, AugmentOptions(), shape, batch=2).make(0)
+        batch = Loader(
+            data.train.samples, AugmentOptions(), graph.preprocessing, 2, size_step=graph.size_step, static=True
+        ).make(0)
         with chosen.active():
             obstacle = trial.step_capture_obstacle(graph, options.part(StepOptions), chosen, batch)
         if obstacle:
@@ -271,16 +272,16 @@ def _with_fast_path(graph: Graph, options: TrainOptions, data: TrainingData, har
 
 
 def _wants_compile(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware) -> bool:
-    one_shape = not (options.multi_scale or graph.spec.keep_aspect)
+    one_shape = not (options.multi_scale or graph.preprocessing.varies_in_shape)
     is_long = _lasts(options, data, _IMAGES_TO_REPAY_COMPILING, _HOURS_TO_REPAY_COMPILING)
     return hardware.is_cuda and has_triton() and one_shape and is_long and not options.deterministic
 
 
 def _check_smallest_size(graph: Graph) -> None:
-    size = multi_scale_sizes(graph.spec.imgsz, graph.size_step)[0]
+    size = multi_scale_sizes(graph.preprocessing.imgsz, graph.size_step)[0]
     try:
         with torch.no_grad():
-            graph(torch.zeros(1, graph.spec.ch, *sides(size)))
+            graph(torch.zeros(1, graph.preprocessing.ch, *sides(size)))
     except (ValueError, RuntimeError) as error:
         raise UserError(
             f"multi_scale goes down to {size_text(size)} pixels, too few for this model ({error})"

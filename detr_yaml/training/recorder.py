@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from detr_yaml.data.loader import InputShape
 from detr_yaml.evaluation.metrics import Detections, Scores
 from detr_yaml.evaluation.plots import draw_results
 from detr_yaml.graph.summary import costs_of
@@ -112,7 +111,7 @@ class Recorder:
         folder, progress, data = self.folder, self.progress, self.job.data
         if best_found:
             charts.save_history(folder.path / "results.png", progress.history, loss_columns(progress.history))
-            draw_results(folder.path, data.val, *best_found, data.names, InputShape.of(self.step.graph).image_format)
+            draw_results(folder.path, data.val, *best_found, data.names, self.step.graph.preprocessing)
         summary = progress.best | costs_of(self.step.graph)
         summary |= {"epoch": progress.best_epoch, "drop_ins": self.step.graph.drop_ins}
         folder.wait()

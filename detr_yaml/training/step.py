@@ -109,7 +109,7 @@ class Step:
         if not self.hardware.channels_last:
             images = images.contiguous()
         with self.hardware.autocast():
-            maps = self.graph.head_inputs(as_channels(images, self.graph.spec.ch), targets, batch.padding_mask)
+            maps = self.graph.head_inputs(as_channels(images, self.graph.preprocessing.ch), targets, batch.padding_mask)
             taught = {"teacher": self.imitation(tensors_in(maps), images, batch.padding_mask)} if self.imitation else {}
             output = self.graph.last_row(maps, targets, batch.padding_mask)
         terms = self.criterion(output, targets)

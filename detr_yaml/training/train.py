@@ -129,7 +129,9 @@ def _process_settings(options: TrainOptions, hardware: Hardware, source: ModelSo
         if hardware.is_cpu:
             stack.enter_context(reusing_freed_memory(memory_bytes() // 2))
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        torch.backends.cudnn.benchmark = not (options.deterministic or options.multi_scale or source.spec.keep_aspect)
+        torch.backends.cudnn.benchmark = not (
+            options.deterministic or options.multi_scale or source.spec.preprocessing.varies_in_shape
+        )
         if options.deterministic:
             if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
                 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from detr_yaml.data.loader import Batch, InputShape, Loader, images_per_epoch, prefetched
+from detr_yaml.data.loader import Batch, Loader, images_per_epoch, prefetched
 from detr_yaml.evaluation.metrics import Detections, Scores, score
 from detr_yaml.evaluation.plots import draw_batch
 from detr_yaml.evaluation.ultralytics import METRIC_COLUMNS
@@ -54,8 +54,10 @@ class Trainer:
         self.loader = Loader(
             job.samples,
             options.part(AugmentOptions),
-            InputShape.of(graph, static=job.compiled or hardware.cuda_graph),
+            graph.preprocessing,
             job.batch,
+            size_step=graph.size_step,
+            static=job.compiled or hardware.cuda_graph,
             seed=options.seed,
             accumulate=options.accumulate,
             cache=job.cache,
@@ -201,8 +203,8 @@ class Trainer:
 
     def _closing_seconds(self) -> float:
         """For the last validation, which until it is measured counts as a third of training on as many images."""
-        images = images_per_epoch(self.job.data.val.samples, self.loader.shape.tile)
-        if self.loader.shape.tile:
+        images = images_per_epoch(self.job.data.val.samples, self.loader.preprocessing.tile)
+        if self.loader.preprocessing.tile:
             images *= 2  # they overlap
         guess = self.budget.step_seconds * images / self.images_per_step / 3
         needed = self.progress.last_overhead or guess
@@ -314,7 +316,10 @@ class Trainer:
 
     def _announce(self) -> None:
         job, settings = self.job, self.options.values()
-        figures = settings | {"imgsz": size_text(self.loader.shape.imgsz), "tile": self.loader.shape.tile}
+        figures = settings | {
+            "imgsz": size_text(self.loader.preprocessing.imgsz),
+            "tile": self.loader.preprocessing.tile,
+        }
         shown = " ".join(
             f"{key}={figures[key]}" for key in ("imgsz", "tile", "batch", "epochs", "time") if figures[key]
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from detr_yaml import __version__
-from detr_yaml.config import ModelSpec
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.graph import Graph
 from detr_yaml.options.commands import TrainOptions
 from detr_yaml.utils.errors import UserError
@@ -90,7 +90,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def inputs_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """How its images are to be read. Before format 3, deep ones were cut to their top byte, and alpha was dropped."""
     config = checkpoint["config"]
-    inputs = {key: config.get(key, getattr(ModelSpec, key)) for key in ("imgsz", "ch", "tile", "pixel_range")}
+    inputs = {key: config.get(key, getattr(Preprocessing, key)) for key in ("imgsz", "ch", "tile", "pixel_range")}
     inputs |= {"pixel_range": "top_byte"} if checkpoint["format_version"] < 3 else {}
     return {key: tuple(value) if isinstance(value, list) else value for key, value in inputs.items()}
 

@@ -54,9 +54,9 @@ class OwnedModel:
         vars(self.graph).update(vars(graph))
 
     def at_size(self, imgsz: Size | None) -> Graph:
-        if imgsz in (None, self.graph.spec.imgsz):
+        if imgsz in (None, self.graph.preprocessing.imgsz):
             return self.graph
-        traced = build(replace(self.graph.spec, imgsz=imgsz))
+        traced = build(self.graph.spec.with_preprocessing(imgsz=imgsz))
         return self.graph.rearranged(traced.spec, traced.traces)
 
     def for_inference(self, imgsz: Size | None) -> Graph:

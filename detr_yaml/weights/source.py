@@ -60,7 +60,7 @@ class ModelSource:
         spec = spec_from_dict(checkpoint["config"], path, swap=swap, imports=imports)
         spec = replace(
             spec,
-            **inputs_of(checkpoint),
+            preprocessing=spec.preprocessing.updated(inputs_of(checkpoint)),
             name=checkpoint["model"],
             drops_restated_widths=checkpoint["format_version"] == 1,
         )
@@ -71,8 +71,8 @@ class ModelSource:
     def revised(self, options: ModelOptions) -> "ModelSource":
         """With `imgsz`, `ch`, `pretrained` and `backbone_only` applied."""
         source = self.with_size(options.imgsz) if options.imgsz else self
-        if options.ch and options.ch != source.spec.ch:
-            spec = replace(source.spec, ch=options.ch, pixel_range=None)
+        if options.ch and options.ch != source.spec.preprocessing.ch:
+            spec = source.spec.with_preprocessing(ch=options.ch, pixel_range=None)
             source = replace(source, spec=spec, same_rows=False, given=source.given | {"ch": options.ch})
         if getattr(options, "resume", False):  # the run's own weights have long since taken the place of those
             return source
@@ -88,19 +88,21 @@ class ModelSource:
         return source
 
     def with_size(self, imgsz: Size) -> "ModelSource":
-        return replace(self, spec=replace(self.spec, imgsz=imgsz), size_given=True)
+        return replace(self, spec=self.spec.with_preprocessing(imgsz=imgsz), size_given=True)
 
     def with_weights(self, weights: list[Weights], backbone_only: bool) -> "ModelSource":
         spec = self.spec
         if (inputs := dict(weights[0].inputs)) and not backbone_only:
             if self.size_given:
                 del inputs["imgsz"]
-            if inputs["ch"] != spec.ch and ("ch" in self.given or "ch" in spec.locations):  # its stem is carried over
+            if inputs["ch"] != spec.preprocessing.ch and (
+                "ch" in self.given or "ch" in spec.locations
+            ):  # its stem is carried over
                 del inputs["ch"], inputs["pixel_range"]
             for key in self._own_inputs() & inputs.keys():
-                if inputs.pop(key) != getattr(spec, key):
+                if inputs.pop(key) != getattr(spec.preprocessing, key):
                     log.info(f"{Path(self.path).name} gives its own {key}, so that of the weights does not apply")
-            spec = replace(spec, **inputs)
+            spec = spec.with_preprocessing(**inputs)
         given = self.given | {"pretrained": weights[0].origin, "backbone_only": backbone_only}
         return replace(
             self, spec=spec, weights=weights, may_fetch=True, same_rows=False, backbone_only=backbone_only, given=given
@@ -108,7 +110,11 @@ class ModelSource:
 
     def _own_inputs(self) -> set[str]:
         """What a model file says of its images. A square imgsz is only a default, which every file has."""
-        keys = {"tile", "pixel_range"} if isinstance(self.spec.imgsz, int) else {"tile", "pixel_range", "imgsz"}
+        keys = (
+            {"tile", "pixel_range"}
+            if isinstance(self.spec.preprocessing.imgsz, int)
+            else {"tile", "pixel_range", "imgsz"}
+        )
         return set() if self.checkpoint else keys & self.spec.locations.keys()
 
     @property
@@ -190,11 +196,7 @@ def _fetch_library_weights(graph: Graph, position: int) -> None:
 def check_usable(graph: Graph) -> None:
     """That the model is a detector which our images suit."""
     _ = graph.head  # refuses a model that has none
-    if (
-        graph.spec.keep_aspect
-        and isinstance(graph.spec.imgsz, int)
-        and "padding_mask" not in graph.steps[-1].call.context
-    ):
+    if graph.preprocessing.varies_in_shape and "padding_mask" not in graph.steps[-1].call.context:
         raise graph.spec.rows[-1].error("`keep_aspect` pads images, so it needs a head that takes a padding mask")
 
 

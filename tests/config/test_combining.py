@@ -92,7 +92,7 @@ def test_the_combining_file_has_the_last_word_and_a_common_base_is_needed():
         variant("b", "imgsz: 256\ntrain: {lr0: 0.1, epochs: 3}"),
     )
     spec = combined("a", "b", text="imgsz: 128\ntrain: {lr0: 0.5}")
-    assert (spec.imgsz, spec.train) == (128, {"mosaic": 0.5, "lr0": 0.5, "epochs": 3})
+    assert (spec.preprocessing.imgsz, spec.train) == (128, {"mosaic": 0.5, "lr0": 0.5, "epochs": 3})
     variant("c", "", "detr-r50.yaml")
     with pytest.raises(UserError, match="do not extend a common base"):
         combined("a", "c")

@@ -137,7 +137,10 @@ def test_a_mutated_file_runs_or_gives_a_located_error(data, document):
         assert re.match(r"(model|base)\.yaml:\d+: ", str(error))
     else:
         with torch.no_grad():
-            assert graph(torch.rand(2, graph.spec.ch, graph.spec.imgsz, graph.spec.imgsz)) is not None
+            assert (
+                graph(torch.rand(2, graph.preprocessing.ch, graph.preprocessing.imgsz, graph.preprocessing.imgsz))
+                is not None
+            )
 
 
 @settings(max_examples=300)

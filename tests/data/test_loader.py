@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms.v2 import functional as transforms
 
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data import geometry
-from detr_yaml.data.loader import InputShape, Loader, prefetched
+from detr_yaml.data.loader import Loader, prefetched
 from detr_yaml.data.pixels import to_network_input
 from detr_yaml.data.table import Samples
 from detr_yaml.data.transforms import Augmenter, Sample, distort_colours
@@ -49,7 +50,12 @@ def samples():
 )
 def test_boxes_stay_on_their_objects(samples, settings, keep_aspect):
     loader, seen = (
-        Loader(samples, TrainOptions.parse({"photometric": 0} | settings), InputShape(256, keep_aspect), 3),
+        Loader(
+            samples,
+            TrainOptions.parse({"photometric": 0} | settings),
+            Preprocessing(imgsz=256, keep_aspect=keep_aspect),
+            3,
+        ),
         0,
     )
     for batch in map(loader.make, range(12)):
@@ -67,7 +73,7 @@ def test_boxes_stay_on_their_objects(samples, settings, keep_aspect):
 
 
 def test_batches_depend_on_nothing_but_their_number(samples):
-    options, shape = TrainOptions(), InputShape(64)
+    options, shape = TrainOptions(), Preprocessing(imgsz=64)
     whole = [Loader(samples, options, shape, 4).make(number) for number in range(5)]
     threaded = list(prefetched(Loader(samples, options, shape, 4).make, range(5), workers=3))
     second_rank = Loader(samples, options, shape, 4, rank=1, ranks=2).make(3)
@@ -155,7 +161,7 @@ def test_a_stretched_scene_is_turned_and_not_sheared():
 
 def test_mosaic_closes(samples):
     mixing, plain = (
-        Loader(samples, AugmentOptions(mosaic=chance, mixup=chance), InputShape(64), 1) for chance in (1, 0)
+        Loader(samples, AugmentOptions(mosaic=chance, mixup=chance), Preprocessing(imgsz=64), 1) for chance in (1, 0)
     )
     mixing.mixes_until = 1
     assert [torch.equal(mixing.make(number).pixels, plain.make(number).pixels) for number in (2, 3)] == [False, True]

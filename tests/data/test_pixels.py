@@ -9,11 +9,12 @@ import tifffile
 from PIL import Image, ImageOps
 
 from detr_yaml import UserError
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data import tiles
 from detr_yaml.data.depth import measure_range
 from detr_yaml.data.image_io import decode
 from detr_yaml.data.loader import ImageCache
-from detr_yaml.data.pixels import ImageFormat
+from detr_yaml.data.pixels import read_image
 from tests.data.test_readers import YOLO, load
 from tests.helpers import write
 
@@ -34,7 +35,7 @@ def test_deep_images_keep_their_contrast(dtype, low, step):
     image = (low + step * RAMP.astype(float)).astype(dtype)
     image[0, 1] = np.nan if image.dtype.kind == "f" else image[0, 1]
     split = split_of(image)
-    pixels = ImageFormat(3, measure_range(split, 3)).read(split.samples.paths[0])
+    pixels = read_image(split.samples.paths[0], Preprocessing(3, pixel_range=measure_range(split, 3)))
     assert np.array_equal(pixels[1:], np.dstack([RAMP[1:]] * 3))
 
 
@@ -43,7 +44,9 @@ def test_hot_pixels_and_drift_do_not_flatten_the_rest():
     hot[0, 0] = 65535
     assert measure_range(split_of(hot), 3) == (1000, 1255)
     assert measure_range(split_of(hot, hot[1:] + 9000), 3) == "each_image"
-    assert np.array_equal(ImageFormat(3, "each_image").read("set/1.tif")[0, : RAMP.shape[1], 0], RAMP[0])
+    assert np.array_equal(
+        read_image("set/1.tif", Preprocessing(3, pixel_range="each_image"))[0, : RAMP.shape[1], 0], RAMP[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,9 +63,9 @@ def test_hot_pixels_and_drift_do_not_flatten_the_rest():
 def test_channels_arrive_in_the_files_order(count, save):
     save(np.ascontiguousarray(BANDS[..., :count]))
     [file] = Path().glob("a.*")
-    assert np.array_equal(ImageFormat(count).read(file), BANDS[..., :count])
+    assert np.array_equal(read_image(file, Preprocessing(count)), BANDS[..., :count])
     with pytest.raises(UserError, match="the model takes 8"):
-        ImageFormat(8).read(file)
+        read_image(file, Preprocessing(8))
 
 
 @pytest.mark.parametrize(
@@ -72,8 +75,7 @@ def test_a_drawing_on_nothing_is_on_white(mode, suffix):
     drawing = np.zeros((6, 8, 4), np.uint8)
     drawing[2:4, :, 3] = 255
     Image.fromarray(drawing).convert(mode).save(f"a.{suffix}", lossless=True)
-    assert ImageFormat().read(f"a.{suffix}")[:, 0, 0].tolist() == [255, 255, 0, 0, 255, 255]
-    assert suffix != "png" or not ImageFormat(3, "top_byte").read("a.png").any()
+    assert read_image(f"a.{suffix}", Preprocessing())[:, 0, 0].tolist() == [255, 255, 0, 0, 255, 255]
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
@@ -116,7 +118,7 @@ def test_no_data_values_do_not_flatten_the_rest():
 def test_appended_pages_are_channels():
     for band in BANDS.transpose(2, 0, 1):
         tifffile.imwrite("a.tif", band, append=True)
-    assert np.array_equal(ImageFormat(7).read("a.tif"), BANDS)
+    assert np.array_equal(read_image("a.tif", Preprocessing(7)), BANDS)
 
 
 @pytest.mark.parametrize("orientation", [1, 3, 6])
@@ -124,9 +126,9 @@ def test_a_large_jpeg_reads_as_a_small_one_does(monkeypatch, orientation):
     exif = Image.Exif()
     exif[274] = orientation
     Image.fromarray(np.random.default_rng(0).integers(255, size=(40, 60, 3), dtype=np.uint8)).save("a.jpg", exif=exif)
-    expected = ImageFormat().read("a.jpg")
+    expected = read_image("a.jpg", Preprocessing())
     monkeypatch.setattr("detr_yaml.data.image_io._LARGE_FILE_BYTES", 0)
-    assert np.array_equal(ImageFormat().read("a.jpg"), expected)
+    assert np.array_equal(read_image("a.jpg", Preprocessing()), expected)
     Path("cut.jpg").write_bytes(Path("a.jpg").read_bytes()[:-500])
     with pytest.raises(UserError, match="damaged"):
-        ImageFormat().read("cut.jpg")
+        read_image("cut.jpg", Preprocessing())

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from detr_yaml import UserError
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data import image_io as inspection
 from detr_yaml.data.dataset import load_dataset
 from detr_yaml.data.formats import cache
 from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.formats.yolo import YoloReader
-from detr_yaml.data.pixels import ImageFormat
+from detr_yaml.data.pixels import read_image
 from tests.helpers import write, write_coco, write_image
 
 BOXES = [("cat", [8, 6, 40, 30]), ("dog", [40, 30, 72, 54])]
@@ -215,7 +216,7 @@ def test_image_kinds(mode, suffix):
         else Image.new("RGB", (8, 6), colour).convert(mode)
     )
     image.save(f"é图.{suffix}")
-    assert np.abs(ImageFormat(3, (0, 65535)).read(f"é图.{suffix}").astype(int) - colour).max() <= 4
+    assert np.abs(read_image(f"é图.{suffix}", Preprocessing(3, pixel_range=(0, 65535))).astype(int) - colour).max() <= 4
 
 
 @pytest.mark.parametrize("decode", [0, 10])
@@ -226,7 +227,7 @@ def test_labels_drawn_before_exif_rotation_are_turned(orientation, decode, monke
     pixels[6:30, 8:40], exif[0x0112] = 255, orientation
     coco("set/x.json")
     Image.fromarray(pixels).save("set/a.jpg", exif=exif, quality=100)
-    split, upright = load().splits["all"], ImageFormat().read("set/a.jpg")
+    split, upright = load().splits["all"], read_image("set/a.jpg", Preprocessing())
     rows, columns = np.nonzero(upright[..., 0] > 128)
     assert np.abs(upright.astype(int) - np.asarray(ImageOps.exif_transpose(Image.open("set/a.jpg")))).max() < 3
     assert split.samples.boxes[0].round().tolist() == [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
@@ -269,7 +270,7 @@ def test_check(cli):
         {"cat": 1, "dog": 1},
     )
     assert (train["images_over_queries"], len(report["shared"][0]["images"])) == (1, 1)
-    assert ImageFormat().read(report["contact_sheet"]).any()
+    assert read_image(report["contact_sheet"], Preprocessing()).any()
     assert "shared between train and val" in cli("check", "data=set").out
     write("set/valid/labels/a.txt", "")
     assert "val split of set has 1 images but no labels" in cli("check", "data=set", status=2).err

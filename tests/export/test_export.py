@@ -35,7 +35,7 @@ def exported(trained, tmp_path_factory):
 @torch.no_grad()
 def test_deploying_is_exact_and_saves_work(path):
     graph = built(path, imgsz=(128, 160) if path.stem != "dfine-n" else (256, 288))
-    images = torch.rand(1, graph.spec.ch, *graph.spec.imgsz)
+    images = torch.rand(1, graph.preprocessing.ch, *graph.preprocessing.imgsz)
     randomised(graph).train()
     for norm in (module for module in graph.modules() if isinstance(module, torch.nn.BatchNorm2d)):
         norm.momentum = 1.0  # statistics that fit, or every cell would end up alike

@@ -22,9 +22,11 @@ FAMILIES += ["dfine-s", "rtdetr-dinov2-s"]
 
 
 def batch_for(graph):
-    size = graph.spec.imgsz
-    padding = torch.zeros(2, size, size, dtype=torch.bool) if graph.spec.keep_aspect else None
-    return Batch(torch.zeros(2, size, size, graph.spec.ch, dtype=torch.uint8), *random_targets([2, 0]), padding)
+    size = graph.preprocessing.imgsz
+    padding = torch.zeros(2, size, size, dtype=torch.bool) if graph.preprocessing.varies_in_shape else None
+    return Batch(
+        torch.zeros(2, size, size, graph.preprocessing.ch, dtype=torch.uint8), *random_targets([2, 0]), padding
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from detr_yaml import DETR, UserError
-from detr_yaml.data.pixels import ImageFormat
+from detr_yaml.data import pixels
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.inference.tiling import Tiling
 from detr_yaml.losses.boxes import iou_and_giou
@@ -209,7 +209,7 @@ def test_an_edited_model_keeps_its_weights_size_and_warns_of_untrained_rows(cli,
     said = cli("predict", "m.yaml", f"pretrained={trained[0].best}", f"source={image}").err
     assert "untrained (rows: 7)" in said
     assert "no row uses 'epochs'" in said
-    assert DETR("m.yaml").load(trained[0].best).model.spec.imgsz == 96
+    assert DETR("m.yaml").load(trained[0].best).model.preprocessing.imgsz == 96
 
 
 def test_a_heat_map_is_hottest_on_what_was_detected(detector, image, monkeypatch):
@@ -231,7 +231,7 @@ def test_large_photographs_are_not_held_by_the_batch(detector, monkeypatch):
         write_image(f"set/val/images/{index}.png", (400, 300))
         write(f"set/val/labels/{index}.txt", "0 .5 .5 .2 .2")
     write("set/classes.txt", "circle")
-    alive, most, threads, read = weakref.WeakValueDictionary(), [], set(), ImageFormat.convert
+    alive, most, threads, read = weakref.WeakValueDictionary(), [], set(), pixels.convert_image
 
     def watched(*arguments):
         picture = read(*arguments)
@@ -240,7 +240,7 @@ def test_large_photographs_are_not_held_by_the_batch(detector, monkeypatch):
         threads.add(threading.current_thread().name.startswith("loader"))
         return picture
 
-    monkeypatch.setattr(ImageFormat, "convert", watched)
+    monkeypatch.setattr(pixels, "convert_image", watched)
     detector.val(data="set", batch=12, workers=1, plots=False)
     assert (max(most), threads) == (1, {True})
     monkeypatch.setattr("detr_yaml.inference.predict._HELD_BYTES", 500_000)

@@ -59,7 +59,7 @@ def test_resuming_is_exact_and_the_export_scores_as_the_checkpoint(case, train, 
         model.predict(data / "val/images/0000.tif", amp=False, save=True)[0] for model in (exported, detector)
     )
     torch.testing.assert_close(found.boxes.data, own.boxes.data, atol=0.01, rtol=0)
-    assert {key: getattr(detector.model.spec, key) for key in expected} == expected
+    assert {key: getattr(detector.model.preprocessing, key) for key in expected} == expected
 
 
 def test_objects_in_a_fourth_channel_are_learnt(train, cli, tiny):
@@ -135,6 +135,10 @@ def test_a_doubtful_box_does_not_displace_a_confident_piece():
 def test_what_a_model_file_says_of_its_images_outranks_its_weights(trained, tiny):
     model = write("m.yaml", f"extends: {tiny}\ntile: 128\npixel_range: [0, 100]\nimgsz: [64, 96]")
     spec = DETR(model, pretrained=trained[0].best).model.spec
-    assert (spec.tile, spec.pixel_range, spec.imgsz) == (128, (0, 100), (64, 96))
+    assert (spec.preprocessing.tile, spec.preprocessing.pixel_range, spec.preprocessing.imgsz) == (
+        128,
+        (0, 100),
+        (64, 96),
+    )
     with pytest.raises(UserError, match="the network sees squares"):
         DETR(trained[0].best).val(trained[1], tile=96, rect=True)

@@ -34,7 +34,7 @@ def test_every_model_takes_a_step_and_survives_a_checkpoint(path, tmp_path):
     size = 256 if path.stem == "dfine-n" else 128  # it has no level at stride 8
     graph = built(path, imgsz=size, nc=3)
     before, step = snapshot(graph.rows[-1]), Step(graph, TrainOptions(optimizer=Choice("adamw")), CPU)
-    step.accumulate(batch_of([2, 1], size, graph.spec.ch))
+    step.accumulate(batch_of([2, 1], size, graph.preprocessing.ch))
     assert step.gradients[next(iter(step.flat.kinds))].any()  # it reaches the backbone
     step.update(FULL_RATE)
     assert step.skipped.tolist() == [0, 0]
