@@ -82,7 +82,7 @@ def time_scoring(folder):
         truth.owners[near],
         labels,
         random.random(len(near)) ** 8,
-        np.hstack([corners[:, :2], abs(corners[:, 2:] - corners[:, :2])]),
+        np.sort(corners.reshape(-1, 2, 2), 1).reshape(-1, 4),
     )
     began = time.perf_counter()
     scores = score(truth, found, 80)

@@ -25,7 +25,7 @@ class Detections(NamedTuple):
     images: np.ndarray  # (D,)
     labels: np.ndarray  # (D,)
     scores: np.ndarray  # (D,)
-    boxes: np.ndarray  # (D, 4) x, y, width, height in pixels
+    boxes: np.ndarray  # (D, 4) x1, y1, x2, y2 in pixels
 
     def take(self, which: np.ndarray) -> "Detections":
         return Detections._make(part[which] for part in self)
@@ -83,16 +83,21 @@ def _ranks(groups: np.ndarray) -> np.ndarray:
     return places - np.maximum.accumulate(np.where(np.diff(groups, prepend=-1) != 0, places, 0))
 
 
+def to_coco_boxes(corners: np.ndarray) -> np.ndarray:
+    """(N, 4) -> x, y, width and height, which only pycocotools and COCO's files take."""
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
 def overlaps(
     truth: Samples, found: Detections, same_class: bool, least: float = 0.5
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Detection, true box and IoU, for every pair that reaches `least`."""
-    true_boxes = np.hstack([truth.boxes[:, :2], truth.boxes[:, 2:] - truth.boxes[:, :2]])
+    true_boxes, found_boxes = to_coco_boxes(truth.boxes), to_coco_boxes(found.boxes)
     true_starts, starts = truth.starts(), np.searchsorted(found.images, np.arange(len(truth) + 1))
     pairs = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
     for image in np.flatnonzero((np.diff(true_starts) > 0) & (np.diff(starts) > 0)):
         d, g = slice(starts[image], starts[image + 1]), slice(true_starts[image], true_starts[image + 1])
-        iou = coco_mask.iou(found.boxes[d], true_boxes[g], truth.crowd[g].astype(np.uint8))
+        iou = coco_mask.iou(found_boxes[d], true_boxes[g], truth.crowd[g].astype(np.uint8))
         rows, columns = np.nonzero((iou >= least) & ((found.labels[d, None] == truth.labels[g]) | (not same_class)))
         pairs.append((rows + d.start, columns + g.start, iou[rows, columns]))
     detections, boxes, ious = map(np.concatenate, zip(*pairs))
@@ -155,7 +160,7 @@ def score(truth: Samples, found: Detections, class_count: int) -> Scores:
     )
     order = np.lexsort((by_id[found.images], -found.scores, found.labels))
     bounds = np.searchsorted(found.labels[order], np.arange(class_count + 1))
-    outside = _outside(found.boxes[:, 2] * found.boxes[:, 3])
+    outside = _outside((found.boxes[:, 2:] - found.boxes[:, :2]).prod(1))
     counts = np.stack([np.bincount(truth.labels[~column], minlength=class_count) for column in ignored.T], 1)  # (C, A)
 
     precision = np.full((len(THRESHOLDS), class_count, len(_AREAS), len(RECALLS)), -1.0)

@@ -31,10 +31,6 @@ def draw_batch(path: Path, batch: Batch, names: list[str]) -> None:
     pictures.save_sheet(path, cells, names)
 
 
-def _corners(found: Detections) -> np.ndarray:
-    return np.hstack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]])
-
-
 def _draw_predictions(
     path: Path, samples: Samples, found: Detections, names: list[str], confidence: float, preprocessing: Preprocessing
 ) -> None:
@@ -44,9 +40,7 @@ def _draw_predictions(
         own = own.take(np.sort(np.unique(own.boxes, axis=0, return_index=True)[1]))  # each box's best class only
         file = samples.paths[image]
         cells.append(
-            pictures.Cell(
-                viewable(read_image(file, preprocessing)), _corners(own), own.labels, own.scores, Path(file).name
-            )
+            pictures.Cell(viewable(read_image(file, preprocessing)), own.boxes, own.labels, own.scores, Path(file).name)
         )
     pictures.save_sheet(path, cells, names)
 
@@ -68,7 +62,7 @@ def draw_worst(path: Path, errors: Errors, names: list[str], confidence: float, 
         own, verdicts = errors.found.take(shown), map(Verdict, errors.verdicts[shown])
         remarks = [each.name.lower() if each.name.lower() in KINDS else "" for each in verdicts]
         title = ", ".join(f"{counts[kind][image]} {kind}" for kind in counts if counts[kind][image] or kind == "right")
-        cells.append(pictures.Cell(pixels, _corners(own), own.labels, own.scores, title, remarks))
+        cells.append(pictures.Cell(pixels, own.boxes, own.labels, own.scores, title, remarks))
     pictures.save_sheet(path, cells, names, columns=min(len(cells), 4))
 
 

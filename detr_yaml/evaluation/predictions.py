@@ -10,7 +10,7 @@ import numpy as np
 from detr_yaml.data.formats.coco import CocoReader, id_key, read_json
 from detr_yaml.data.paths import parts_of, stem_of
 from detr_yaml.data.table import DataSet, Split
-from detr_yaml.evaluation.metrics import Detections, confusion
+from detr_yaml.evaluation.metrics import Detections, confusion, to_coco_boxes
 from detr_yaml.options.commands import ValOptions
 from detr_yaml.utils.classes import match_classes
 from detr_yaml.utils.errors import UserError
@@ -27,10 +27,11 @@ def write_predictions(path: Path, split: Split, found: Detections) -> None:
     image_ids, category_ids = ([json.dumps(value) for value in ids] for ids in (split.samples.ids, split.category_ids))
     box, confidence = f"%.{BOX_DIGITS}f", f"%.{SCORE_DIGITS}f"
     line = f'{{"image_id":%s,"category_id":%s,"bbox":[{box},{box},{box},{box}],"score":{confidence}}}'
+    columns = (found.images, found.labels, found.scores, to_coco_boxes(found.boxes))
     with atomic_write(path) as file:
         file.write(b"[")
         for start in range(0, len(found.images), 50_000):
-            rows = zip(*(part[start : start + 50_000].tolist() for part in found))
+            rows = zip(*(part[start : start + 50_000].tolist() for part in columns))
             text = ",\n".join([line % (image_ids[i], category_ids[c], *xywh, s) for i, c, s, xywh in rows])
             file.write((f",\n{text}" if start else text).encode())
         file.write(b"]\n")
@@ -69,7 +70,8 @@ def read_predictions(path: Path, dataset: DataSet, split: Split, options: ValOpt
     if foreign := sorted(str(identifier) for identifier, label in label_of.items() if label is None):
         log.warning(f"leaving out the predictions of classes that the data lacks: category_id {', '.join(foreign)}")
     labels = np.array([-1 if (label := label_of[identifier]) is None else label for identifier in ids], np.int64)
-    found = Detections(np.array([places[image] for image in images], np.int64), labels, scores, boxes)
+    corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+    found = Detections(np.array([places[image] for image in images], np.int64), labels, scores, corners)
     found = found.take(np.argsort(found.images, kind="stable"))
     found = found.take(found.labels >= 0)
     _warn_of_shuffled_classes(split, found, names)

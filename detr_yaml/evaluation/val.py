@@ -240,7 +240,7 @@ def detect_all(
             found = tiling.merge(
                 [in_pixels(each, region) for region, each in zip(regions[image], remaining)], regions[image]
             )
-            boxes = np.hstack([found[:, :2], found[:, 2:4] - found[:, :2]]).round(BOX_DIGITS)
+            boxes = found[:, :4].round(BOX_DIGITS)
             parts.append(
                 (
                     image,

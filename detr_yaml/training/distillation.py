@@ -71,8 +71,8 @@ def consult(
     runner.card = replace(runner.card, one_class_per_query=True)
     if options.teacher_gain and runner.card.preprocessing.channels != student.preprocessing.channels:
         raise UserError(
-            f"the teacher has ch={graph.preprocessing.ch} and its student ch={student.preprocessing.ch}, so they cannot "
-            "see the same batch\nhint: with teacher_gain=0 it teaches only its boxes"
+            f"the teacher has ch={graph.preprocessing.ch} and its student ch={student.preprocessing.ch}, so they "
+            "cannot see the same batch\nhint: with teacher_gain=0 it teaches only its boxes"
         )
 
     pool = _with_unlabelled(train, options, withheld)
@@ -139,9 +139,9 @@ def _with_unlabelled(train: Split, options: TrainOptions, withheld: np.ndarray) 
 
 def _without_duplicates(found: Detections) -> Detections:
     """A second box on one object costs a teacher little AP, but would teach the student to repeat itself."""
-    from torchvision.ops import box_convert, nms
+    from torchvision.ops import nms
 
-    corners = box_convert(torch.tensor(found.boxes, dtype=torch.float32), "xywh", "xyxy")
+    corners = torch.tensor(found.boxes, dtype=torch.float32)
     scores, counts = torch.tensor(found.scores, dtype=torch.float32), np.bincount(found.images, minlength=1).tolist()
     kept = torch.zeros(len(scores), dtype=torch.bool)
     for own_corners, own_scores, own_kept in zip(corners.split(counts), scores.split(counts), kept.split(counts)):
@@ -157,7 +157,7 @@ def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Sa
         raise _CannotLabel(f"scores an AP50 of only {fit.stats['map50']:.3f} on the labelled images")
     confidence = fit.confidence
     found = found.take(found.scores >= confidence)
-    is_new = found.boxes[:, 2:].min(1) > 0
+    is_new = (found.boxes[:, 2:] > found.boxes[:, :2]).all(1)
     is_new[overlaps(samples, found, same_class=False, least=_SAME_OBJECT)[0]] = False
     found = found.take(is_new)
     beside = int(labelled[found.images].sum())
@@ -166,13 +166,12 @@ def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Sa
         f"to images that have none, and {beside:,} to the others"
     )
 
-    corners = np.hstack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]])
     added = {
         "owners": found.images,
         "labels": found.labels,
-        "boxes": corners,
-        "crowd": np.zeros(len(corners), bool),
-        "areas": found.boxes[:, 2:].prod(1),
+        "boxes": found.boxes,
+        "crowd": np.zeros(len(found.boxes), bool),
+        "areas": (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1),
     }
     order = np.argsort(np.concatenate([samples.owners, found.images]), kind="stable")
     joined: dict[str, Any] = {name: np.concatenate([getattr(samples, name), own])[order] for name, own in added.items()}

@@ -11,8 +11,12 @@ from detr_yaml.evaluation.metrics import Detections, confusion, score
 from tests.helpers import write_coco, write_image
 
 
+def corners_of(xywh):
+    return np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])
+
+
 def truth_of(owners, labels, xywh, ids, crowd=None, areas=None):
-    corners, count = np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]), len(owners)
+    corners, count = corners_of(xywh), len(owners)
     crowd, areas = (
         np.zeros(count, bool) if crowd is None else crowd,
         xywh[:, 2] * xywh[:, 3] if areas is None else areas,
@@ -69,21 +73,25 @@ def test_the_twelve_figures_equal_pycocotools(seed):
         for i, c, s, box in zip(*(part.tolist() for part in found))
     ]
     np.testing.assert_allclose(
-        list(score(truth, found, 4).stats.values()), pycocotools_stats(document, results), atol=1e-9
+        list(score(truth, found._replace(boxes=corners_of(found.boxes)), 4).stats.values()),
+        pycocotools_stats(document, results),
+        atol=1e-9,
     )
 
 
 @pytest.mark.parametrize(("count", "cap"), [(100, 100), (250, 300)])
 def test_perfect_boxes_score_one_however_many(count, cap):
     xywh, zeros = np.array([[12 * n, 0, 10, 10] for n in range(count)], float), np.zeros(count, int)
-    scores = score(truth_of(zeros, zeros, xywh, [0]), Detections(zeros, zeros, np.full(count, 0.9), xywh), 1)
+    scores = score(
+        truth_of(zeros, zeros, xywh, [0]), Detections(zeros, zeros, np.full(count, 0.9), corners_of(xywh)), 1
+    )
     assert (scores.stats["map"], scores.max_det) == (pytest.approx(1), cap)
 
 
 def test_best_threshold_and_confusion():
     xywh = np.array([[20 * n, 0, 10, 10] for n in range(4)], float)
     truth = truth_of(np.zeros(3, int), np.array([0, 0, 1]), xywh[:3], [0])
-    found = Detections(np.zeros(4, int), np.array([0, 0, 0, 0]), np.array([0.9, 0.8, 0.4, 0.3]), xywh)
+    found = Detections(np.zeros(4, int), np.array([0, 0, 0, 0]), np.array([0.9, 0.8, 0.4, 0.3]), corners_of(xywh))
     summary = score(truth, found, 2).summary(["a", "b"])
     assert 0.4 < summary["best_conf"] <= 0.8
     assert [(entry["precision"], entry["recall"]) for entry in summary["classes"]] == [(1, 1), (0, 0)]

@@ -15,6 +15,7 @@ from detr_yaml.data.table import Samples
 from detr_yaml.evaluation.error_analysis import KINDS, Errors
 from detr_yaml.evaluation.metrics import STATS, Detections, score
 from detr_yaml.report.pictures import draw_boxes
+from tests.evaluation.test_metrics import corners_of
 from tests.helpers import write, write_coco, write_image
 
 IDS = (3, 7, 20)
@@ -130,7 +131,10 @@ def test_each_kind_of_error_on_its_own(kind, detections, lost):
     truth = Samples(["a"], [0], np.array([[100, 100]]), np.zeros(4, int), labels, corners, crowd, np.full(4, 100.0))
     classes, boxes = zip((0, [5, 55, 10, 10]), *detections)  # one in the crowd is no error
     found = Detections(
-        np.zeros(len(boxes), int), np.array(classes), np.linspace(0.9, 0.5, len(boxes)), np.array(boxes, float)
+        np.zeros(len(boxes), int),
+        np.array(classes),
+        np.linspace(0.9, 0.5, len(boxes)),
+        corners_of(np.array(boxes, float)),
     )
     scores = score(truth, found, 2)
     summary = Errors.of(truth, scores.matching).summary(0.1)
