@@ -1,7 +1,7 @@
 """The Python API: the commands as methods, with the same options as keywords."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar
@@ -18,7 +18,6 @@ from detr_yaml.experiments.info import describe
 from detr_yaml.export.command import export
 from detr_yaml.graph import Graph
 from detr_yaml.inference.predict import Prediction
-from detr_yaml.inference.results import Result
 from detr_yaml.inference.runner import Runner
 from detr_yaml.inference.runtimes import is_long, open_runner, torch_runner
 from detr_yaml.options import commands as kinds
@@ -161,8 +160,8 @@ class DETR:
         frames = Frames(source, chosen.vid_stride, chosen.project)
         if frames.is_live and not stream:
             raise UserError("a camera or a live stream never ends, so it needs stream=True")
-        results: Iterator[Result] = iter(Prediction(self._runner_for(chosen, is_long(frames)), frames, chosen))
-        return results if stream else list(results)
+        prediction = Prediction(self._runner_for(chosen, is_long(frames)), frames, chosen)
+        return iter(prediction) if stream else prediction.to_list()
 
     __call__ = predict
 

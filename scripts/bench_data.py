@@ -85,10 +85,10 @@ def time_scoring(folder):
         np.sort(corners.reshape(-1, 2, 2), 1).reshape(-1, 4),
     )
     began = time.perf_counter()
-    scores = score(truth, found, 80)
+    scores = score(truth, found, 80, predicted=found)
     scored = time.perf_counter()
     write_predictions(folder / "predictions.json", split, found)
-    draw_results(folder, split, found, scores, dataset.names, Preprocessing())
+    draw_results(folder, split, scores, dataset.names, Preprocessing())
     total = time.perf_counter() - began
     print(f"{len(near):,} detections: scored in {scored - began:.1f} s; {total:.1f} s with files and plots")
 

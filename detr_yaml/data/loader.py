@@ -87,8 +87,10 @@ def cached_bytes(sizes: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     return preprocessing.channels * np.minimum(sizes, 2 * _kept_sizes(sizes, preprocessing)).prod(1, dtype=np.int64)
 
 
-def prefetched(make: Callable[[Item], Made], items: Iterable[Item], workers: int) -> Generator[Made, None, None]:
-    """`map`, with a bounded number of results made ahead by threads."""
+def prefetched(
+    make: Callable[[Item], Made], items: Iterable[Item], workers: int, ahead: int = 0
+) -> Generator[Made, None, None]:
+    """`map`, with results made ahead by threads: one for each, or `ahead` if that is more."""
     if not workers:
         yield from map(make, items)
         return
@@ -97,7 +99,7 @@ def prefetched(make: Callable[[Item], Made], items: Iterable[Item], workers: int
     try:
         for item in items:
             pending.append(pool.submit(make, item))
-            if len(pending) > workers:
+            if len(pending) > max(workers, ahead):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -30,12 +30,25 @@ class Detections(NamedTuple):
     def take(self, which: np.ndarray) -> "Detections":
         return Detections._make(part[which] for part in self)
 
+    def with_one_class_a_box(self) -> "Detections":
+        """Of detections that share their very box, as a query's classes do, the most confident."""
+        key = self.boxes @ [1, np.pi, np.e, 2**0.5]  # equal for equal boxes, and one key sorts faster than four
+        order = np.lexsort((-self.scores, key, self.images))
+        is_first = (np.diff(key[order], prepend=np.nan) != 0) | (np.diff(self.images[order], prepend=-1) != 0)
+        return self.take(np.sort(order[is_first]))
+
 
 class Matching(NamedTuple):
     found: Detections  # those that are scored, by image and class
     outcome: np.ndarray  # (D, A, T): 1 for a match, -1 for a match with an ignored box, 0 for none
     boxes: np.ndarray  # (D,) the box that each one matched at IoU 0.5, or -1
     order: np.ndarray  # (D,) by class, and then most confident first
+    ranks: np.ndarray  # (D,) among those of its image and class
+
+    def of_class(self, label: int) -> np.ndarray:
+        """Their indices, most confident first."""
+        start, stop = np.searchsorted(self.found.labels, np.array([label, label + 1]), sorter=self.order)
+        return self.order[start:stop]
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,7 @@ class Scores:
     max_det: int
     precision_curves: np.ndarray  # (T, C, recalls)
     box_counts: np.ndarray  # (C,)
+    # The rest are of the detections that `predict` would give.
     confidence: float  # where the mean F1 at IoU 0.5 is highest
     precision: np.ndarray  # (C,) at that confidence
     recall: np.ndarray
@@ -104,12 +118,14 @@ def overlaps(
     return detections, boxes, ious
 
 
-def _match(truth: Samples, found: Detections, groups: np.ndarray, ignored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _assign(
+    truth: Samples, found: Detections, groups: np.ndarray, ignored: np.ndarray, thresholds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """A `Matching`'s outcome and boxes.
 
     In each (image, class) group, detections choose in order of score. Round n settles the n-th chooser of every group.
     """
-    outcome = np.zeros((len(groups), len(_AREAS), len(THRESHOLDS)), np.int8)
+    outcome = np.zeros((len(groups), ignored.shape[1], len(thresholds)), np.int8)
     matched = np.full(len(groups), -1)
     detections, boxes, ious = overlaps(truth, found, same_class=True)
     choosers, owner = np.unique(detections, return_inverse=True)
@@ -118,7 +134,7 @@ def _match(truth: Samples, found: Detections, groups: np.ndarray, ignored: np.nd
     taken = np.zeros((len(truth.boxes), *outcome.shape[1:]), bool)
     for pairs in np.split(order, np.flatnonzero(np.diff(rounds[order])) + 1) if len(order) else []:
         d, g, count = detections[pairs], boxes[pairs], len(pairs)
-        free = (ious[pairs, None, None] >= THRESHOLDS) & (~taken[g] | truth.crowd[g, None, None])
+        free = (ious[pairs, None, None] >= thresholds) & (~taken[g] | truth.crowd[g, None, None])
         # Any box that counts is preferred to any that is ignored.
         merit = np.where(free, (np.arange(count)[:, None] + count * ~ignored[g])[..., None].astype(np.int32), -1)
         firsts = np.flatnonzero(np.diff(d, prepend=-1))
@@ -141,56 +157,77 @@ def precision_at_recalls(attempts: np.ndarray, wanted: int) -> np.ndarray:
     return np.append(envelope, 0)[np.searchsorted(right / wanted, RECALLS)]
 
 
-def score(truth: Samples, found: Detections, class_count: int) -> Scores:
-    true_groups = (truth.owners.astype(np.int64) * class_count + truth.labels)[~truth.crowd]
-    # COCO keeps 100 detections of a class in an image, which would cap the recall on more crowded ones.
-    max_det = -(-int(np.unique(true_groups, return_counts=True)[1].max(initial=1)) // 100) * 100
-
+def _match(
+    truth: Samples, found: Detections, class_count: int, max_det: int, ignored: np.ndarray, thresholds: np.ndarray
+) -> Matching:
+    """`ignored` is (G, A)."""
     groups = found.images.astype(np.int64) * class_count + found.labels
     order = np.lexsort((-found.scores, groups))
     ranks = _ranks(groups[order])
     order, ranks = order[ranks < max_det], ranks[ranks < max_det]
-    found, groups = found.take(order), groups[order]
-    ignored = _outside(truth.areas) | truth.crowd[:, None]
-    outcome, matched = _match(truth, found, groups, ignored)
-
+    found = found.take(order)
+    outcome, boxes = _assign(truth, found, groups[order], ignored, thresholds)
     # Equal scores are taken in the order of their images' ids.
     by_id = np.argsort(
         sorted(range(len(truth)), key=lambda image: (isinstance(truth.ids[image], str), truth.ids[image]))
     )
-    order = np.lexsort((by_id[found.images], -found.scores, found.labels))
-    bounds = np.searchsorted(found.labels[order], np.arange(class_count + 1))
-    outside = _outside((found.boxes[:, 2:] - found.boxes[:, :2]).prod(1))
-    counts = np.stack([np.bincount(truth.labels[~column], minlength=class_count) for column in ignored.T], 1)  # (C, A)
+    return Matching(found, outcome, boxes, np.lexsort((by_id[found.images], -found.scores, found.labels)), ranks)
 
-    precision = np.full((len(THRESHOLDS), class_count, len(_AREAS), len(RECALLS)), -1.0)
-    recall = np.full((len(THRESHOLDS), class_count, len(_AREAS), 3), -1.0)
-    by_confidence = np.zeros((2, class_count, len(CONFIDENCES)))
+
+def _coco_curves(matching: Matching, counts: np.ndarray, max_det: int) -> tuple[np.ndarray, np.ndarray]:
+    """(T, C, A, recalls) precision, and (T, C, A, 3) recall at each cap on detections. `counts` is (C, A)."""
+    boxes = matching.found.boxes
+    outside = _outside((boxes[:, 2:] - boxes[:, :2]).prod(1))
+    precision = np.full((len(THRESHOLDS), *counts.shape, len(RECALLS)), -1.0)
+    recall = np.full((len(THRESHOLDS), *counts.shape, 3), -1.0)
     for label, area in zip(*np.nonzero(counts)):
-        own, wanted = order[bounds[label] : bounds[label + 1]], counts[label, area]
-        results = np.ascontiguousarray(outcome[own, area].T)  # (T, detections)
+        own, wanted = matching.of_class(label), counts[label, area]
+        results = np.ascontiguousarray(matching.outcome[own, area].T)  # (T, detections)
         tried = np.cumsum((results == 1) | ((results == 0) & ~outside[own, area]), 1, dtype=np.int32)
         for threshold, result in enumerate(results):
             hits = np.flatnonzero(result == 1)
             precision[threshold, label, area] = precision_at_recalls(tried[threshold, hits], wanted)
-            recall[threshold, label, area] = (ranks[own[hits], None] < (1, 10, max_det)).sum(0) / wanted
-        if area == 0:
-            kept = np.searchsorted(-found.scores[own], -CONFIDENCES, side="right")
-            right, attempts = np.pad(np.cumsum(results[0] == 1), (1, 0))[kept], np.pad(tried[0], (1, 0))[kept]
-            by_confidence[:, label] = right / np.maximum(attempts, 1), right / wanted
+            recall[threshold, label, area] = (matching.ranks[own[hits], None] < (1, 10, max_det)).sum(0) / wanted
+    return precision, recall
+
+
+def _by_confidence(matching: Matching, counts: np.ndarray) -> np.ndarray:
+    """(2, C, confidences): precision and recall at IoU 0.5."""
+    curves = np.zeros((2, len(counts), len(CONFIDENCES)))
+    for label in np.flatnonzero(counts).tolist():
+        own = matching.of_class(label)
+        kept = np.searchsorted(-matching.found.scores[own], -CONFIDENCES, side="right")
+        results = matching.outcome[own, 0, 0]
+        right, attempts = (np.pad(np.cumsum(counted), (1, 0))[kept] for counted in (results == 1, results >= 0))
+        curves[:, label] = right / np.maximum(attempts, 1), right / counts[label]
+    return curves
+
+
+def score(truth: Samples, found: Detections, class_count: int, predicted: Detections | None = None) -> Scores:
+    """AP is that of `found`. Precision, recall and the errors are those of `predicted`, where that is another set."""
+    true_groups = (truth.owners.astype(np.int64) * class_count + truth.labels)[~truth.crowd]
+    # COCO keeps 100 detections of a class in an image, which would cap the recall on more crowded ones.
+    max_det = -(-int(np.unique(true_groups, return_counts=True)[1].max(initial=1)) // 100) * 100
+    ignored = _outside(truth.areas) | truth.crowd[:, None]
+    counts = np.stack([np.bincount(truth.labels[~column], minlength=class_count) for column in ignored.T], 1)  # (C, A)
+    matching = _match(truth, found, class_count, max_det, ignored, THRESHOLDS)
+    precision, recall = _coco_curves(matching, counts, max_det)
 
     def mean(values: np.ndarray) -> float:
         return float(values[values > -1].mean()) if (values > -1).any() else -1.0
 
     parts = [precision[:, :, 0], precision[0, :, 0], precision[5, :, 0], *(precision[:, :, a] for a in (1, 2, 3))]
     parts += [*(recall[:, :, 0, cap] for cap in range(3)), *(recall[:, :, a, 2] for a in (1, 2, 3))]
+
+    if predicted is not None:
+        matching = _match(truth, predicted, class_count, max_det, ignored[:, :1], THRESHOLDS[:1])
+    by_confidence = _by_confidence(matching, counts[:, 0])
     f1_curves = _f1(*by_confidence)
     f1 = f1_curves.sum(0)
     best = int(np.median(np.flatnonzero(f1 == f1.max())))
     best = best if f1[best] == f1.max() else int(f1.argmax())
-    stats = dict(zip(STATS, map(mean, parts)))
     return Scores(
-        stats,
+        dict(zip(STATS, map(mean, parts))),
         max_det,
         precision_curves=precision[:, :, 0],
         box_counts=counts[:, 0],
@@ -198,7 +235,7 @@ def score(truth: Samples, found: Detections, class_count: int) -> Scores:
         precision=by_confidence[0, :, best],
         recall=by_confidence[1, :, best],
         f1_curves=f1_curves,
-        matching=Matching(found, outcome, matched, order),
+        matching=matching,
     )
 
 

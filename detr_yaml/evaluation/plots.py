@@ -37,7 +37,6 @@ def _draw_predictions(
     cells = []
     for image in range(min(len(samples), 9)):
         own = found.take((found.images == image) & (found.scores >= confidence))
-        own = own.take(np.sort(np.unique(own.boxes, axis=0, return_index=True)[1]))  # each box's best class only
         file = samples.paths[image]
         cells.append(
             pictures.Cell(viewable(read_image(file, preprocessing)), own.boxes, own.labels, own.scores, Path(file).name)
@@ -76,9 +75,8 @@ def write_images_table(path: Path, errors: Errors, confidence: float) -> None:
             writer.writerow([as_csv_text(files[image]), boxes[image], *(column[image] for column in counts.values())])
 
 
-def draw_results(
-    folder: Path, split: Split, found: Detections, scores: Scores, names: list[str], preprocessing: Preprocessing
-) -> None:
+def draw_results(folder: Path, split: Split, scores: Scores, names: list[str], preprocessing: Preprocessing) -> None:
+    found = scores.matching.found
     _draw_predictions(folder / "val_predictions.jpg", split.samples, found, names, scores.confidence, preprocessing)
     charts.save_pr_curves(folder / "PR_curve.png", scores.precision_curves[0], scores.box_counts, names)
     charts.save_f1_curves(folder / "F1_curve.png", scores.f1_curves, scores.box_counts, names, scores.confidence)

@@ -4,46 +4,39 @@ import functools
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.check import approve, usual_aspect
 from detr_yaml.data.dataset import faults, load_dataset, recorded_images
 from detr_yaml.data.depth import check_channels, preprocessing_for
 from detr_yaml.data.formats.discovery import discover
-from detr_yaml.data.loader import prefetched
 from detr_yaml.data.paths import split_named
-from detr_yaml.data.pixels import read_image, resized
-from detr_yaml.data.selection import SINGLE_CLASS, as_trained, new_labels, select_classes, single_name
-from detr_yaml.data.table import DataSet, Samples, Split
+from detr_yaml.data.selection import as_trained, new_labels, select_classes, single_name
+from detr_yaml.data.table import DataSet, Split
+from detr_yaml.evaluation.detecting import SplitDetections, detect_split
 from detr_yaml.evaluation.error_analysis import Errors
-from detr_yaml.evaluation.metrics import Detections, score
+from detr_yaml.evaluation.metrics import Detections
 from detr_yaml.evaluation.plots import draw_results, draw_worst, write_images_table
-from detr_yaml.evaluation.predictions import BOX_DIGITS, SCORE_DIGITS, read_predictions, write_predictions
+from detr_yaml.evaluation.predictions import read_predictions, write_predictions
 from detr_yaml.graph.model import HeldOut
-from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.inference.predict import groups_of
-from detr_yaml.inference.runner import ModelCard, Runner, batched
+from detr_yaml.inference.runner import ModelCard, Runner
 from detr_yaml.inference.runtimes import open_runner
-from detr_yaml.inference.tiling import Tiling, in_pixels
 from detr_yaml.options.commands import ValOptions
-from detr_yaml.utils.classes import match_classes, pairs_in_order
 from detr_yaml.utils.document import plain
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import digest
-from detr_yaml.utils.log import log, progress_bar, warn_once
+from detr_yaml.utils.log import log
 from detr_yaml.utils.sizes import refuse_rect_with, with_aspect
 
 _ONLY_FOR_FILES = {"category_ids", "names"}
 _FOR_FILES_TOO = {"data", "skip_bad", "json", "split", "plots", "project", "name", "exist_ok", "verbose"}
 _FOR_FILES_TOO |= {"classes", "single_cls"}
-_MOST_HUGE_IMAGES = 2  # that are held at once for their tiles
 
 
 def is_predictions(model: str | Path) -> bool:
@@ -68,7 +61,8 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     name = options.name or (path.absolute().parent.name if path.stem == "predictions" else path.stem)
     # Files that are given one name= count as seeds of one model.
     about = {"model": Path(name).name, "group": options.name or digest_of(found), "imgsz": None}
-    return _report(split, dataset.names, found, about, replace(options, save_json=False), preprocessing)
+    detections = SplitDetections(found, found.with_one_class_a_box())
+    return _report(split, dataset.names, detections, about, replace(options, save_json=False), preprocessing)
 
 
 def load_split_for(card: ModelCard, held_out: HeldOut, options: ValOptions) -> tuple[ValOptions, list[str], Split]:
@@ -88,7 +82,7 @@ def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) ->
         raise UserError(f"{idle[0]}= says how to read a file of predictions, and this is a model")
     runner = open_model(options)
     options, chosen, split = load_split_for(runner.card, runner.held_out, options)
-    tile = Tiling.of(runner.card.preprocessing.tile, options).tile
+    tile = runner.card.preprocessing.updated({"tile": options.tile}).tile
     if options.rect:
         refuse_rect_with(tile)
         imgsz = with_aspect(runner.card.preprocessing.imgsz, usual_aspect(split.samples), runner.size_step)
@@ -96,7 +90,7 @@ def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) ->
     preprocessing = runner.card.preprocessing.updated({"pixel_range": options.pixel_range})
 
     started = time.perf_counter()
-    found = detect_all(runner, split.samples, chosen, options)
+    found = detect_split(runner, split.samples, chosen, options)
     milliseconds = 1000 * (time.perf_counter() - started) / len(split.samples)
     about = runner.about | {"imgsz": plain(runner.card.preprocessing.imgsz), "tile": tile, "ms_per_image": milliseconds}
     # Checkpoints of runs that differ only by seed count as one model's, if they are also run alike.
@@ -109,7 +103,7 @@ def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) ->
         options.overlap,
         preprocessing,
     ]
-    about["group"] = digest([about["group"], repr(how)]) if about.get("group") else digest_of(found)
+    about["group"] = digest([about["group"], repr(how)]) if about.get("group") else digest_of(found.for_ap)
     names = [single_name(chosen, options)] if options.single_cls else chosen
     return _report(split, names, found, about, options, preprocessing)
 
@@ -121,15 +115,15 @@ def digest_of(found: Detections) -> str:
 def _report(
     split: Split,
     names: list[str],
-    found: Detections,
+    found: SplitDetections,
     about: dict[str, Any],
     options: ValOptions,
     preprocessing: Preprocessing,
 ) -> dict[str, Any]:
-    scores = score(split.truth, found, len(names))
+    scores = found.scored(split.truth, len(names))
     errors = Errors.of(split.truth, scores.matching)
     summary = {"split": split.name, "images": len(split.samples), **scores.summary(names), **about}
-    summary |= {"errors": errors.summary(scores.confidence), "detections": digest_of(found)}
+    summary |= {"errors": errors.summary(scores.confidence), "detections": digest_of(found.for_ap)}
     summary["scored_on"] = [split.samples.digest(), split.images_digest()]
     if options.plots or options.save_json or options.given & {"project", "name"}:
         folder = options.new_folder("val")
@@ -141,9 +135,9 @@ def _report(
         summary["folder"] = str(folder)
         write_images_table(folder / "images.csv", errors, scores.confidence)
         if options.save_json:
-            write_predictions(folder / "predictions.json", split, found)
+            write_predictions(folder / "predictions.json", split, found.for_ap)
         if options.plots:
-            draw_results(folder, split, found, scores, names, preprocessing)
+            draw_results(folder, split, scores, names, preprocessing)
             draw_worst(folder / "val_worst.jpg", errors, names, scores.confidence, preprocessing)
     return summary
 
@@ -173,79 +167,3 @@ def load_split(options: ValOptions, held_out: HeldOut) -> tuple[DataSet, Split]:
         if has_record:
             log.warning("the images that training held out are not among these, so any that it trained on will count")
     return dataset, split
-
-
-def default_batch(runner: Runner) -> int:
-    return runner.default_batch(on_cpu=4, on_gpu=32)
-
-
-def _shared_classes(card: ModelCard, names: list[str], options: ValOptions) -> tuple[torch.Tensor, np.ndarray]:
-    """The model's classes that count, and the label that each is scored under."""
-    places = match_classes(names, card.names, card.is_named)
-    known = [label for label, place in enumerate(places) if place is not None]
-    if options.single_cls:
-        columns = [place for place in places if place is not None and options.classes] or list(range(len(card.names)))
-        if options.classes and not known and card.names not in ([SINGLE_CLASS], [single_name(names, options)]):
-            warn_once(f"the model has no class named {', '.join(names)}, so its boxes of every class are scored")
-        return torch.tensor(columns), np.zeros(len(columns), np.int64)
-    if not known:
-        model, data = (", ".join(each[:6]) + (", ..." if len(each) > 6 else "") for each in (card.names, names))
-        raise UserError(f"the model's classes ({model}) and the data's ({data}) have no name in common")
-    if missing := [name for name, place in zip(names, places) if place is None]:
-        warn_once(
-            f"the model has no class named {', '.join(missing)}; "
-            "any such boxes count as missed, unless classes= leaves them out"
-        )
-    if names != card.names and pairs_in_order(names, card.names, card.is_named):
-        warn_once("the model's classes or the data's have no names, so they are paired in order")
-    return torch.tensor([places[label] for label in known]), np.array(known, np.int64)
-
-
-def detect_all(
-    runner: Runner, samples: Samples, names: list[str], options: ValOptions, ranks: Ranks | None = None
-) -> Detections:
-    """Every image's best detections, labelled with places in `names`. Each rank takes a share; all get the whole."""
-    ranks, card, batch = ranks or Ranks(), runner.card, options.batch or default_batch(runner)
-    columns, labels = _shared_classes(card, names, options)
-    tiling, preprocessing = (
-        Tiling.of(card.preprocessing.tile, options),
-        card.preprocessing.updated({"pixel_range": options.pixel_range}),
-    )
-    workers = runner.hardware.spare_cores() if options.workers is None else options.workers
-    regions = [tiling.regions(*size) for size in samples.sizes.tolist()]
-
-    def crops_of(image: int) -> Iterator[np.ndarray]:
-        pixels = read_image(samples.paths[image], preprocessing)
-        return (
-            resized(pixels[top:bottom, left:right], card.preprocessing) for left, top, right, bottom in regions[image]
-        )
-
-    def load(images: range) -> tuple[range, Iterable[np.ndarray]]:
-        """A huge image's tiles are resized only as they are needed."""
-        return images, crops_of(images[0]) if tiling.tile else [next(crops_of(image)) for image in images]
-
-    size = 1 if tiling.tile else batch
-    chunks = [range(start, min(start + size, len(samples))) for start in range(0, len(samples), size)]
-    own, parts = chunks[ranks.rank :: ranks.count], []
-    loaded = prefetched(load, own, min(workers, _MOST_HUGE_IMAGES) if tiling.tile else workers)
-    for images, crops in progress_bar(loaded, shown=ranks.leads, desc="validating", total=len(own), unit="batch"):
-        rows: list[np.ndarray] = []
-        for group in groups_of(crops, batch):
-            corners, scores, places = runner.detect(
-                batched(group), columns, card.one_class_per_query or options.single_cls
-            )
-            rows += list(np.dstack([corners.double().numpy(), scores.numpy(), labels[places.numpy()]]))
-        remaining = iter(rows)
-        for image in images:
-            found = tiling.merge(
-                [in_pixels(each, region) for region, each in zip(regions[image], remaining)], regions[image]
-            )
-            boxes = found[:, :4].round(BOX_DIGITS)
-            parts.append(
-                (
-                    image,
-                    (np.full(len(found), image), found[:, 5].astype(np.int64), found[:, 4].round(SCORE_DIGITS), boxes),
-                )
-            )
-    by_image = dict(part for share in ranks.all_gather(parts) for part in share)
-    return Detections._make(map(np.concatenate, zip(*(by_image[image] for image in sorted(by_image)))))

@@ -13,7 +13,7 @@ from detr_yaml.data.frames import Frames
 from detr_yaml.data.pixels import resized, to_network_input, viewable
 from detr_yaml.graph import Graph
 from detr_yaml.inference.deploy import Deployed
-from detr_yaml.inference.detections import choose_detections
+from detr_yaml.inference.detection import choose_detections
 from detr_yaml.inference.runner import ModelCard, batched
 from detr_yaml.options.commands import ExplainOptions
 from detr_yaml.report import explanations

@@ -15,8 +15,9 @@ from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.loader import Loader
 from detr_yaml.data.pixels import to_network_input
 from detr_yaml.data.table import Split
+from detr_yaml.evaluation.detecting import detect_split
 from detr_yaml.evaluation.metrics import score
-from detr_yaml.evaluation.val import detect_all, load_split_for
+from detr_yaml.evaluation.val import load_split_for
 from detr_yaml.export.checking import BATCHES, check_export
 from detr_yaml.export.quantising import quantise
 from detr_yaml.export.writing import card_for, write
@@ -61,8 +62,8 @@ class Referee:
         return cls(scoring, names, val, calibration, card.preprocessing)
 
     def stats_of(self, runner: Runner) -> dict[str, float]:
-        found = detect_all(runner, self.val.samples, self.names, self.options)
-        return score(self.val.truth, found, 1 if self.options.single_cls else len(self.names)).stats
+        found = detect_split(runner, self.val.samples, self.names, self.options)
+        return score(self.val.truth, found.for_ap, 1 if self.options.single_cls else len(self.names)).stats
 
     def ap_of(self, runner: Runner) -> float:
         return self.stats_of(runner)["map"]

@@ -17,7 +17,7 @@ from detr_yaml import __version__
 from detr_yaml.export import opsets
 from detr_yaml.graph import Graph
 from detr_yaml.inference.deploy import Deployed
-from detr_yaml.inference.detections import choose_detections
+from detr_yaml.inference.detection import choose_detections
 from detr_yaml.inference.exported import METADATA_KEY, import_runtime, openvino_core
 from detr_yaml.inference.runner import ModelCard
 from detr_yaml.options.commands import ExportOptions

@@ -1,4 +1,4 @@
-"""Images in, boxes and probabilities out: the one path that validation and prediction share."""
+"""A batch of resized images in, and every query's box and probabilities out."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -25,7 +25,6 @@ from detr_yaml.hardware.cuda.capture import Captured, capture_obstacle
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import reusing_freed_memory
 from detr_yaml.inference.deploy import Deployed
-from detr_yaml.inference.detections import Chosen, choose_detections
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log
 from detr_yaml.utils.sizes import sides, size_text
@@ -90,18 +89,6 @@ class Runner(ABC):
     def prepare(self, images: Iterable[np.ndarray], bgr: bool = False) -> Inputs:
         """Given a generator, it holds only one image at full size."""
         return batched([resized(image, self.card.preprocessing, bgr) for image in images])
-
-    def detect(self, inputs: Inputs, classes: Tensor | None = None, one_class_per_query: bool = True) -> Chosen:
-        """On the host. With `classes`, only those count, and labels are places among them."""
-        corners, probabilities = self(inputs)
-        total = corners.sum() + probabilities.sum()
-        if classes is not None:
-            probabilities = probabilities.index_select(2, classes.to(probabilities.device))
-        chosen = Chosen._make(part.cpu() for part in choose_detections(corners, probabilities, one_class_per_query))
-        if not total.isfinite():
-            cause = "its weights are damaged" if self.hardware.dtype == torch.float32 else "try amp=false"
-            raise UserError(f"the model gives NaN or infinity in {self.hardware.precision}; {cause}")
-        return chosen
 
     def default_batch(self, on_cpu: int, on_gpu: int) -> int:
         """Padding changes a result a little, so images that keep their shape go one at a time."""

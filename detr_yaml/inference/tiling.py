@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from detr_yaml.data.tiles import LARGE
-from detr_yaml.options.commands import MergingOptions
-from detr_yaml.utils.errors import UserError
+from detr_yaml.options.commands import DetectionOptions
 
 Region = tuple[int, int, int, int]  # left, top, right, bottom
 _SAME_OBJECT = 0.5  # IoU; or, for a piece cut by a tile's edge, the share of it that lies in another box
@@ -19,15 +18,8 @@ _TRUST_IN_A_PIECE = 0.25  # it gives way to a whole box that has at least this s
 @dataclass(frozen=True)
 class Tiling:
     tile: int | None = None
-    overlap: float = MergingOptions.overlap
+    overlap: float = DetectionOptions.overlap
     trained_on_tiles: bool = False
-
-    @classmethod
-    def of(cls, trained_tile: int | None, options: MergingOptions) -> "Tiling":
-        tile = trained_tile if options.tile is None else options.tile
-        if "overlap" in options.given and not tile:
-            raise UserError("overlap= applies to tiles, so it needs tile=PIXELS")
-        return cls(tile or None, options.overlap, bool(trained_tile))
 
     def regions(self, width: int, height: int) -> list[Region]:
         """The whole image first, which finds what is too large for a tile."""
@@ -58,9 +50,9 @@ class Tiling:
 
 
 def in_pixels(rows: np.ndarray, region: Region) -> np.ndarray:
-    """(N, 6) with corners in shares of a region -> with corners in the image's pixels."""
+    """(..., 6) with corners in shares of a region -> with corners in the image's pixels."""
     left, top, right, bottom = region
-    rows[:, :4] = rows[:, :4] * ((right - left, bottom - top) * 2) + (left, top) * 2
+    rows[..., :4] = rows[..., :4] * ((right - left, bottom - top) * 2) + (left, top) * 2
     return rows
 
 

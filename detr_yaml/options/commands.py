@@ -96,11 +96,6 @@ class TileOptions(Options):
 
 
 @dataclass(frozen=True)
-class MergingOptions(TileOptions):
-    overlap: float = option(0.2, "the share by which tiles overlap", 0, 0.9)
-
-
-@dataclass(frozen=True)
 class TrainingDataOptions(DataOptions, ClassOptions):
     fraction: float = option(1.0, "the share of the training images to use", 1e-9, 1)
 
@@ -151,6 +146,11 @@ class LoadingOptions(Options):
     workers: int | None = option(
         None, "threads that read images, for each device (default: the spare cores)", 0, 256, incidental=True
     )
+
+
+@dataclass(frozen=True)
+class DetectionOptions(PixelOptions, TileOptions, LoadingOptions):
+    overlap: float = option(0.2, "the share by which tiles overlap", 0, 0.9)
 
 
 @dataclass(frozen=True)
@@ -282,7 +282,7 @@ class InferenceOptions(OutputOptions, CutOptions, PixelOptions, HardwareOptions)
 
 
 @dataclass(frozen=True)
-class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectOptions, MergingOptions, LoadingOptions):
+class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectOptions, DetectionOptions):
     split: str | None = option(None, "train, val or test (default: val)")
     batch: int | None = option(None, "images in a batch (default: 32, or 4 on a CPU)", 1, 65536)
     plots: bool = option(True, "draw curves, confusion matrices, predictions and the worst images")
@@ -294,7 +294,7 @@ class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectO
 
 
 @dataclass(frozen=True)
-class PredictOptions(InferenceOptions, MergingOptions, LoadingOptions):
+class PredictOptions(InferenceOptions, DetectionOptions):
     source: Any = option(None, "an image, a video, a folder, a glob, a camera's number, or an rtsp or http URL")
     conf: float = option(0.25, "the lowest confidence to keep", 0, 1)
     classes: tuple[str, ...] = option((), "keep only these classes, by name or number")

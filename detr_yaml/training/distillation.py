@@ -15,8 +15,8 @@ from detr_yaml.data.image_io import inspect_images
 from detr_yaml.data.paths import images_under
 from detr_yaml.data.pixels import as_channels
 from detr_yaml.data.table import Samples, Split
+from detr_yaml.evaluation.detecting import detect_split
 from detr_yaml.evaluation.metrics import Detections, overlaps, score
-from detr_yaml.evaluation.val import detect_all
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.deploy import Deployed
@@ -68,7 +68,6 @@ def consult(
             raise UserError(f"the teacher {options.teacher} has no weights: give a trained checkpoint")
         graph = source.build_for_inference()
     runner = TorchRunner(graph, replace(hardware, cuda_graph=False))
-    runner.card = replace(runner.card, one_class_per_query=True)
     if options.teacher_gain and runner.card.preprocessing.channels != student.preprocessing.channels:
         raise UserError(
             f"the teacher has ch={graph.preprocessing.ch} and its student ch={student.preprocessing.ch}, so they "
@@ -107,7 +106,7 @@ def _detections(
         tile=card.preprocessing.tile or student.preprocessing.tile,
         pixel_range=card.preprocessing.pixel_range or student.preprocessing.pixel_range,
     )
-    found = detect_all(runner, samples, [names[label] for label in known], scoring)
+    found = detect_split(runner, samples, [names[label] for label in known], scoring).predicted
     labels = np.zeros(len(known), np.int64) if options.single_cls else np.array(known)
     return found._replace(labels=labels[found.labels])
 
@@ -157,7 +156,7 @@ def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Sa
         raise _CannotLabel(f"scores an AP50 of only {fit.stats['map50']:.3f} on the labelled images")
     confidence = fit.confidence
     found = found.take(found.scores >= confidence)
-    is_new = (found.boxes[:, 2:] > found.boxes[:, :2]).all(1)
+    is_new = (found.boxes[:, 2:] - found.boxes[:, :2]).min(1) > 0
     is_new[overlaps(samples, found, same_class=False, least=_SAME_OBJECT)[0]] = False
     found = found.take(is_new)
     beside = int(labelled[found.images].sum())

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from detr_yaml.evaluation.metrics import Detections, Scores
+from detr_yaml.evaluation.metrics import Scores
 from detr_yaml.evaluation.plots import draw_results
 from detr_yaml.graph.summary import costs_of
 from detr_yaml.report import charts
@@ -106,12 +106,12 @@ class Recorder:
         if paths:
             folder.save(dict.fromkeys(paths, self._model()))
 
-    def finish(self, best_found: tuple[Detections, Scores] | None) -> None:
+    def finish(self, best_scores: Scores | None) -> None:
         """last.pt says that the run has finished only after all else is written, so resuming makes up for a kill."""
         folder, progress, data = self.folder, self.progress, self.job.data
-        if best_found:
+        if best_scores:
             charts.save_history(folder.path / "results.png", progress.history, loss_columns(progress.history))
-            draw_results(folder.path, data.val, *best_found, data.names, self.step.graph.preprocessing)
+            draw_results(folder.path, data.val, best_scores, data.names, self.step.graph.preprocessing)
         summary = progress.best | costs_of(self.step.graph)
         summary |= {"epoch": progress.best_epoch, "drop_ins": self.step.graph.drop_ins}
         folder.wait()

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from detr_yaml.data.loader import Batch, Loader, images_per_epoch, prefetched
-from detr_yaml.evaluation.metrics import Detections, Scores, score
+from detr_yaml.evaluation.detecting import default_batch, detect_split
+from detr_yaml.evaluation.metrics import Scores
 from detr_yaml.evaluation.plots import draw_batch
 from detr_yaml.evaluation.ultralytics import METRIC_COLUMNS
-from detr_yaml.evaluation.val import default_batch, detect_all
 from detr_yaml.graph import Graph
 from detr_yaml.graph.registry import Registry
 from detr_yaml.hardware.memory import return_freed_memory
@@ -91,7 +91,7 @@ class Trainer:
         self.budget = Budget(deadline, self.progress.share_of_time, settling_steps=3 if hardware.cuda_graph else 1)
         self.lr_share, self.saved_at, self.stopping = 0.0, time.time(), False
         self.agreed_terms = 0
-        self.best_found: tuple[Detections, Scores] | None = None
+        self.best_scores: Scores | None = None
         self.recorder = Recorder(job, self.step, self.progress) if ranks.leads else None
         self.folder: Path = ranks.all_gather(self.recorder and self.recorder.folder.path)[0]  # type: ignore[assignment]
 
@@ -241,10 +241,10 @@ class Trainer:
         if skipped := row["train/skipped_steps"]:
             line += f", {skipped:.0f} non-finite steps skipped so far"
         if due:
-            found, scores = self._validate(self.step.ema_model())
+            scores = self._validate(self.step.ema_model())
             metrics = scores.summary(self.job.data.names)
             if metrics["map"] > progress.best.get("map", -math.inf):
-                progress.best, progress.best_epoch, self.best_found = metrics, epoch, (found, scores)
+                progress.best, progress.best_epoch, self.best_scores = metrics, epoch, scores
             row |= {column: metrics[key] for column, key in METRIC_COLUMNS.items()}
             line += f", AP {metrics['map']:.4f}, AP50 {metrics['map50']:.4f}"
             if 0 < options.patience <= epoch - progress.best_epoch:
@@ -298,14 +298,14 @@ class Trainer:
                 f"this model could not be validated, so it is not trained: {first_line(error)}{where}"
             ) from error
 
-    def _validate(self, graph: Graph, alone: bool = False) -> tuple[Detections, Scores]:
+    def _validate(self, graph: Graph, alone: bool = False) -> Scores:
         job, runner = self.job, self._runner(graph)
         batch = min(default_batch(runner), job.batch // self.ranks.count)  # it then fits wherever training does
         ranks = Ranks() if alone else self.ranks
-        found = detect_all(
+        found = detect_split(
             runner, job.data.val.samples, job.data.names, ValOptions(batch=batch, workers=job.workers), ranks
         )
-        return found, score(job.data.val.truth, found, len(job.data.names))
+        return found.scored(job.data.val.truth, len(job.data.names))
 
     def _save(self) -> None:
         self.saved_at = time.time()
@@ -341,10 +341,10 @@ class Trainer:
             log.info(f"stopped and saved at step {progress.step}. To continue:\n  {self._command('resume=true')}")
         elif self.recorder:
             best = self.recorder.folder.best
-            if self.options.plots and self.best_found is None:  # the best epoch came before the run was resumed
+            if self.options.plots and self.best_scores is None:  # the best epoch came before the run was resumed
                 imports = ModelOptions(imports=tuple(map(str, self.step.graph.spec.imports)))
-                self.best_found = self._validate(ModelSource.open(best, imports).build()[0], alone=True)
-            self.recorder.finish(self.best_found if self.options.plots else None)
+                self.best_scores = self._validate(ModelSource.open(best, imports).build()[0], alone=True)
+            self.recorder.finish(self.best_scores if self.options.plots else None)
             figures = "AP {map:.4f}, AP50 {map50:.4f} (max_det {max_det})".format(**progress.best)
             log.info(f"done in {time.time() - self.began:.0f} s; {best} is epoch {progress.best_epoch}: {figures}")
 

@@ -102,10 +102,10 @@ def test_an_epoch_of_tiles_decodes_each_image_once_in_bounded_memory(monkeypatch
 
 def test_most_windows_hold_an_object():
     box, random = np.array([[0.9, 0.5, 0.91, 0.51]]), np.random.default_rng(0)
-    tiles = np.array([tiles.choose_tile(box, np.ones(1), np.array([4000, 2000]), 200, random) for _ in range(500)])
-    assert 0.7 < ((tiles[:, :2] <= box[:, :2]) & (tiles[:, 2:] >= box[:, 2:])).all(1).mean() < 0.9
-    np.testing.assert_allclose(tiles[:, 2:] - tiles[:, :2], np.broadcast_to([0.05, 0.1], (500, 2)))
-    assert 0 <= tiles.min() < tiles.max() <= 1
+    windows = np.array([tiles.choose_tile(box, np.ones(1), np.array([4000, 2000]), 200, random) for _ in range(500)])
+    assert 0.7 < ((windows[:, :2] <= box[:, :2]) & (windows[:, 2:] >= box[:, 2:])).all(1).mean() < 0.9
+    np.testing.assert_allclose(windows[:, 2:] - windows[:, :2], np.broadcast_to([0.05, 0.1], (500, 2)))
+    assert 0 <= windows.min() < windows.max() <= 1
 
 
 def test_no_data_values_do_not_flatten_the_rest():

@@ -7,7 +7,7 @@ import torch
 from detr_yaml.data.loader import Batch
 from detr_yaml.hardware.cuda.capture import capture_obstacle
 from detr_yaml.hardware.device import Hardware, has_triton
-from detr_yaml.inference.detections import choose_detections
+from detr_yaml.inference.detection import choose_detections
 from detr_yaml.inference.runner import Inputs, TorchRunner
 from detr_yaml.options.commands import StepOptions
 from detr_yaml.training.step import Step

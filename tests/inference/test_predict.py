@@ -148,6 +148,36 @@ def test_an_unreadable_image_does_not_cost_the_others(cli, trained):
     assert Path("runs/predict/b.jpg").is_file()
 
 
+def test_python_returns_the_readable_images_and_names_the_others(detector, capsys):
+    write("in/a.jpg", "junk"), write_image("in/b.jpg")
+    assert [Path(result.path).name for result in detector.predict("in")] == ["b.jpg"]
+    assert re.search(r"warning: 1 file could not be read.*\n.*a\.jpg: not an image", capsys.readouterr().err)
+    with pytest.raises(UserError, match="not an image"):
+        detector.predict("in/a.jpg")
+
+
+@pytest.mark.parametrize("tile", [0, 112])
+def test_val_counts_the_boxes_that_predict_gives(detector, trained, tile):
+    how = {"tile": tile, "amp": False}
+    metrics = detector.val(trained[1], plots=False, **how)
+    results = detector.predict(trained[1] / "val/images", conf=metrics["best_conf"], **how)
+    given = np.bincount(torch.cat([result.cls for result in results]).int())
+    counted = [entry["recall"] * entry["boxes"] / entry["precision"] for entry in metrics["classes"]]
+    assert given.tolist() == pytest.approx(counted)
+    assert given.min() > 10
+
+
+def test_a_query_that_is_sure_of_two_classes_counts_once_in_precision_but_twice_in_ap(detector, trained):
+    before = detector.val(trained[1], amp=False, plots=False)
+    scores = detector.model.head.dec_score_head[-1]
+    with torch.no_grad():  # every circle is now nearly as surely a square
+        scores.weight[1], scores.bias[1] = scores.weight[0], scores.bias[0] - 0.01
+    after = detector.val(trained[1], amp=False, plots=False)
+    assert after["classes"][1]["precision"] == after["classes"][1]["recall"] == 0 < before["classes"][1]["recall"]
+    saved = json.loads((after.save_dir / "predictions.json").read_text())
+    assert any(entry["category_id"] == 1 and entry["score"] > after["best_conf"] for entry in saved)
+
+
 def test_video_in_and_out(cli, trained):
     cli("predict", trained[0].best, f"source={write_video('v.mp4', 11)}", "vid_stride=2", "batch=4", "--save_txt")
     saved = cv2.VideoCapture("runs/predict/v.mp4")
@@ -243,7 +273,7 @@ def test_large_photographs_are_not_held_by_the_batch(detector, monkeypatch):
     monkeypatch.setattr(pixels, "convert_image", watched)
     detector.val(data="set", batch=12, workers=1, plots=False)
     assert (max(most), threads) == (1, {True})
-    monkeypatch.setattr("detr_yaml.inference.predict._HELD_BYTES", 500_000)
+    monkeypatch.setattr("detr_yaml.inference.detection._HELD_BYTES", 500_000)
     most.clear(), threads.clear()
     assert sum(1 for _ in detector.predict("set/val/images", batch=12, workers=0, stream=True)) == 12
     assert (max(most), threads) <= (5, {False})
