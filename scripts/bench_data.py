@@ -71,6 +71,7 @@ def time_scoring(folder):
     from detr_yaml.evaluation.metrics import Detections, score
     from detr_yaml.evaluation.plots import draw_results
     from detr_yaml.evaluation.predictions import write_predictions
+    from detr_yaml.utils.output_folder import OutputFolder
 
     dataset, random = load_dataset("benchmark", discover(folder / "set"), ["val"]), np.random.default_rng(0)
     split = dataset.splits["val"]
@@ -88,7 +89,7 @@ def time_scoring(folder):
     scores = score(truth, found, 80, predicted=found)
     scored = time.perf_counter()
     write_predictions(folder / "predictions.json", split, found)
-    draw_results(folder, split, scores, dataset.names, Preprocessing())
+    draw_results(OutputFolder(folder, "val"), split, scores, dataset.names, Preprocessing())
     total = time.perf_counter() - began
     print(f"{len(near):,} detections: scored in {scored - began:.1f} s; {total:.1f} s with files and plots")
 

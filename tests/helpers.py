@@ -108,6 +108,10 @@ def tensors_of(checkpoint):
     return {f"{row['index']}.{key}": value for row in rows for key, value in row["tensors"].items()}
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
 def identical(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
 
@@ -143,12 +147,12 @@ def write_still_model():
     return write("model.yaml", "imports: [still.py]\n" + rows.replace("RTDETRDecoder", "Still"))
 
 
-def stopped_and_resumed(train, model, resume=True, imports=(), **options):
-    """`train` is the fixture. The run gets a Ctrl-C in its first epoch."""
+def stopped_and_resumed(train, model, resume=True, imports=(), step=2, **options):
+    """`train` is the fixture. The run gets a Ctrl-C after that step."""
 
     class Stop(Callback):
-        def on_step_end(self, step):
-            if step == 2:
+        def on_step_end(self, taken):
+            if taken == step:
                 signal.raise_signal(signal.SIGINT)
 
     run = train(model, callbacks=[Stop()], **options)

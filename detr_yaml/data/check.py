@@ -74,7 +74,9 @@ def check(options: CheckOptions) -> dict[str, Any]:
         for split in dataset.splits.values()
         for path, count in zip(split.samples.paths, split.samples.counts().tolist())
     }
-    sheet = options.new_folder("check") / "labels.jpg"
+    folder = options.output_folder("check", inputs=distinct)
+    folder.clear()
+    sheet = folder.file("labels.jpg")
     learnt = next(iter(dataset.splits.values()))
     preprocessing = preprocessing_for(dataset, learnt, options.pixel_range)
     _draw_labels(sheet, dataset, preprocessing)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from detr_yaml.utils.files import OUTPUT_MARK
 from detr_yaml.utils.opencv import cv2, write_image
+from detr_yaml.utils.output_folder import OUTPUT_MARK
 
 NAMES = ("circle", "square", "triangle")
 SIZE = 160  # of the files

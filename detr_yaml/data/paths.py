@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from detr_yaml.data.image_io import IMAGE_SUFFIXES
 from detr_yaml.utils.errors import Location
-from detr_yaml.utils.files import OUTPUT_MARK
+from detr_yaml.utils.output_folder import OUTPUT_MARK, listed_results
 
 UNSPLIT = "all"
 _SPLIT_WORDS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
@@ -43,13 +43,18 @@ def parts_of(written: str) -> list[str]:
 def _walk(folder: str | Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
     """Each folder below that holds such files, with their sorted names. Hidden files and our results are left out."""
     seen: set[str] = set()
+    results: set[str] = set()  # that `exist_ok` has put into the user's own folders
     for parent, children, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
-        if seen and (OUTPUT_MARK in files or ("args.yaml" in files and "weights" in children)):
+        if seen and OUTPUT_MARK in files:
             children.clear()
             continue
         children[:] = [] if real in seen else sorted(c for c in children if not c.startswith((".", "__MACOSX")))
         names = sorted(name for name in files if name.lower().endswith(suffixes) and not name.startswith("."))
+        if OUTPUT_MARK not in files and any(name.startswith(OUTPUT_MARK) for name in files):
+            results.update(os.fspath(Path(parent, name)) for name in listed_results(Path(parent)))
+        if results:
+            names = [name for name in names if os.fspath(Path(parent, name)) not in results]
         if names and real not in seen:
             yield parent, names
         seen.add(real)

@@ -15,8 +15,12 @@ from detr_yaml.losses.boxes import to_corners
 from detr_yaml.report import charts, pictures
 from detr_yaml.report.text import as_csv_text
 from detr_yaml.utils.files import relative_names
+from detr_yaml.utils.output_folder import OutputFolder
 
 _WORST_IMAGES = 6
+RESULT_PICTURES = (
+    "val_predictions.jpg", "PR_curve.png", "F1_curve.png", "confusion_matrix.png", "confusion_matrix_normalized.png",
+)  # fmt: skip
 
 
 def draw_batch(path: Path, batch: Batch, names: list[str]) -> None:
@@ -75,12 +79,14 @@ def write_images_table(path: Path, errors: Errors, confidence: float) -> None:
             writer.writerow([as_csv_text(files[image]), boxes[image], *(column[image] for column in counts.values())])
 
 
-def draw_results(folder: Path, split: Split, scores: Scores, names: list[str], preprocessing: Preprocessing) -> None:
+def draw_results(
+    folder: OutputFolder, split: Split, scores: Scores, names: list[str], preprocessing: Preprocessing
+) -> None:
     found = scores.matching.found
-    _draw_predictions(folder / "val_predictions.jpg", split.samples, found, names, scores.confidence, preprocessing)
-    charts.save_pr_curves(folder / "PR_curve.png", scores.precision_curves[0], scores.box_counts, names)
-    charts.save_f1_curves(folder / "F1_curve.png", scores.f1_curves, scores.box_counts, names, scores.confidence)
+    _draw_predictions(folder.file("val_predictions.jpg"), split.samples, found, names, scores.confidence, preprocessing)
+    charts.save_pr_curves(folder.file("PR_curve.png"), scores.precision_curves[0], scores.box_counts, names)
+    charts.save_f1_curves(folder.file("F1_curve.png"), scores.f1_curves, scores.box_counts, names, scores.confidence)
     if len(names) <= charts.MOST_CLASSES_IN_MATRIX:
         matrix = confusion(split.truth, found, len(names), scores.confidence)
-        charts.save_confusion(folder / "confusion_matrix.png", matrix, names)
-        charts.save_confusion(folder / "confusion_matrix_normalized.png", matrix, names, normalised=True)
+        charts.save_confusion(folder.file("confusion_matrix.png"), matrix, names)
+        charts.save_confusion(folder.file("confusion_matrix_normalized.png"), matrix, names, normalised=True)

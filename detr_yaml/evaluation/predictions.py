@@ -14,8 +14,9 @@ from detr_yaml.evaluation.metrics import Detections, confusion, to_coco_boxes
 from detr_yaml.options.commands import ValOptions
 from detr_yaml.utils.classes import match_classes
 from detr_yaml.utils.errors import UserError
-from detr_yaml.utils.files import OUTPUT_MARK, atomic_write
+from detr_yaml.utils.files import atomic_write
 from detr_yaml.utils.log import log
+from detr_yaml.utils.output_folder import OUTPUT_MARK
 
 BOX_DIGITS, SCORE_DIGITS = 3, 7  # rounded before scoring, so that predictions.json scores exactly the same
 _READINGS = {"data": "the data set's own ids", "from0": "classes counted from 0", "from1": "classes counted from 1"}

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from detr_yaml.data.table import DataSet, Split
 from detr_yaml.evaluation.detecting import SplitDetections, detect_split
 from detr_yaml.evaluation.error_analysis import Errors
 from detr_yaml.evaluation.metrics import Detections
-from detr_yaml.evaluation.plots import draw_results, draw_worst, write_images_table
+from detr_yaml.evaluation.plots import RESULT_PICTURES, draw_results, draw_worst, write_images_table
 from detr_yaml.evaluation.predictions import read_predictions, write_predictions
 from detr_yaml.graph.model import HeldOut
 from detr_yaml.inference.runner import ModelCard, Runner
@@ -62,7 +62,7 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     # Files that are given one name= count as seeds of one model.
     about = {"model": Path(name).name, "group": options.name or digest_of(found), "imgsz": None}
     detections = SplitDetections(found, found.with_one_class_a_box())
-    return _report(split, dataset.names, detections, about, replace(options, save_json=False), preprocessing)
+    return _report(split, dataset.names, detections, about, replace(options, save_json=False), preprocessing, [path])
 
 
 def load_split_for(card: ModelCard, held_out: HeldOut, options: ValOptions) -> tuple[ValOptions, list[str], Split]:
@@ -119,6 +119,7 @@ def _report(
     about: dict[str, Any],
     options: ValOptions,
     preprocessing: Preprocessing,
+    inputs: Sequence[Path] = (),
 ) -> dict[str, Any]:
     scores = found.scored(split.truth, len(names))
     errors = Errors.of(split.truth, scores.matching)
@@ -126,19 +127,21 @@ def _report(
     summary |= {"errors": errors.summary(scores.confidence), "detections": digest_of(found.for_ap)}
     summary["scored_on"] = [split.samples.digest(), split.images_digest()]
     if options.plots or options.save_json or options.given & {"project", "name"}:
-        folder = options.new_folder("val")
-        if (folder / "args.yaml").exists():
+        folder = options.output_folder("val", inputs=[*split.samples.paths, *inputs])
+        if (folder.path / "args.yaml").exists():
             raise UserError(
-                f"{folder} is a training run's folder, whose results this would replace: give another name="
+                f"{folder.path} is a training run's folder, whose results this would replace: give another name="
             )
-        (folder / "metrics.json").write_text(json.dumps(summary, indent=2))
-        summary["folder"] = str(folder)
-        write_images_table(folder / "images.csv", errors, scores.confidence)
+        folder.check(["metrics.json", "images.csv", "predictions.json", "val_worst.jpg", *RESULT_PICTURES])
+        folder.clear()
+        folder.file("metrics.json").write_text(json.dumps(summary, indent=2))
+        summary["folder"] = str(folder.path)
+        write_images_table(folder.file("images.csv"), errors, scores.confidence)
         if options.save_json:
-            write_predictions(folder / "predictions.json", split, found.for_ap)
+            write_predictions(folder.file("predictions.json"), split, found.for_ap)
         if options.plots:
             draw_results(folder, split, scores, names, preprocessing)
-            draw_worst(folder / "val_worst.jpg", errors, names, scores.confidence, preprocessing)
+            draw_worst(folder.file("val_worst.jpg"), errors, names, scores.confidence, preprocessing)
     return summary
 
 

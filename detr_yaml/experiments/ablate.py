@@ -59,7 +59,8 @@ def ablate(operands: Sequence[str], options: AblateOptions) -> dict[str, Any]:
     log.info(f"all {len(variants)} models build")
     further = _further_rows(others, options)
 
-    folder = replace(options, exist_ok=True).new_folder("ablate")
+    output = replace(options, exist_ok=True).output_folder("ablate")
+    folder = output.path
     seeds = range(options.seed, options.seed + options.seeds)
     # Seed by seed, so that whatever has finished at any moment is a fair comparison.
     runs = [_Run(variant, folder / variant.name / f"seed{seed}", seed) for seed in seeds for variant in variants]
@@ -74,7 +75,7 @@ def ablate(operands: Sequence[str], options: AblateOptions) -> dict[str, Any]:
     if options.split:
         scoring = replace(scoring, data=options.data)  # it may have moved since the first runs
     entries = find_entries([run.path for run in finished]) + further
-    return compare_entries(entries, scoring, folder, ideas_of(variants, given)) | {"failures": failures}
+    return compare_entries(entries, scoring, output, ideas_of(variants, given)) | {"failures": failures}
 
 
 def _further_rows(operands: list[str], options: AblateOptions) -> list[Scored]:

@@ -68,16 +68,16 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
             log.info(f"{row['runtime']} in {row['precision']}, layers={layers}: {row['median_ms']:.1f} ms")
             rows.append(row)
 
-    folder = options.new_folder("benchmark")
+    folder = options.output_folder("benchmark")
     result = {
         "model": graph.spec.name,
         "imgsz": graph.preprocessing.imgsz,
         "batch": batch,
         "rows": rows,
-        "folder": str(folder),
+        "folder": str(folder.path),
     }
-    (folder / "benchmark.json").write_text(json.dumps(result, indent=2))
-    charts.save_benchmark(folder / "benchmark.png", result)
+    folder.file("benchmark.json").write_text(json.dumps(result, indent=2))
+    charts.save_benchmark(folder.file("benchmark.png"), result)
     return result
 
 

@@ -16,6 +16,7 @@ from detr_yaml.report.comparison import METRICS, write_comparison
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import distinct
 from detr_yaml.utils.log import log
+from detr_yaml.utils.output_folder import OutputFolder
 
 Group = list[Scored]
 LEVEL = 0.95
@@ -28,7 +29,7 @@ def compare(paths: Sequence[str | Path], options: CompareOptions) -> dict[str, A
 def compare_entries(
     entries: list[Scored],
     options: CompareOptions,
-    folder: Path | None = None,
+    folder: OutputFolder | None = None,
     ideas: dict[str, list[str]] | None = None,
 ) -> dict[str, Any]:
     """`ideas` lists, by a model's name, the variants that it is made of."""
@@ -60,13 +61,14 @@ def compare_entries(
                 "fps": milliseconds and 1000 / milliseconds,
             }
         )
-    folder = folder or options.new_folder("compare")
+    folder = folder or options.output_folder("compare")
+    folder.clear()
     result = {
         "level": LEVEL,
         "hardware": str(hardware),
         "variants": variants,
         "settings": _differing_settings([group[0] for group in groups]),
-        "folder": str(folder),
+        "folder": str(folder.path),
     }
     write_comparison(folder, result)
     return result

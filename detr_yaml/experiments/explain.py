@@ -55,18 +55,22 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
     if scores.max() < options.conf:
         log.info(f"nothing reaches conf={options.conf}, so this explains the best detection, at {scores.max():.2f}")
 
-    folder = options.new_folder("explain")
+    folder = options.output_folder("explain", inputs=frames.paths())
+    folder.clear()
     found = explanations.Found(
         corners[chosen].detach().numpy(), labels[chosen].numpy(), scores[chosen].detach().numpy(), graph.names
     )
     paths = [
-        explanations.save_heat_map(folder / f"row{number}.jpg", image, heat, found) for number, heat in heats.items()
+        explanations.save_heat_map(folder.file(f"row{number}.jpg"), image, heat, found)
+        for number, heat in heats.items()
     ]
     if looks:
         locations, weights = (part[0, chosen].detach().numpy() for part in looks[-1])
         levels = np.repeat(np.arange(len(samplers[-1].points)), samplers[-1].points)  # type: ignore[arg-type]
         paths.append(
-            explanations.save_sampling_points(folder / "sampling_points.jpg", image, found, locations, weights, levels)
+            explanations.save_sampling_points(
+                folder.file("sampling_points.jpg"), image, found, locations, weights, levels
+            )
         )
     else:
         log.info("this head attends to every cell, so it has no sampling points to draw")

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,12 +29,14 @@ from detr_yaml.inference.runner import Runner, TorchRunner
 from detr_yaml.inference.timing import forward_call, time_in_turn
 from detr_yaml.options.commands import AugmentOptions, ExportOptions, ValOptions
 from detr_yaml.utils.errors import UserError, counted
-from detr_yaml.utils.files import EXPORT_SUFFIXES, OUTPUT_MARK
+from detr_yaml.utils.files import EXPORT_SUFFIXES, atomic_write
 from detr_yaml.utils.log import log, verbosity
+from detr_yaml.utils.output_folder import OUTPUT_MARK, OutputFolder, numbered_folders
 from detr_yaml.weights.stored import weights_of
 
 _CPU = Hardware(torch.device("cpu"))
 _CALIBRATION_IMAGES = 64
+_DIGEST_FILE = f"{OUTPUT_MARK}.weights"  # says whose exports a folder holds
 _UNCHANGED = AugmentOptions(fliplr=0, zoom=0, translate=0, photometric=0)
 
 
@@ -86,9 +89,7 @@ def export(graph: Graph, stem: str, options: ExportOptions) -> Path:
     name = "_".join([stem, *kinds]) + EXPORT_SUFFIXES[options.format]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as draft:
         verdict = write_checked(graph, Path(draft, name), options, referee)
-        folder = _folder_for(graph, list(Path(draft).iterdir()), options)
-        for file in list(Path(draft).iterdir()):
-            shutil.move(file, folder / file.name)
+        folder = _hand_over(sorted(Path(draft).iterdir()), weights_of(graph).digest(), options)
     log.info(f"exported {folder / name}; {verdict}")
     return folder / name
 
@@ -106,18 +107,33 @@ def _check_options(options: ExportOptions) -> None:
         import_runtime(runtime)
 
 
-def _folder_for(graph: Graph, files: list[Path], options: ExportOptions) -> Path:
-    """Beside earlier exports of the same weights, unless that would replace one."""
-    mark, first = weights_of(graph).digest(), Path(options.project).expanduser() / (options.name or "export")
-    earlier = (first if number == 1 else first.with_name(f"{first.name}{number}") for number in itertools.count(1))
-    for folder in [] if options.exist_ok else itertools.takewhile(Path.exists, earlier):
-        is_its_own = (folder / OUTPUT_MARK).is_file() and (folder / OUTPUT_MARK).read_text() == mark
-        if is_its_own and not any((folder / file.name).exists() for file in files):
-            return folder
-    folder = options.new_folder("export")
+def _hand_over(drafts: list[Path], digest: str, options: ExportOptions) -> Path:
+    """Beside earlier exports of the weights with that digest. None is replaced until every new file is whole."""
+    names = [draft.name for draft in drafts]
+    folder = _folder_for(names, digest, options)
+    folder.check(names)
+    stale = set() if _holds_exports_of(folder.path, digest) else folder.listed.difference(names)
+    with ExitStack() as stack:
+        for draft in drafts:
+            target = stack.enter_context(atomic_write(folder.file(draft.name)))
+            with draft.open("rb") as source:
+                shutil.copyfileobj(source, target)
+            target.flush()
+    folder.remove(stale)
+    (folder.path / _DIGEST_FILE).write_text(digest)
+    return folder.path
+
+
+def _holds_exports_of(folder: Path, digest: str) -> bool:
+    return (folder / _DIGEST_FILE).is_file() and (folder / _DIGEST_FILE).read_text() == digest
+
+
+def _folder_for(names: list[str], digest: str, options: ExportOptions) -> OutputFolder:
     if not options.exist_ok:
-        (folder / OUTPUT_MARK).write_text(mark)
-    return folder
+        for path in itertools.takewhile(Path.exists, numbered_folders(options.project, options.name or "export")):
+            if _holds_exports_of(path, digest) and not any((path / name).exists() for name in names):
+                return OutputFolder(path, "export")
+    return options.output_folder("export")
 
 
 def write_checked(graph: Graph, path: Path, options: ExportOptions, referee: Referee | None = None) -> str:

@@ -11,12 +11,13 @@ import numpy as np
 
 from detr_yaml.data.frames import Frame
 from detr_yaml.data.pixels import viewable
-from detr_yaml.data.video import Video
+from detr_yaml.data.video import VIDEO_SUFFIXES, Video
 from detr_yaml.inference.results import Result
 from detr_yaml.options.commands import PredictOptions
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import atomic_write, distinct, relative_names
 from detr_yaml.utils.opencv import cv2, write_image
+from detr_yaml.utils.output_folder import OutputFolder
 
 _WRITTEN_AS_IS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
@@ -28,7 +29,6 @@ def _folder_name(name: str) -> str:
 class _VideoFile:
     def __init__(self, path: Path, frame: Frame, shape: tuple[int, int]) -> None:
         self.path, self.item, self.size, self.written = path, frame.item, shape[::-1], 0
-        path.parent.mkdir(parents=True, exist_ok=True)
         self.writer = cv2.VideoWriter(str(path.absolute()), cv2.VideoWriter.fourcc(*"mp4v"), frame.rate, self.size)
         if not self.writer.isOpened():
             raise UserError(f"cannot write the video {path}")
@@ -49,31 +49,39 @@ class _VideoFile:
 class Outputs:
     """Files keep their sources' folders below the folder that all share. Nothing accumulates in memory."""
 
-    def __init__(self, folder: Path, paths: list[str], names: list[str], options: PredictOptions) -> None:
+    def __init__(self, folder: OutputFolder, paths: list[str], names: list[str], options: PredictOptions) -> None:
         self.folder, self.names, self.options = folder, names, options
         self.relative = list(map(Path, relative_names(paths)))
         self.stems = distinct([str(path.with_suffix("")) for path in self.relative])
         self.class_folders = distinct(list(map(_folder_name, names)))
+        if options.save:
+            folder.check(map(self._drawn_name, range(len(paths))))
+        folder.clear()
         self.video: _VideoFile | None = None
         self.problems: list[str] = []
-        self.json_parts = [tempfile.TemporaryFile("w+b", dir=folder) for _ in range(2 if options.save_json else 0)]  # noqa: SIM115
+        self.json_parts = [tempfile.TemporaryFile("w+b", dir=folder.path) for _ in range(2 if options.save_json else 0)]  # noqa: SIM115
         self.images = self.boxes = 0
+
+    def _drawn_name(self, item: int) -> str:
+        suffix = self.relative[item].suffix
+        if suffix.lower() in VIDEO_SUFFIXES:
+            return f"{self.stems[item]}.mp4"
+        return self.stems[item] + (suffix if suffix.lower() in _WRITTEN_AS_IS else ".jpg")
 
     def write(self, frame: Frame, result: Result) -> None:
         options, stem = self.options, self.stems[frame.item]
         if options.save and frame.number is None:
-            suffix = self.relative[frame.item].suffix
-            result.save(self.folder / (stem + (suffix if suffix.lower() in _WRITTEN_AS_IS else ".jpg")))
+            result.save(self.folder.file(self._drawn_name(frame.item)))
         elif options.save:
             self._video_file(frame, result).write(result.plot())
         stem += "" if frame.number is None else f"{os.sep}{frame.number:06}"
         if options.save_txt:
-            self._write_labels(self.folder / "labels" / f"{stem}.txt", result)
+            self._write_labels(self.folder.file(f"labels/{stem}.txt"), result)
         if options.save_crop:
             for place, (left, top, right, bottom, _, label) in enumerate(result.boxes.data.round().int().tolist()):
                 if (crop := result.orig_img[top:bottom, left:right]).size:
                     write_image(
-                        self.folder / "crops" / self.class_folders[label] / f"{stem}_{place}.jpg", viewable(crop)
+                        self.folder.file(f"crops/{self.class_folders[label]}/{stem}_{place}.jpg"), viewable(crop)
                     )
         if options.save_json:
             self._add_to_json(frame, result)
@@ -81,7 +89,7 @@ class Outputs:
     def _video_file(self, frame: Frame, result: Result) -> _VideoFile:
         if self.video is None or self.video.item != frame.item:
             self._close_video()
-            self.video = _VideoFile(self.folder / f"{self.stems[frame.item]}.mp4", frame, result.orig_shape)
+            self.video = _VideoFile(self.folder.file(f"{self.stems[frame.item]}.mp4"), frame, result.orig_shape)
         return self.video
 
     def _write_labels(self, path: Path, result: Result) -> None:
@@ -91,7 +99,6 @@ class Outputs:
             " ".join([str(label), *(f"{v:.6f}" for v in ([*box, conf] if self.options.save_conf else box))])
             for label, box, conf in rows
         )
-        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("".join(f"{line}\n" for line in lines))
 
     def _add_to_json(self, frame: Frame, result: Result) -> None:
@@ -116,7 +123,7 @@ class Outputs:
         self._close_video()
         if self.json_parts:
             categories = [{"id": label, "name": name} for label, name in enumerate(self.names)]
-            with atomic_write(self.folder / "predictions.json") as file:
+            with atomic_write(self.folder.file("predictions.json")) as file:
                 file.write(f'{{"info": {{}}, "categories": {json.dumps(categories)}'.encode())
                 for key, part in zip(("images", "annotations"), self.json_parts):
                     with part:

@@ -39,7 +39,7 @@ class Prediction:
         saves = options.save or options.save_txt or options.save_json or options.save_crop
         if options.name and not saves:
             raise UserError("name= says where to save, but nothing is to be saved")
-        self.folder = options.new_folder("predict") if saves else None
+        self.folder = options.output_folder("predict", inputs=frames.paths()) if saves else None
 
     def __iter__(self) -> Iterator[Result]:
         """After the last result, an error names every file that failed."""
@@ -60,7 +60,7 @@ class Prediction:
         problems = self.unread + self.unwritten
         if len(self.frames.items) == 1:
             return problems[0]
-        saved = f"\nthe other results are in {self.folder}" if self.folder else ""
+        saved = f"\nthe other results are in {self.folder.path}" if self.folder else ""
         return f"{counted(len(problems), 'file')} could not be read or written:{listing(problems, 1000)}{saved}"
 
     def _results(self) -> Iterator[Result]:
@@ -122,7 +122,7 @@ def predict_and_report(model: str, options: PredictOptions) -> None:
             counts, images = counts + found, images + 1
             if result.frame is None and options.verbose:
                 tqdm.write(f"{result.path}: {_listed(found)}")
-    saved = f"; saved to {prediction.folder}" if prediction.folder else ""
+    saved = f"; saved to {prediction.folder.path}" if prediction.folder else ""
     log.info(f"{counted(images, 'image')} in {time.perf_counter() - began:.1f} s: {_listed(counts)}{saved}")
 
 

@@ -1,12 +1,14 @@
 """Each command's options: the one source of their defaults, their checks, --help and docs/options.md."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from detr_yaml.options.parsing import Choice, Options, option
-from detr_yaml.utils import files, limits
+from detr_yaml.utils import limits
 from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.output_folder import OutputFolder
 from detr_yaml.utils.sizes import Size
 
 _SMALLEST_TILE = 32
@@ -111,10 +113,12 @@ class OutputOptions(VerboseOptions):
     name: str | None = option(
         None, "this run's folder (default: the command's name); a number is added if it exists", path=True
     )
-    exist_ok: bool = option(False, "write into that folder even if it exists, replacing its results", incidental=True)
+    exist_ok: bool = option(
+        False, "write into that folder even if it exists, in place of this command's earlier results", incidental=True
+    )
 
-    def new_folder(self, command: str) -> Path:
-        return files.new_folder(self.project, self.name or command, self.exist_ok)
+    def output_folder(self, command: str, inputs: Iterable[str | Path] = ()) -> OutputFolder:
+        return OutputFolder.create(self.project, self.name or command, command, self.exist_ok, inputs)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 from detr_yaml.options.parsing import plain_text
 from detr_yaml.report import charts
 from detr_yaml.report.text import as_csv_text, table
+from detr_yaml.utils.output_folder import OutputFolder
 
 METRICS = {
     "precision": "P",
@@ -113,12 +114,12 @@ def comparison_text(comparison: dict[str, Any]) -> str:
     return "\n".join([*lines, f"report: {Path(comparison['folder'], 'report.html')}"])
 
 
-def write_comparison(folder: Path, comparison: dict[str, Any]) -> None:
+def write_comparison(folder: OutputFolder, comparison: dict[str, Any]) -> None:
     tables, variants = (_results(comparison), _by_class(comparison)), comparison["variants"]
-    pictures = [folder / "latency.png"]
+    pictures = [folder.file("latency.png")]
     charts.save_trade_off(pictures[0], variants)
     if any(variant["curves"] for variant in variants):
-        pictures.insert(0, folder / "curves.png")
+        pictures.insert(0, folder.file("curves.png"))
         charts.save_curves(pictures[0], variants)
     texts = {
         "compare.md": "\n".join(map(_markdown, tables)),
@@ -127,8 +128,8 @@ def write_comparison(folder: Path, comparison: dict[str, Any]) -> None:
         "report.html": _page(comparison, pictures),
     }
     for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
-    with (folder / "compare.csv").open("w", newline="", encoding="utf-8") as file:
+        folder.file(name).write_text(text, encoding="utf-8")
+    with folder.file("compare.csv").open("w", newline="", encoding="utf-8") as file:
         records = [_record(variant, comparison) for variant in variants]
         writer = csv.DictWriter(file, list(records[0]))
         writer.writeheader()

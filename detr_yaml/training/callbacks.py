@@ -7,6 +7,8 @@ from typing import Any
 from detr_yaml.evaluation.ultralytics import BoxMetrics, Metrics
 from detr_yaml.utils.errors import import_extra
 
+EVENTS_SUFFIX = ".detr-yaml"  # of our TensorBoard logs, whose other parts TensorBoard chooses
+
 
 @dataclass(frozen=True)
 class TrainResult:
@@ -61,7 +63,7 @@ class TensorBoard(Callback):
     def on_train_start(self, folder: Path, options: dict[str, Any]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = SummaryWriter(str(folder))
+        self.writer = SummaryWriter(str(folder), filename_suffix=EVENTS_SUFFIX)
 
     def on_epoch_end(self, row: dict[str, float]) -> None:
         for column in row.keys() - {"epoch"}:

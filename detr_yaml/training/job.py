@@ -1,6 +1,7 @@
 """Options, data, weights and hardware, settled into one frozen job. Nothing later fills in a default."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,13 @@ class Job:
     def samples(self) -> Samples:
         """What it learns from."""
         return self.teacher.taught if self.teacher else self.data.train.samples
+
+    def input_files(self) -> Iterator[str | Path]:
+        for source in (self.source, self.teacher.source) if self.teacher else (self.source,):
+            yield from source.spec.files
+            yield from (source.path, *(weights.origin for weights in source.weights or []))
+        yield from filter(None, [self.options.cfg])
+        yield from (*self.samples.paths, *self.data.val.samples.paths)
 
     @property
     def resumed(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from detr_yaml.training.run_folder import RunFolder, locked, loss_columns
 from detr_yaml.training.step import Step
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log
+from detr_yaml.utils.output_folder import OutputFolder
 from detr_yaml.utils.tensors import map_tensors
 from detr_yaml.weights.checkpoint import checkpoint_of, read_checkpoint
 
@@ -28,7 +29,8 @@ class Recorder:
         self.job, self.step, self.progress = job, step, progress
         own = _folder_to_resume(job)
         self.is_new = own is None
-        self.folder = own or RunFolder(job.options.new_folder("train"))
+        output = OutputFolder(own.path, "train") if own else job.options.output_folder("train", job.input_files())
+        self.folder = RunFolder(output.path, output)
 
     @contextmanager
     def recording(self, steps_per_epoch: int) -> Iterator[None]:
@@ -71,8 +73,7 @@ class Recorder:
             # In its own folder it may be newer than the checkpoint, whose steps will then be taken again.
             if is_this_runs and (best_step <= best["step"] <= progress.step or not self.is_new):
                 if self.is_new:
-                    self.folder.best.parent.mkdir(exist_ok=True)
-                    shutil.copyfile(beside, self.folder.best)
+                    shutil.copyfile(beside, self.folder.output.file("weights/best.pt"))
                 return
         log.warning(
             f"epoch {progress.best_epoch}'s best.pt is not beside the checkpoint; keeping the best from here on"
@@ -94,35 +95,37 @@ class Recorder:
             "frozen": sorted(self.job.source.frozen),
             "step": map_tensors(lambda tensor: tensor.to("cpu", copy=True), state),
         }
-        self.folder.save({self.folder.last: self._model() | {"training": training}})
+        self.folder.save({"last": self._model() | {"training": training}})
 
     def end_epoch(self, epoch: int) -> None:
-        folder, period, paths = self.folder, self.job.options.save_period, []
+        folder, period, stems = self.folder, self.job.options.save_period, []
         folder.write_history(self.progress.history)
         if self.progress.best_epoch == epoch:
-            paths.append(folder.best)
+            stems.append("best")
         if period > 0 and epoch % period == 0:
-            paths.append(folder.last.with_name(f"epoch{epoch}.pt"))
-        if paths:
-            folder.save(dict.fromkeys(paths, self._model()))
+            stems.append(f"epoch{epoch}")
+        if stems:
+            folder.save(dict.fromkeys(stems, self._model()))
 
     def finish(self, best_scores: Scores | None) -> None:
         """last.pt says that the run has finished only after all else is written, so resuming makes up for a kill."""
         folder, progress, data = self.folder, self.progress, self.job.data
         if best_scores:
-            charts.save_history(folder.path / "results.png", progress.history, loss_columns(progress.history))
-            draw_results(folder.path, data.val, best_scores, data.names, self.step.graph.preprocessing)
+            charts.save_history(folder.output.file("results.png"), progress.history, loss_columns(progress.history))
+            draw_results(folder.output, data.val, best_scores, data.names, self.step.graph.preprocessing)
         summary = progress.best | costs_of(self.step.graph)
         summary |= {"epoch": progress.best_epoch, "drop_ins": self.step.graph.drop_ins}
         folder.wait()
         folder.write_summary(summary)
-        folder.save({folder.last: self._model() | {"training": {"finished": True, "summary": summary}}})
+        folder.save({"last": self._model() | {"training": {"finished": True, "summary": summary}}})
         folder.wait()
 
 
 def _folder_to_resume(job: Job) -> RunFolder | None:
     """A folder is written to only if it is this run's, and the user has not named another."""
     folder = RunFolder.owning(job.source.path, job.source.checkpoint) if job.resumed else None
+    if folder and (Path(job.options.project, job.options.name or "train").resolve() == folder.path.resolve()):
+        return folder
     options, stored = job.options.shareable(), job.source.checkpoint.get("options", {})
     for name in job.options.given & {"project", "name"}:
         if stored.get(name) not in (options[name], getattr(job.options, name)):

@@ -12,14 +12,21 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from detr_yaml.evaluation.plots import RESULT_PICTURES
 from detr_yaml.evaluation.ultralytics import METRIC_COLUMNS
 from detr_yaml.training import migration
+from detr_yaml.training.callbacks import EVENTS_SUFFIX
 from detr_yaml.training.identity import Identity
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import atomic_write
 from detr_yaml.utils.log import warn_once
+from detr_yaml.utils.output_folder import OutputFolder
 from detr_yaml.weights.checkpoint import save_checkpoint
 
+_FILES = (
+    "weights/best.pt", "weights/last.pt", "identity.json", "args.yaml", "model.yaml", "holdout.txt", "results.csv",
+    "results.png", "metrics.json", "train_batch0.jpg",
+)  # fmt: skip
 _CLOSING_COLUMNS = (*METRIC_COLUMNS, "lr/pg0", "train/images_per_second", "train/skipped_steps")
 
 
@@ -46,8 +53,8 @@ def locked(folder: Path, refusal: str) -> Iterator[None]:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, output: OutputFolder | None = None) -> None:
+        self.path, self.output = path, output or OutputFolder(path, "train")
         self.best, self.last = path / "weights" / "best.pt", path / "weights" / "last.pt"
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._writing: Future[None] | None = None
@@ -75,14 +82,12 @@ class RunFolder:
 
     def clear(self) -> None:
         """Of an earlier run's results, which could be taken for this one's. Other files stay."""
-        pictures = ("results.png", "*_curve.png", "confusion_matrix*.png", "train_batch0.jpg", "val_*.jpg")
-        records = ("metrics.json", "results.csv", "holdout.txt", "images.csv")
-        for pattern in (*records, *pictures, "weights/best.pt", "weights/epoch[0-9]*.pt"):
-            for file in self.path.glob(pattern):
-                file.unlink()
+        self.output.check([*_FILES, *RESULT_PICTURES])
+        self.output.clear()
+        self.output.remove([*_FILES, *(file.name for file in self.path.glob(f"events.*{EVENTS_SUFFIX}"))])
 
     def write_text(self, name: str, text: str) -> None:
-        with atomic_write(self.path / name) as file:
+        with atomic_write(self.output.file(name)) as file:
             file.write(text.encode(errors="surrogateescape"))
 
     def write_identity(self, identity: Identity) -> None:
@@ -109,12 +114,12 @@ class RunFolder:
             self.write_text(spare.name, text.getvalue())
             warn_once(f"another program holds results.csv; until it lets go, the results are in {spare}")
 
-    def save(self, checkpoints: dict[Path, dict[str, Any]]) -> None:
-        """Write them in order while training goes on. A failure surfaces at the next `save` or `wait`."""
+    def save(self, checkpoints: dict[str, dict[str, Any]]) -> None:
+        """By their files' stems, while training goes on. A failure surfaces at the next `save` or `wait`."""
+        paths = [self.output.file(f"weights/{stem}.pt") for stem in checkpoints]
 
         def write() -> None:
-            self.last.parent.mkdir(exist_ok=True)
-            for path, checkpoint in checkpoints.items():
+            for path, checkpoint in zip(paths, checkpoints.values()):
                 save_checkpoint(checkpoint, path)
 
         self.wait()

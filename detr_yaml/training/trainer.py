@@ -166,8 +166,8 @@ class Trainer:
 
     def _take_step(self, batches: list[Batch]) -> None:
         options, progress, ranks = self.options, self.progress, self.ranks
-        if progress.step == 0 and options.plots and ranks.leads:
-            draw_batch(self.folder / "train_batch0.jpg", batches[0], self.job.data.names)
+        if progress.step == 0 and options.plots and self.recorder:
+            draw_batch(self.recorder.folder.output.file("train_batch0.jpg"), batches[0], self.job.data.names)
         # Ranks must agree on the clock and on signals; one exchange settles both, with the box counts.
         clock = self.budget.shares(self._closing_seconds()) if ranks.leads and options.time else (0.0, 0.0)
         counts = [float(batch.mask.sum()) for batch in batches]

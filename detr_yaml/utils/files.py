@@ -1,7 +1,6 @@
 """Writing without ever losing what is there."""
 
 import hashlib
-import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -9,9 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from detr_yaml.utils.errors import UserError
-
-OUTPUT_MARK = ".detr-yaml"  # an empty file in each folder of results, so that they are never taken for data
 EXPORT_SUFFIXES = {"onnx": ".onnx", "openvino": ".xml", "torch": ".pt2"}
 
 
@@ -31,24 +27,6 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def new_folder(project: str | Path, name: str, exist_ok: bool = False) -> Path:
-    """Create PROJECT/NAME or, where that exists and must not be used, NAME2, NAME3 and so on."""
-    first = Path(project).expanduser() / name
-    if first.parent.is_file():
-        raise UserError(f"project={project} is a file, not a folder")
-    first.parent.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        folder = first if number == 1 else first.with_name(f"{first.name}{number}")
-        try:
-            folder.mkdir()
-            (folder / OUTPUT_MARK).touch()
-            break
-        except FileExistsError:
-            if exist_ok and folder.is_dir():
-                break
-    return folder
 
 
 def cache_folder() -> Path:

@@ -12,17 +12,13 @@ import pytest
 import torch
 
 from detr_yaml import DETR, Callback, UserError, compare
-from tests.helpers import TINY, identical, tensors_of, write, write_blocks, write_image
+from tests.helpers import TINY, contents, identical, tensors_of, write, write_blocks, write_image
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 
 
 def history(run):
     return list(csv.DictReader((run.folder / "results.csv").read_text().splitlines()))
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 class Signal(Callback):
