@@ -112,7 +112,7 @@ class DETR:
         readings = read_state_dict(weights) if isinstance(weights, Mapping) else read_weights(weights)
         for reading in readings:
             if reading.is_own_state_dict and reading.nc == owned.graph.spec.nc:  # it names no classes
-                reading.names = owned.graph.class_names
+                reading.trained_on = owned.graph.trained_on
         self._replace(owned.source.with_weights(readings, backbone_only))
         return self
 

@@ -66,7 +66,6 @@ class ModelSpec:
     train: dict[str, Any] = field(default_factory=dict)  # training options
     files: tuple[Path, ...] = field(default=(), compare=False)  # that it was put together from
     head_arguments: dict[str, Any] = field(default_factory=dict)  # to be set in the last row, whatever it says
-    drops_restated_widths: bool = False  # as the rows in a format 1 checkpoint were built
     notes: tuple[str, ...] = field(default=(), compare=False)
     locations: dict[str, Location] = field(default_factory=dict, compare=False)
 

@@ -118,7 +118,7 @@ def record_of(split: Split) -> list[int]:
 
 def recorded_images(split: Split, record: list[int] | str) -> Split | None:
     """Those of the split's images that a run held out, if there are any."""
-    if isinstance(record, str):  # format 1 has only a digest of the labels that the draw was made from
+    if isinstance(record, str):  # a digest of the labels that the draw was made from
         return hold_out(split)[1] if record == split.samples.digest() else None
     held = np.isin(record_of(split), record)
     return split.keep_images("val", held) if held.any() else None

@@ -1,17 +1,14 @@
 """`classes=` and `single_cls=`: a data set with some of its classes, or with all as one."""
 
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
 from detr_yaml.data.table import DataSet, Samples, Split
 from detr_yaml.options.commands import ClassOptions
 from detr_yaml.utils.classes import places_of
-from detr_yaml.utils.log import log
 
-Options = TypeVar("Options", bound=ClassOptions)
-SINGLE_CLASS = "object"
+_SINGLE_CLASS = "object"
 
 
 def new_labels(names: list[str], options: ClassOptions) -> np.ndarray:
@@ -27,21 +24,8 @@ def chosen_names(names: list[str], options: ClassOptions) -> list[str]:
 
 
 def single_name(chosen: list[str], options: ClassOptions) -> str:
-    """Of the class that stands for several. It says which, so that `val` can choose the same."""
-    return "+".join(chosen) if options.classes else SINGLE_CLASS
-
-
-def as_trained(model_names: list[str], names: list[str], options: Options) -> Options:
-    """With the `single_cls` and `classes` that gave a model its one class, unless the user has said otherwise."""
-    if len(model_names) > 1 or model_names[0] in names or "single_cls" in options.given:
-        return options
-    if model_names == [SINGLE_CLASS]:
-        log.info("the model was trained with single_cls=true, so all classes count as one")
-        return replace(options, single_cls=True)
-    if set(merged := model_names[0].split("+")) <= set(names):
-        log.info(f"the model was trained on {' and '.join(merged)} as one class, and is scored so")
-        return replace(options, single_cls=True, classes=options.classes or tuple(merged))
-    return options
+    """Of the class that stands for several."""
+    return "+".join(chosen) if options.classes else _SINGLE_CLASS
 
 
 def select_classes(dataset: DataSet, options: ClassOptions) -> DataSet:

@@ -107,6 +107,14 @@ class Split:
     def images_digest(self) -> str:
         return hashlib.sha256(self.fingerprints.tobytes()).hexdigest()[:16]
 
+    def digests(self) -> list[str]:
+        """Of the labels, of the images, and of the crowd flags and areas that AP also goes by."""
+        truth = self.truth
+        has_own_area = ~np.isclose(truth.areas, (truth.boxes[:, 2:] - truth.boxes[:, :2]).prod(1))
+        parts = (np.flatnonzero(truth.crowd), np.flatnonzero(has_own_area), truth.areas[has_own_area])
+        flags = hashlib.sha256(b"|".join(part.tobytes() for part in parts)).hexdigest()[:16]
+        return [self.samples.digest(), self.images_digest(), flags]
+
     def keep_images(self, name: str, kept: np.ndarray) -> "Split":
         samples, truth = self.samples.keep_images(kept), self.truth.keep_images(kept)
         return replace(self, name=name, samples=samples, truth=truth, facts=self.facts[kept])

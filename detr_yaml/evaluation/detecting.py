@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from detr_yaml.data.pixels import read_image
-from detr_yaml.data.selection import SINGLE_CLASS, single_name
 from detr_yaml.data.table import Samples
 from detr_yaml.evaluation.metrics import Detections, Scores, score
 from detr_yaml.evaluation.predictions import BOX_DIGITS, SCORE_DIGITS
@@ -44,7 +43,9 @@ def detect_split(
 
     def choose_for_ap(corners: Tensor, probabilities: Tensor) -> Chosen:
         counted = columns.to(probabilities.device)
-        chosen = choose_detections(corners, probabilities[..., counted], card.one_class_per_query or options.single_cls)
+        chosen = choose_detections(
+            corners, probabilities[..., counted], card.one_class_per_query or bool(options.single_cls)
+        )
         return chosen._replace(labels=counted[chosen.labels])
 
     def read(image: int) -> np.ndarray:
@@ -77,7 +78,7 @@ def _labels_by_class(card: ModelCard, names: list[str], options: ValOptions) -> 
     known = {place: label for label, place in enumerate(places) if place is not None}
     labels = np.full(len(card.names), -1)
     if options.single_cls:
-        if options.classes and not known and card.names not in ([SINGLE_CLASS], [single_name(names, options)]):
+        if options.classes and not known and not card.trained_on.single_cls:
             warn_once(f"the model has no class named {', '.join(names)}, so its boxes of every class are scored")
         labels[list(known) if options.classes and known else slice(None)] = 0
         return labels

@@ -37,10 +37,9 @@ class Metrics(dict[str, Any]):
     @property
     def box(self) -> BoxMetrics:
         classes = self["classes"]
-        # Runs of releases before 0.3.0 did not record the classes' numbers.
-        indices = np.array([entry.get("index", place) for place, entry in enumerate(classes)])
+        indices = np.array([entry["index"] for entry in classes])
         arrays = [np.array([entry[key] for entry in classes]) for key in ("map", "map50", "precision", "recall")]
-        maps = np.full(self.get("nc", len(classes)), np.nan)
+        maps = np.full(self["nc"], np.nan)
         maps[indices] = arrays[0]
         means = [self[key] for key in ("map", "map50", "map75", "precision", "recall")]
         return BoxMetrics(*means, indices, *arrays, maps)  # type: ignore[call-arg]

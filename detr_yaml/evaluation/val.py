@@ -17,17 +17,18 @@ from detr_yaml.data.dataset import faults, load_dataset, recorded_images
 from detr_yaml.data.depth import check_channels, preprocessing_for
 from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.paths import split_named
-from detr_yaml.data.selection import as_trained, new_labels, select_classes, single_name
+from detr_yaml.data.selection import chosen_names, new_labels, select_classes, single_name
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.evaluation.detecting import SplitDetections, detect_split
 from detr_yaml.evaluation.error_analysis import Errors
 from detr_yaml.evaluation.metrics import Detections
 from detr_yaml.evaluation.plots import RESULT_PICTURES, draw_results, draw_worst, write_images_table
 from detr_yaml.evaluation.predictions import read_predictions, write_predictions
-from detr_yaml.graph.model import HeldOut
+from detr_yaml.graph.model import TrainedOn
 from detr_yaml.inference.runner import ModelCard, Runner
 from detr_yaml.inference.runtimes import open_runner
 from detr_yaml.options.commands import ValOptions
+from detr_yaml.utils.classes import match_classes
 from detr_yaml.utils.document import plain
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import digest
@@ -52,7 +53,7 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     path = Path(model).expanduser()
     if not path.is_file():
         raise UserError(f"no such file: {path}")
-    whole, split = load_split(replace(options, classes=(), single_cls=False), None)
+    whole, split = load_split(replace(options, classes=(), single_cls=False))
     found = read_predictions(path, whole, split, options)
     found = found._replace(labels=new_labels(whole.names, options)[found.labels])
     dataset = select_classes(replace(whole, splits={split.name: split}), options)
@@ -65,23 +66,35 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     return _report(split, dataset.names, detections, about, replace(options, save_json=False), preprocessing, [path])
 
 
-def load_split_for(card: ModelCard, held_out: HeldOut, options: ValOptions) -> tuple[ValOptions, list[str], Split]:
+def _as_trained(trained_on: TrainedOn, names: list[str], options: ValOptions) -> ValOptions:
+    """With the `classes` and `single_cls` of the model's training, unless the user has given others."""
+    if options.single_cls is None and trained_on.single_cls:
+        log.info("the model was trained with single_cls=true, so its classes count as one")
+        options = replace(options, single_cls=True)
+    indices = match_classes(trained_on.classes, names)
+    chosen = tuple(names[index] for index in indices if index is not None)
+    if chosen and not options.classes:
+        log.info(f"the model was trained with classes={','.join(chosen)}, and is scored on those")
+        options = replace(options, classes=chosen)
+    return options
+
+
+def load_split_for(card: ModelCard, options: ValOptions) -> tuple[ValOptions, list[str], Split]:
     """The options as the model completes them, the data's classes that count, and the split with only those."""
-    whole, split = load_split(replace(options, classes=(), single_cls=False), held_out)
-    options = as_trained(card.names, whole.names, options)
+    whole, split = load_split(replace(options, classes=(), single_cls=False), card.trained_on)
+    options = _as_trained(card.trained_on, whole.names, options)
     dataset = select_classes(replace(whole, splits={split.name: split}), options)
     if problems := faults(dataset, skip_bad=True):
         raise UserError(f"with classes={','.join(options.classes)}, {problems[0]}")
     check_channels(split, card.preprocessing.channels, dataset.channels)
-    chosen = [name for name, label in zip(whole.names, new_labels(whole.names, options)) if label >= 0]
-    return options, chosen, dataset.splits[split.name]
+    return options, chosen_names(whole.names, options), dataset.splits[split.name]
 
 
 def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) -> dict[str, Any]:
     if idle := sorted(options.given & _ONLY_FOR_FILES):
         raise UserError(f"{idle[0]}= says how to read a file of predictions, and this is a model")
     runner = open_model(options)
-    options, chosen, split = load_split_for(runner.card, runner.held_out, options)
+    options, chosen, split = load_split_for(runner.card, options)
     tile = runner.card.preprocessing.updated({"tile": options.tile}).tile
     if options.rect:
         refuse_rect_with(tile)
@@ -125,7 +138,7 @@ def _report(
     errors = Errors.of(split.truth, scores.matching)
     summary = {"split": split.name, "images": len(split.samples), **scores.summary(names), **about}
     summary |= {"errors": errors.summary(scores.confidence), "detections": digest_of(found.for_ap)}
-    summary["scored_on"] = [split.samples.digest(), split.images_digest()]
+    summary["scored_on"] = split.digests()
     if options.plots or options.save_json or options.given & {"project", "name"}:
         folder = options.output_folder("val", inputs=[*split.samples.paths, *inputs])
         if (folder.path / "args.yaml").exists():
@@ -145,7 +158,8 @@ def _report(
     return summary
 
 
-def load_split(options: ValOptions, held_out: HeldOut) -> tuple[DataSet, Split]:
+def load_split(options: ValOptions, trained_on: TrainedOn | None = None) -> tuple[DataSet, Split]:
+    held_out = trained_on.held_out if trained_on else None
     if not options.data:
         raise UserError("val needs data=PATH: a data set's folder, data.yaml or COCO JSON")
     layout = discover(options.data)

@@ -19,12 +19,12 @@ from detr_yaml.experiments.variants import Variant, ideas_of, list_variants, set
 from detr_yaml.hardware import children
 from detr_yaml.hardware.device import choose_hardware, parse_devices
 from detr_yaml.options.commands import AblateOptions, CompareOptions, TrainOptions, ValOptions
-from detr_yaml.training.identity import Identity
 from detr_yaml.training.recipe import with_recipe
 from detr_yaml.training.run_folder import RunFolder, locked
 from detr_yaml.training.train import train
 from detr_yaml.utils.errors import UserError, listing
 from detr_yaml.utils.log import log
+from detr_yaml.weights.identity import Identity
 from detr_yaml.weights.source import ModelSource
 
 
@@ -83,7 +83,7 @@ def _further_rows(operands: list[str], options: AblateOptions) -> list[Scored]:
     values: dict[str, Any] = {"data": options.data, "split": options.split, "skip_bad": options.skip_bad}
     values |= {"classes": options.classes, "single_cls": options.single_cls}
     if options.split not in (None, "val"):
-        load_split(ValOptions.parse(values), None)
+        load_split(ValOptions.parse(values))
     entries = []
     for operand in operands:
         if is_predictions(operand):
@@ -101,7 +101,7 @@ def _check_earlier_runs(folder: Path, identities: dict[str, Identity]) -> None:
         # A run that did not get through one epoch starts again, so its model may have been mended.
         for results in sorted((folder / name).glob("*/results.csv")):
             earlier = RunFolder(results.parent).identity() or Identity({})
-            if differences := identity.differences(earlier.without("seed")):
+            if differences := identity.without("seed").differences(earlier):
                 raise UserError(
                     f"{results.parent} is from another experiment: {'; '.join(differences)}\n"
                     "hint: give this ablation its own name="

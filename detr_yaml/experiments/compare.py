@@ -76,12 +76,16 @@ def compare_entries(
 
 def _group(entries: list[Scored]) -> list[Group]:
     """Entries that differ only by seed. A seed's second run would be no new evidence."""
-    groups: dict[str, dict[Any, Scored]] = {}
+    groups: list[Group] = []
     for entry in entries:
-        first = groups.setdefault(entry.group, {}).setdefault(entry.repeat_key, entry)
-        if first is not entry:
-            log.warning(f"leaving out {entry.folder}, which repeats {first.folder} with the same seed")
-    return [list(group.values()) for group in groups.values()]
+        group = next((group for group in groups if entry.differs_only_by_seed(group[0])), None)
+        if group is None:
+            groups.append([entry])
+        elif twins := [other for other in group if other.repeat_key == entry.repeat_key]:
+            log.warning(f"leaving out {entry.folder}, which repeats {twins[0].folder} with the same seed")
+        else:
+            group.append(entry)
+    return groups
 
 
 def _verdict(group: Group, groups: list[Group]) -> dict[str, Any]:
@@ -94,7 +98,7 @@ def _verdict(group: Group, groups: list[Group]) -> dict[str, Any]:
             "verdict": "no difference: one configuration" if group[1:] else "no verdict: one run",
         }
     change = difference(*([entry.metrics["map"] for entry in entries] for entries in (group, baseline)))
-    elsewhere = any(own and other and own != other for own, other in zip(group[0].scored_on, baseline[0].scored_on))
+    elsewhere = group[0].is_on_other_images(baseline[0])
     return {
         "difference": change._asdict(),
         "verdict": "no verdict: scored on other images" if elsewhere else change.verdict,
@@ -104,7 +108,7 @@ def _verdict(group: Group, groups: list[Group]) -> dict[str, Any]:
 def _differing_settings(entries: list[Scored]) -> dict[str, list[Any]]:
     runs = [entry.settings() for entry in entries if isinstance(entry, Run)]
     names = dict.fromkeys(name for settings in runs for name in settings)
-    differing = [name for name in names if any(settings.get(name) != runs[0].get(name) for settings in runs)]
+    differing = [name for name in names if len({repr(settings[name]) for settings in runs if name in settings}) > 1]
     shown = [entry.shown_settings() if isinstance(entry, Run) else dict.fromkeys(names, "-") for entry in entries]
     return {name: [settings.get(name) for settings in shown] for name in differing}
 

@@ -12,11 +12,11 @@ from detr_yaml.config.code import code_digest
 from detr_yaml.evaluation.val import validate_file
 from detr_yaml.graph import Graph, build
 from detr_yaml.options.commands import CompareOptions, ValOptions
-from detr_yaml.training.identity import CODE, MODEL, START, VAL_PARTS, Identity
 from detr_yaml.training.run_folder import RunFolder
 from detr_yaml.utils.document import plain, read_yaml
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log, verbosity
+from detr_yaml.weights.identity import CODE, MODEL, START, VAL_PARTS, Identity
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,16 @@ class Scored:
 
     @property
     def name(self) -> str:
-        return self.metrics.get("model", self.folder.name)
+        name, saved_as = self.metrics.get("model", self.folder.name), self.metrics.get("saved_as", "best")
+        return name if saved_as == "best" else f"{name}-{saved_as}"
 
-    @property
-    def group(self) -> str:
-        """Equal for entries that differ only by seed."""
-        return str([self.metrics.get("group", self.folder.resolve()), self.scored_on])
+    def differs_only_by_seed(self, other: "Scored") -> bool:
+        if isinstance(other, Run) or self.is_on_other_images(other):
+            return False
+        return self.metrics.get("group", self.folder) == other.metrics.get("group", other.folder)
+
+    def is_on_other_images(self, other: "Scored") -> bool:
+        return any(own and theirs and own != theirs for own, theirs in zip(self.scored_on, other.scored_on))
 
     @property
     def seed(self) -> Any:
@@ -46,8 +50,8 @@ class Scored:
 
     @property
     def scored_on(self) -> list[str | None]:
-        """Digests of the labels and the images, where they were recorded."""
-        return self.metrics.get("scored_on", [None, None])
+        """As `Split.digests` gives them."""
+        return self.metrics.get("scored_on", [])
 
     def settings(self) -> dict[str, Any]:
         return {}
@@ -68,9 +72,8 @@ class Scored:
 class Run(Scored):
     identity: Identity
 
-    @property
-    def group(self) -> str:
-        return self.identity.without("seed").digest()
+    def differs_only_by_seed(self, other: Scored) -> bool:
+        return isinstance(other, Run) and not self.identity.without("seed").differences(other.identity)
 
     @property
     def seed(self) -> Any:
@@ -93,22 +96,18 @@ class Run(Scored):
     def _own_imports(self, imports: Sequence[str]) -> tuple[Path, ...]:
         """Those of the user's files that hold its very drop-ins: a run's folder runs no code."""
         offered = {code_digest(Path(file)): Path(file) for file in imports}
-        return tuple(offered[digest] for digest in self.identity.parts.get(CODE, offered) if digest in offered)
+        return tuple(offered[digest] for digest in self.identity.parts[CODE] if digest in offered)
 
     def model(self, imports: Sequence[str]) -> Graph | None:
         path, files = self.folder / "model.yaml", self._own_imports(imports)
         document = plain(read_yaml(path))
         try:
-            if len(files) < len(self.identity.parts.get(CODE, document.get("imports", []))) and self._has_drop_ins():
+            if len(files) < len(self.identity.parts[CODE]) and self.metrics.get("drop_ins"):  # else they only train
                 raise UserError("to run its drop-in code, name it with imports=")
             return build(replace(spec_from_dict(document, path, imports=files), name=self.name))
         except UserError as error:
             log.warning(f"no latency for {self.name}: {error}")
             return None
-
-    def _has_drop_ins(self) -> bool:
-        """Its imports may be only for training. An earlier release's run does not say, and had no such imports."""
-        return bool(self.metrics.get("drop_ins", True))
 
     def curve(self) -> list[tuple[float, float]]:
         if not (self.folder / "results.csv").is_file():
@@ -123,7 +122,6 @@ class Run(Scored):
         arguments = plain(read_yaml(self.folder / "args.yaml"))
         values = {"data": options.data or arguments["data"], "imports": self._own_imports(options.imports)}
         values |= {"split": split, "skip_bad": arguments["skip_bad"], "plots": False, "save_json": False}
-        values |= {key: arguments[key] for key in ("classes", "single_cls") if key in arguments}
         log.info(f"scoring {self.folder} on {split}")
         with verbosity(False):
             scoring = ValOptions.parse(values | {"device": options.device, "amp": options.amp})
@@ -166,5 +164,7 @@ def _read(folder: Path) -> Scored:
     if not (folder / "args.yaml").is_file():
         return Scored(folder, metrics)
     if (identity := RunFolder(folder).identity()) is None:
-        raise UserError(f"{folder} is not a run of detr-yaml's, or its identity.json is damaged")
+        raise UserError(
+            f"{folder} has no identity.json, or a damaged one\nhint: score its best.pt with `val`, and compare that"
+        )
     return Run(folder, metrics, identity)

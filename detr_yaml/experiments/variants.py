@@ -15,7 +15,6 @@ from detr_yaml.graph.summary import summarise
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.options.commands import AblateOptions, LossOptions, TrainingDataOptions, TrainOptions
 from detr_yaml.options.parsing import plain_text
-from detr_yaml.training.identity import CODE, MODEL, START, Identity
 from detr_yaml.training.job import Job, TrainingData, load_data, settle
 from detr_yaml.training.parts import Parts
 from detr_yaml.training.recipe import with_model_recipe
@@ -26,6 +25,7 @@ from detr_yaml.utils.errors import UserError, listing
 from detr_yaml.utils.files import distinct
 from detr_yaml.utils.log import log
 from detr_yaml.weights.checkpoint import read_checkpoint
+from detr_yaml.weights.identity import CODE, MODEL, START, Identity
 from detr_yaml.weights.source import ModelSource, names_a_checkpoint
 
 _SAME_FOR_ALL = ("seed", "data", "project", "name", "device")

@@ -55,13 +55,13 @@ class Referee:
         assert options.data is not None
         card = card_for(graph, options)
         scoring = ValOptions(data=options.data, skip_bad=options.skip_bad, pixel_range=card.preprocessing.pixel_range)
-        scoring, names, val = load_split_for(card, graph.held_out, scoring)
+        scoring, names, val = load_split_for(card, scoring)
         calibration = val
         if (
             options.int8 and "train" in discover(options.data).readers
         ):  # so that the score is on images that it has not seen
             with verbosity(False):
-                calibration = load_split_for(card, None, replace(scoring, split="train"))[2]
+                calibration = load_split_for(card, replace(scoring, split="train"))[2]
         return cls(scoring, names, val, calibration, card.preprocessing)
 
     def stats_of(self, runner: Runner) -> dict[str, float]:

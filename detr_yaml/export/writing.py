@@ -75,7 +75,6 @@ def _metadata(graph: Graph, card: ModelCard, options: ExportOptions) -> dict[str
         "boxes": "x1, y1, x2, y2 as shares of the image's width and height",
         "batch": options.batch,
         "precision": "fp16" if options.half else "fp32",
-        "held_out_from": graph.held_out,
         "written_by": f"detr-yaml {__version__}",
     }
 

@@ -36,6 +36,12 @@ class _RowFailure(UserError):
         self.row, self.cause, self.on_input = row, cause, on_input
 
 
+class AmbiguousWidth(UserError):
+    def __init__(self, error: UserError, row: Row) -> None:
+        super().__init__(str(error))
+        self.row = row
+
+
 class _TooLarge(UserError):
     pass
 
@@ -118,7 +124,7 @@ class _Builder:
                 modules.append(module)
                 traces.append(trace)
         rows = [trace.row for trace in traces]
-        spec = replace(self.spec, rows=rows, nc=nc, head_arguments={}, drops_restated_widths=False)
+        spec = replace(self.spec, rows=rows, nc=nc, head_arguments={})
         return Graph(spec, modules, traces, self.registry.used, self.notes + self.registry.shadowing()).eval()
 
     def check_size(self) -> None:
@@ -174,19 +180,18 @@ class _Builder:
 
     def build_restating(self, row: Row, shorter: Row, factory: Factory) -> _Built:
         """The row's first argument equals its input's width, so it may be meant as that, or as the next parameter."""
-        if self.spec.drops_restated_widths:
-            return self.run_row(shorter, factory)
         width, name = row.args[0], next(iter(open_parameters(factory)))
         as_written = self.attempt(row, factory)
         if as_written is None:
             self.notes.append(f"{row.label}: {width} is read as the input's width, since {name}={width} does not run")
             return self.run_row(shorter, factory)
         if self.attempt(shorter, factory):
-            raise row.error(
+            error = row.error(
                 f"{width} could be the input's width, which is filled in anyway, or {name}={width}",
                 describe(row.module, factory),
                 hint=f"leave it out if it is the width, or else give it by name: {{{name}: {width}}}",
             )
+            raise AmbiguousWidth(error, row)
         return as_written
 
     def attempt(self, row: Row, factory: Factory) -> _Built | None:

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import torch
@@ -20,9 +20,21 @@ from detr_yaml.utils.tensors import map_tensors
 # Where a tensor's values came from: nowhere, a backbone trained for another task, a trained detector, or a
 # detector that was trained here at Muon's high rates.
 Origin = Literal["new", "backbone", "detector", "muon"]
-# Which images training held out for validation. data/holdout.py makes and reads it.
-HeldOut = list[int] | str | None
 CONTEXT = ("targets", "padding_mask")  # given to any module whose `forward` has a parameter of that name
+
+
+@dataclass(frozen=True)
+class TrainedOn:
+    """What a model remembers of its training data, so that `val` can choose the same classes and images."""
+
+    names: list[str] | None = None  # of the model's classes; None until data or weights have named them
+    classes: list[str] = field(default_factory=list)  # the data's classes that `classes=` kept
+    single_cls: bool = False
+    held_out: list[int] | str | None = None  # as data/dataset.py records it
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "TrainedOn":
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
 
 
 @dataclass(frozen=True)
@@ -123,9 +135,8 @@ class Graph(nn.Module):
         super().__init__()
         self.spec, self.traces, self.drop_ins, self.notes = spec, traces, drop_ins, notes
         self.rows = nn.ModuleList(modules)
-        self.class_names: list[str] | None = None  # None until data or weights have named the classes
+        self.trained_on = TrainedOn()
         self.origins: dict[str, Origin] = {}  # of the tensors that were loaded, by their names in `state_dict`
-        self.held_out: HeldOut = None
         self.run: dict[str, Any] = {}  # if it is a checkpoint as saved: its seed, and a digest of the rest of its run
         self.hand_edited = False  # its modules are no longer all as its rows describe them
 
@@ -171,7 +182,7 @@ class Graph(nn.Module):
 
     @property
     def names(self) -> list[str]:
-        return self.class_names or [str(index) for index in range(self.head.nc)]
+        return self.trained_on.names or [str(index) for index in range(self.head.nc)]
 
     @property
     def size_step(self) -> int:
@@ -186,7 +197,7 @@ class Graph(nn.Module):
     def rearranged(self, spec: ModelSpec, traces: list[Trace]) -> "Graph":
         """The same modules, shared, under other connections or another image size."""
         graph = Graph(spec, list(self.rows), traces, self.drop_ins, self.notes)
-        graph.class_names, graph.origins, graph.held_out = self.class_names, self.origins, self.held_out
+        graph.trained_on, graph.origins = self.trained_on, self.origins
         graph.hand_edited, graph.run = self.hand_edited, self.run
         return graph
 

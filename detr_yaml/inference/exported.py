@@ -97,7 +97,6 @@ class ExportedRunner(Runner):
             raise UserError(f"{path} is damaged, or was not written by this release's `detr-yaml export`") from error
         self.batch, self.stored_precision = metadata["batch"], metadata["precision"]
         self.about = {"model": path.name}
-        self.held_out = metadata["held_out_from"]
         self.hardware = Hardware(hardware.device, hardware.dtype if path.suffix == ".xml" else torch.float32)
 
     def default_batch(self, on_cpu: int, on_gpu: int) -> int:

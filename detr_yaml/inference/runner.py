@@ -4,7 +4,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from detr_yaml.data.pixels import (
     to_network_input,
 )
 from detr_yaml.graph import Graph
-from detr_yaml.graph.model import HeldOut
+from detr_yaml.graph.model import TrainedOn
 from detr_yaml.graph.summary import costs_of
 from detr_yaml.hardware.cuda.capture import Captured, capture_obstacle
 from detr_yaml.hardware.device import Hardware
@@ -37,21 +37,26 @@ _MOST_REUSED_BYTES = 2**29
 class ModelCard:
     """What must travel with a network for it to be used."""
 
-    names: list[str]
-    is_named: bool  # false if `names` are only numbers that stand in for names
+    names: list[str]  # numbers, if its classes have no names
+    trained_on: TrainedOn
     one_class_per_query: bool
     preprocessing: Preprocessing
 
     @classmethod
     def of(cls, graph: Graph) -> "ModelCard":
-        return cls(graph.names, graph.class_names is not None, graph.head.one_class_per_query, graph.preprocessing)
+        return cls(graph.names, graph.trained_on, graph.head.one_class_per_query, graph.preprocessing)
+
+    @property
+    def is_named(self) -> bool:
+        return self.trained_on.names is not None
 
     def blank_image(self) -> np.ndarray:
         return np.zeros((*sides(self.preprocessing.imgsz), self.preprocessing.channels), np.uint8)
 
     def to_metadata(self) -> dict[str, Any]:
         """As an exported file holds it. That file takes `channels`, and makes any grey itself."""
-        facts = {"names": self.names, "is_named": self.is_named, "one_class_per_query": self.one_class_per_query}
+        facts = asdict(self.trained_on)
+        facts |= {"names": self.names, "is_named": self.is_named, "one_class_per_query": self.one_class_per_query}
         images = self.preprocessing.to_dict() | {"keep_aspect": self.preprocessing.varies_in_shape}
         del images["ch"]
         return facts | images | {"channels": self.preprocessing.channels}
@@ -59,7 +64,8 @@ class ModelCard:
     @classmethod
     def from_metadata(cls, metadata: dict[str, Any]) -> "ModelCard":
         preprocessing = Preprocessing(ch=metadata["channels"]).updated(metadata)
-        return cls(metadata["names"], metadata["is_named"], metadata["one_class_per_query"], preprocessing)
+        trained_on = TrainedOn.from_dict(metadata if metadata["is_named"] else metadata | {"names": None})
+        return cls(metadata["names"], trained_on, metadata["one_class_per_query"], preprocessing)
 
 
 class Inputs(NamedTuple):
@@ -82,7 +88,6 @@ def batched(images: list[np.ndarray]) -> Inputs:
 class Runner(ABC):
     card: ModelCard
     hardware: Hardware
-    held_out: HeldOut = None
     size_step: int = 32
     about: dict[str, Any]  # for tables: the model's name and, if they are known, its costs and its run
 
@@ -101,7 +106,7 @@ class Runner(ABC):
 
 class TorchRunner(Runner):
     def __init__(self, graph: Graph, hardware: Hardware, layers: int | None = None, queries: int | None = None) -> None:
-        self.card, self.hardware, self.held_out = ModelCard.of(graph), hardware, graph.held_out
+        self.card, self.hardware = ModelCard.of(graph), hardware
         self.size_step = graph.size_step
         self.about = costs_of(graph) | graph.run
         if layers or queries:

@@ -65,7 +65,7 @@ class DataOptions(Options):
 @dataclass(frozen=True)
 class ClassOptions(Options):
     classes: tuple[str, ...] = option((), "use only these of the data's classes, by name or number")
-    single_cls: bool = option(False, "count all classes as one")
+    single_cls: bool | None = option(False, "count all classes as one")
 
 
 @dataclass(frozen=True)
@@ -288,6 +288,8 @@ class InferenceOptions(OutputOptions, CutOptions, PixelOptions, HardwareOptions)
 @dataclass(frozen=True)
 class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectOptions, DetectionOptions):
     split: str | None = option(None, "train, val or test (default: val)")
+    classes: tuple[str, ...] = option((), "score only these classes, by name or number (default: as it was trained)")
+    single_cls: bool | None = option(None, "count all classes as one (default: as the model was trained)")
     batch: int | None = option(None, "images in a batch (default: 32, or 4 on a CPU)", 1, 65536)
     plots: bool = option(True, "draw curves, confusion matrices, predictions and the worst images")
     save_json: bool = option(True, "write predictions.json in the data set's own ids")

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
+from detr_yaml.config.code import code_digest
 from detr_yaml.data import demo
 from detr_yaml.data.check import approve, crowding
 from detr_yaml.data.dataset import hold_out, load_dataset, record_of
@@ -18,6 +19,7 @@ from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.selection import chosen_names, select_classes
 from detr_yaml.data.table import Samples, Split
 from detr_yaml.graph import Graph
+from detr_yaml.graph.model import TrainedOn
 from detr_yaml.hardware.cuda import fast_path
 from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton
 from detr_yaml.hardware.memory import memory_bytes
@@ -26,14 +28,15 @@ from detr_yaml.options.commands import AugmentOptions, LossOptions, StepOptions,
 from detr_yaml.training import optim, trial
 from detr_yaml.training.batch_size import largest_batch
 from detr_yaml.training.distillation import Teacher, consult
-from detr_yaml.training.identity import MODEL, START, Identity
 from detr_yaml.training.inputs import with_inputs_for
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.recipe import cannot_resume, completed, stored_recipe
 from detr_yaml.training.step import criterion_of
-from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.errors import UserError, counted
+from detr_yaml.utils.files import digest
 from detr_yaml.utils.log import log
 from detr_yaml.utils.sizes import sides, size_text
+from detr_yaml.weights.identity import CODE, MODEL, START, VAL_PARTS, Identity
 from detr_yaml.weights.source import ModelSource, check_usable
 
 DEFAULT_EPOCHS = 72
@@ -46,7 +49,7 @@ class TrainingData:
     names: list[str]
     train: Split
     val: Split
-    held_out: list[int] | None  # the record of `val`, if it was drawn from the training images
+    record: TrainedOn  # what the model will remember of it
     channels: int | None  # as the data set states them
     unmerged_names: list[str]  # `names`, or with single_cls those that its one class stands for
 
@@ -121,14 +124,22 @@ def load_data(options: TrainingDataOptions) -> TrainingData:
         order = np.random.default_rng(0).permutation(len(train.samples))
         train = train.keep_images("train", order < max(round(len(order) * options.fraction), 1))
         log.info(f"fraction={options.fraction}: training on {len(train.samples)} images")
-    return TrainingData(dataset.names, train, val, held_out, dataset.channels, chosen_names(whole.names, options))
+    chosen = chosen_names(whole.names, options)
+    log.info(
+        f"{counted(len(chosen), 'class', 'classes')}{' as one' if options.single_cls else ''}: {_first_of(chosen)}"
+    )
+    record = TrainedOn(dataset.names, chosen if options.classes else [], bool(options.single_cls), held_out)
+    return TrainingData(dataset.names, train, val, record, dataset.channels, chosen)
+
+
+def _first_of(names: list[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def build_model(source: ModelSource, options: TrainOptions, data: TrainingData) -> Graph:
     torch.manual_seed(options.seed)
-    graph, _ = source.build_for_training(data.names)
+    graph, _ = source.build_for_training(data.record)
     check_usable(graph)
-    graph.held_out = data.held_out
     if options.resume:  # the groups are those that the run began with
         graph.origins = dict(source.checkpoint["training"]["origins"])
     return graph
@@ -169,15 +180,12 @@ def settle(
     _check_mixing(options)
     graph.spec = replace(graph.spec, train=stored_recipe(graph.spec.train, options))
     teacher = consult(options, graph, data.train, data.unmerged_names, _scored_images(options, data), hardware)
-    identity = Identity.of(
-        graph, source, options, data.names, data.train, data.val, teacher.digest if teacher else None
-    )
+    identity = _identity_of(graph, source, options, data, teacher)
     samples = teacher.taught if teacher else data.train.samples
     if options.resume:
-        stored = Identity.from_dict(source.checkpoint["identity"])
-        identity = Identity(identity.parts | {START: stored.parts.get(START, "unknown")}, stored.start_name)
-        if source.checkpoint["format_version"] < 3:  # a migration has rewritten its model, and nothing else can
-            stored = stored.without(MODEL)
+        stored = Identity(**source.checkpoint["identity"])
+        # The checkpoint is the model, and its start lies in the past.
+        identity = Identity(identity.parts | {name: stored.parts[name] for name in (MODEL, START)}, stored.start_name)
         if differences := identity.differences(stored):
             raise cannot_resume(differences)
 
@@ -195,6 +203,27 @@ def settle(
         cache=bool(fits) if options.cache is None else bool(options.cache),
     )
     return job, graph
+
+
+def _identity_of(
+    graph: Graph, source: ModelSource, options: TrainOptions, data: TrainingData, teacher: Teacher | None
+) -> Identity:
+    model = {key: value for key, value in graph.spec.to_dict().items() if key not in ("imports", "pretrained", "train")}
+    runs_imports = graph.drop_ins or Parts(graph.spec.imports).any_imported(options)
+    start, start_name = "its library's" if graph.origins else "random", ""
+    if source.weights:
+        start, start_name = source.weights[0].digest(), PurePath(source.weights[0].origin).name
+    parts = {
+        MODEL: digest(model),
+        CODE: list(map(code_digest, graph.spec.imports)) if runs_imports else [],
+        START: start,
+        "frozen parameters": digest(sorted(source.frozen)) if source.frozen else None,
+        "teacher or its unlabelled images": teacher.digest if teacher else None,
+        "class names": digest(data.names),
+        **dict(zip(("training labels", "training images", "training crowd flags or areas"), data.train.digests())),
+        **dict(zip(VAL_PARTS, data.val.digests())),
+    }
+    return Identity(parts | options.affecting_result(), start_name)
 
 
 def _absolute(path: str | None) -> Any:

@@ -22,7 +22,6 @@ class Progress:
     best: dict[str, Any] = field(default_factory=dict)
     best_epoch: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
-    normalise_each_batch: bool = False  # under `accumulate`, as runs that began in checkpoint format 1 do
 
 
 class Budget:

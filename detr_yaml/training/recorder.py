@@ -11,9 +11,7 @@ from detr_yaml.evaluation.metrics import Scores
 from detr_yaml.evaluation.plots import draw_results
 from detr_yaml.graph.summary import costs_of
 from detr_yaml.report import charts
-from detr_yaml.training.identity import Identity
 from detr_yaml.training.job import Job
-from detr_yaml.training.migration import upgraded_checkpoint
 from detr_yaml.training.progress import Progress
 from detr_yaml.training.run_folder import RunFolder, locked, loss_columns
 from detr_yaml.training.step import Step
@@ -22,6 +20,7 @@ from detr_yaml.utils.log import log
 from detr_yaml.utils.output_folder import OutputFolder
 from detr_yaml.utils.tensors import map_tensors
 from detr_yaml.weights.checkpoint import checkpoint_of, read_checkpoint
+from detr_yaml.weights.identity import Identity
 
 
 class Recorder:
@@ -30,6 +29,7 @@ class Recorder:
         own = _folder_to_resume(job)
         self.is_new = own is None
         output = OutputFolder(own.path, "train") if own else job.options.output_folder("train", job.input_files())
+        output.is_ours |= own is not None  # its identity says so, even in a copy that has lost our hidden files
         self.folder = RunFolder(output.path, output)
 
     @contextmanager
@@ -57,7 +57,7 @@ class Recorder:
             )
         folder.write_arguments({"model": job.source.path} | job.options.values() | {"resume": False, "exist_ok": False})
         folder.write_text("model.yaml", self.step.graph.spec.to_yaml())
-        if job.data.held_out:
+        if job.data.record.held_out:
             folder.write_text("holdout.txt", "".join(f"{path}\n" for path in job.data.val.samples.paths))
 
     def _recover_best(self, best_step: int) -> None:
@@ -66,9 +66,9 @@ class Recorder:
         if not progress.best_epoch:
             return
         with suppress(UserError, KeyError):
-            best = upgraded_checkpoint(read_checkpoint(beside))
-            is_this_runs = not Identity.from_dict(self.job.source.checkpoint["identity"]).differences(
-                Identity.from_dict(best["identity"])
+            best = read_checkpoint(beside)
+            is_this_runs = not Identity(**self.job.source.checkpoint["identity"]).differences(
+                Identity(**best["identity"])
             )
             # In its own folder it may be newer than the checkpoint, whose steps will then be taken again.
             if is_this_runs and (best_step <= best["step"] <= progress.step or not self.is_new):
@@ -82,7 +82,7 @@ class Recorder:
 
     def _model(self) -> dict[str, Any]:
         run = {"options": self.job.options.shareable(), "identity": self.job.identity.to_dict()}
-        return checkpoint_of(self.step.ema_model()) | run | {"step": self.progress.step}
+        return checkpoint_of(self.step.ema_model()) | run | {"step": self.progress.step, "saved_as": "last"}
 
     def save_last(self) -> None:
         state = self.step.state_dict() if self.progress.step else None
@@ -105,7 +105,8 @@ class Recorder:
         if period > 0 and epoch % period == 0:
             stems.append(f"epoch{epoch}")
         if stems:
-            folder.save(dict.fromkeys(stems, self._model()))
+            model = self._model()
+            folder.save({stem: model | {"saved_as": stem} for stem in stems})
 
     def finish(self, best_scores: Scores | None) -> None:
         """last.pt says that the run has finished only after all else is written, so resuming makes up for a kill."""

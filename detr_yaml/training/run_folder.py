@@ -14,14 +14,13 @@ from filelock import FileLock, Timeout
 
 from detr_yaml.evaluation.plots import RESULT_PICTURES
 from detr_yaml.evaluation.ultralytics import METRIC_COLUMNS
-from detr_yaml.training import migration
 from detr_yaml.training.callbacks import EVENTS_SUFFIX
-from detr_yaml.training.identity import Identity
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import atomic_write
 from detr_yaml.utils.log import warn_once
 from detr_yaml.utils.output_folder import OutputFolder
 from detr_yaml.weights.checkpoint import save_checkpoint
+from detr_yaml.weights.identity import Identity
 
 _FILES = (
     "weights/best.pt", "weights/last.pt", "identity.json", "args.yaml", "model.yaml", "holdout.txt", "results.csv",
@@ -65,15 +64,13 @@ class RunFolder:
         file = Path(path).expanduser().absolute()
         folder = cls(file.parent.parent)
         identity = folder.identity() if file == folder.last else None
-        return folder if identity and not Identity.from_dict(checkpoint["identity"]).differences(identity) else None
+        return folder if identity and not Identity(**checkpoint["identity"]).differences(identity) else None
 
     def identity(self) -> Identity | None:
         """None if no run has begun here."""
         try:
-            if (self.path / "identity.json").is_file():
-                return Identity.from_dict(json.loads((self.path / "identity.json").read_bytes()))
-            return migration.folder_identity(self.path)
-        except (OSError, ValueError, KeyError, TypeError, UserError):
+            return Identity(**json.loads((self.path / "identity.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
             return None
 
     @property

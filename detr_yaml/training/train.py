@@ -17,7 +17,6 @@ from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training.callbacks import Callback, TensorBoard, TrainResult
 from detr_yaml.training.job import Job, build_model, load_data, settle, with_demo
-from detr_yaml.training.migration import upgraded_checkpoint
 from detr_yaml.training.recipe import resumed_options
 from detr_yaml.training.run_folder import RunFolder
 from detr_yaml.training.trainer import Trainer
@@ -42,7 +41,6 @@ def train(
             raise UserError(
                 f"resume=true needs a run's weights/last.pt as the model, and {source.path} holds no training state"
             )
-        source = replace(source, checkpoint=upgraded_checkpoint(source.checkpoint))
         if source.checkpoint["training"].get("finished"):
             return _already_finished(source)
         source = replace(source, frozen=frozenset(source.checkpoint["training"]["frozen"]))

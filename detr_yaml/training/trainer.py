@@ -21,7 +21,7 @@ from detr_yaml.hardware.memory import return_freed_memory
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import AugmentOptions, ModelOptions, ScheduleOptions, StepOptions, ValOptions
-from detr_yaml.training import migration, optim
+from detr_yaml.training import optim
 from detr_yaml.training.callbacks import Callback, TrainResult
 from detr_yaml.training.diagnosis import first_bad_row
 from detr_yaml.training.groups import groups_text
@@ -81,7 +81,7 @@ class Trainer:
         self.fast = Accelerated(self.step, job.compiled)
         self.progress = Progress(**job.resumed.get("progress", {}))
         if state := job.resumed.get("step"):
-            self.step.load_state_dict(migration.step_state(state, self.step))
+            self.step.load_state_dict(state)
         ranks.all_reduce_sum([0.0])  # NCCL would wait for ever for a rank that has died before its first use
         ranks.broadcast(self.step.tensors())
         self._rehearse_validation()
@@ -170,19 +170,17 @@ class Trainer:
             draw_batch(self.recorder.folder.output.file("train_batch0.jpg"), batches[0], self.job.data.names)
         # Ranks must agree on the clock and on signals; one exchange settles both, with the box counts.
         clock = self.budget.shares(self._closing_seconds()) if ranks.leads and options.time else (0.0, 0.0)
-        counts = [float(batch.mask.sum()) for batch in batches]
-        *counts, progress.share_of_time, out_of_time, signals = ranks.all_reduce_sum(
-            [*counts, *clock, float(self.stop_request.signal is not None)]
+        box_count = sum(float(batch.mask.sum()) for batch in batches)
+        box_count, progress.share_of_time, out_of_time, signals = ranks.all_reduce_sum(
+            [box_count, *clock, float(self.stop_request.signal is not None)]
         )
-        if not progress.normalise_each_batch:  # so that accumulated batches act as one large one
-            counts = [max(sum(counts), ranks.count) / len(counts)] * len(counts)
-        else:
-            counts = [max(count, ranks.count) for count in counts]
+        # Accumulated batches act as one large one, so all are divided by their mean count of boxes.
+        normalizer = max(box_count, ranks.count) / len(batches) / ranks.count
 
         # Seeding each step, like each batch, leaves no random state to save.
         self.hardware.seed(hash((options.seed, progress.step, ranks.rank)) % 2**63)
-        for batch, count in zip(batches, counts):
-            batch.normalizer.fill_(count / ranks.count)
+        for batch in batches:
+            batch.normalizer.fill_(normalizer)
             self.fast.accumulate(batch)
         self._agree_on_terms()
         ranks.all_reduce_mean(self.step.shared())

@@ -1,7 +1,7 @@
 """Our checkpoint format: tensors and plain data only. docs/weights.md lists the fields."""
 
 import pickle
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,14 @@ import torch
 from detr_yaml import __version__
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.graph import Graph
+from detr_yaml.graph.model import TrainedOn
 from detr_yaml.options.commands import TrainOptions
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import atomic_write
 from detr_yaml.weights.stored import StoredRow, Weights, rows_of
+from detr_yaml.weights.upgrade import upgrade
 
-FORMAT, FORMAT_VERSION = "detr-yaml", 3
+FORMAT, FORMAT_VERSION = "detr-yaml", 4
 _ROW_FIELDS = [field.name for field in fields(StoredRow) if field.name not in ("inserted", "widened")]
 
 
@@ -35,8 +37,7 @@ def checkpoint_of(graph: Graph) -> dict[str, Any]:
         "model": graph.spec.name,
         "config": config,
         "drop_ins": graph.drop_ins,
-        "names": graph.class_names,
-        "held_out": graph.held_out,
+        **asdict(graph.trained_on),
         "rows": rows,
     }
 
@@ -50,8 +51,20 @@ def save_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
         raise UserError(f"could not write {path}: {cause}; the earlier file, if any, is whole") from error
 
 
-def load_file(path: Path) -> Any:
-    """Whatever a torch file holds, provided that it is tensors and plain data."""
+def load_file(path: Path, imports: tuple[Path, ...] = ()) -> Any:
+    """Whatever a torch file holds, provided that it is tensors and plain data. A checkpoint comes in today's format."""
+    content = _load_plain(path)
+    if not is_checkpoint(content):
+        return content
+    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{path} has checkpoint format {content.get('format_version')}, and this release reads formats "
+            f"up to {FORMAT_VERSION}: upgrade detr-yaml"
+        )
+    return upgrade(content, path, imports)
+
+
+def _load_plain(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -69,39 +82,17 @@ def load_file(path: Path) -> Any:
         raise UserError(f"{path} is not a weights file, or is cut short") from None
 
 
-def is_checkpoint(content: Any, path: Path) -> bool:
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        return False
-    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
-        raise UserError(
-            f"{path} has checkpoint format {content.get('format_version')}, and this release reads formats "
-            f"up to {FORMAT_VERSION}: upgrade detr-yaml"
-        )
-    return True
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and content.get("format") == FORMAT
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    content = load_file(path)
-    if not is_checkpoint(content, path):
+def read_checkpoint(path: Path, imports: tuple[Path, ...] = ()) -> dict[str, Any]:
+    content = load_file(path, imports)
+    if not is_checkpoint(content):
         raise UserError(f"{path} holds weights but no model: name a model file, and add pretrained={path}")
     return content
 
 
-def inputs_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """How its images are to be read. Before format 3, deep ones were cut to their top byte, and alpha was dropped."""
-    config = checkpoint["config"]
-    inputs = {key: config.get(key, getattr(Preprocessing, key)) for key in ("imgsz", "ch", "tile", "pixel_range")}
-    inputs |= {"pixel_range": "top_byte"} if checkpoint["format_version"] < 3 else {}
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in inputs.items()}
-
-
-def checkpoint_weights(checkpoint: dict[str, Any], path: Path) -> Weights:
-    rows = [StoredRow(**row) for row in checkpoint["rows"]]
-    return Weights(
-        str(path),
-        rows,
-        checkpoint["config"]["nc"],
-        checkpoint["names"],
-        inputs_of(checkpoint),
-        held_out=checkpoint.get("held_out_from" if checkpoint["format_version"] == 1 else "held_out"),
-    )
+def checkpoint_weights(checkpoint: dict[str, Any], origin: str) -> Weights:
+    rows, config = [StoredRow(**row) for row in checkpoint["rows"]], checkpoint["config"]
+    return Weights(origin, rows, config["nc"], TrainedOn.from_dict(checkpoint), Preprocessing().updated(config))

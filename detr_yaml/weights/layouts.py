@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from detr_yaml.graph.model import TrainedOn
 from detr_yaml.utils.classes import COCO
 from detr_yaml.weights.stored import StoredRow, Tensors, Weights, renamed, under
 
@@ -135,7 +136,7 @@ def _official(origin: str, tensors: Tensors, names: list[str] | None) -> Weights
     rows = _OfficialRows(renamed(tensors, [*_OFFICIAL_HGNET, *_OFFICIAL_NECK])).rows
     if nc := _class_count(rows[-1].tensors):
         _as_decoder(rows[-1])
-    return Weights(origin, rows, nc, names or (COCO if nc == len(COCO) else None))
+    return Weights(origin, rows, nc, TrainedOn(names or (COCO if nc == len(COCO) else None)))
 
 
 _HUB_LAYERS = [
@@ -201,7 +202,7 @@ def _hub_detr(origin: str, tensors: Tensors, names: list[str] | None) -> Weights
     rows = _resnet_rows(under(tensors, "backbone.conv_encoder.model."))
     for index, prefix in enumerate(["input_projection.", "position.", "encoder.", "decoder."], start=6):
         rows += [StoredRow(index, own)] if (own := under(tensors, prefix)) else []
-    return Weights(origin, rows, len(tensors["decoder.class_head.weight"]) - 1, names)
+    return Weights(origin, rows, len(tensors["decoder.class_head.weight"]) - 1, TrainedOn(names))
 
 
 def _own_state_dict(origin: str, tensors: Tensors) -> Weights:

@@ -159,7 +159,7 @@ class OwnedModel:
     def _take_rows(self, filled: Graph, positions: list[int]) -> None:
         graph, edited, before = self.graph, self._edited(), tensors_of(self.graph)
         if len(graph.rows) - 1 in positions:
-            graph.class_names, graph.held_out = filled.class_names, filled.held_out
+            graph.trained_on = filled.trained_on
             if filled.spec.nc != graph.spec.nc:
                 self._take_head(filled)
         targets = tensors_of(graph)

@@ -43,8 +43,8 @@ def read_weights(source: str | Path) -> list[Weights]:
         path = files[0]
 
     content = _load_safetensors(path) if path.suffix == ".safetensors" else load_file(path)
-    if is_checkpoint(content, path):
-        return [checkpoint_weights(content, path)]
+    if is_checkpoint(content):
+        return [checkpoint_weights(content, str(source))]
     config = path.with_name("config.json")
     settings = json.loads(config.read_bytes()) if path.name in _FOLDER_FILES and config.is_file() else {}
     return read_layout(str(source), _state_dict(content, path), settings)

@@ -1,11 +1,12 @@
 """What MODEL and `pretrained=` add up to: a description of a network, and the weights that go into it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from detr_yaml.config import ModelSpec, load_spec, spec_from_dict
 from detr_yaml.graph import Graph, build
+from detr_yaml.graph.model import TrainedOn
 from detr_yaml.graph.registry import Registry
 from detr_yaml.nn.protocol import optional_method
 from detr_yaml.options.commands import ModelOptions
@@ -13,7 +14,8 @@ from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import digest, is_exported
 from detr_yaml.utils.log import log
 from detr_yaml.utils.sizes import Size
-from detr_yaml.weights.checkpoint import checkpoint_weights, inputs_of, read_checkpoint
+from detr_yaml.weights.checkpoint import checkpoint_weights, read_checkpoint
+from detr_yaml.weights.identity import Identity
 from detr_yaml.weights.reading import read_weights, unavailable
 from detr_yaml.weights.stored import Weights
 from detr_yaml.weights.transfer import TransferReport, restore, transfer
@@ -50,7 +52,7 @@ class ModelSource:
             return cls("+".join(model) if isinstance(model, tuple) else str(model), spec, given=given).revised(options)
         if options.scale:
             raise UserError(f"scale={options.scale} applies to model files, and {model} is a checkpoint")
-        checkpoint = read_checkpoint(path := Path(model).expanduser())
+        checkpoint = read_checkpoint(path := Path(model).expanduser(), imports)
         offered = Registry(imports).imported
         if needed := {name: file for name, file in checkpoint["drop_ins"].items() if name not in {*offered, *swap}}:
             raise UserError(
@@ -58,13 +60,8 @@ class ModelSource:
                 f"itself: add imports={','.join(f'PATH/TO/{file}' for file in dict.fromkeys(needed.values()))}"
             )
         spec = spec_from_dict(checkpoint["config"], path, swap=swap, imports=imports)
-        spec = replace(
-            spec,
-            preprocessing=spec.preprocessing.updated(inputs_of(checkpoint)),
-            name=checkpoint["model"],
-            drops_restated_widths=checkpoint["format_version"] == 1,
-        )
-        weights = [checkpoint_weights(checkpoint, path)]
+        spec = replace(spec, name=checkpoint["model"])
+        weights = [checkpoint_weights(checkpoint, str(model))]
         rest = {key: value for key, value in checkpoint.items() if key != "rows"}
         return cls(str(model), spec, weights, same_rows=not swap, checkpoint=rest, given=given).revised(options)
 
@@ -92,7 +89,9 @@ class ModelSource:
 
     def with_weights(self, weights: list[Weights], backbone_only: bool) -> "ModelSource":
         spec = self.spec
-        if (inputs := dict(weights[0].inputs)) and not backbone_only:
+        if weights[0].preprocessing and not backbone_only:
+            inputs = asdict(weights[0].preprocessing)
+            del inputs["keep_aspect"]
             if self.size_given:
                 del inputs["imgsz"]
             if inputs["ch"] != spec.preprocessing.ch and (
@@ -126,13 +125,13 @@ class ModelSource:
             return replace(self, weights=read_weights(str(self.spec.pretrained)))
         return self
 
-    def build(self, names: list[str] | None = None) -> tuple[Graph, TransferReport | None]:
+    def build(self, trained_on: TrainedOn | None = None) -> tuple[Graph, TransferReport | None]:
         """For the given classes, or else for those of the weights. It downloads nothing."""
         stored = self.weights[0] if self.weights and not self.backbone_only else None
+        names = trained_on and trained_on.names
         nc = len(names) if names else (stored.nc if stored else None) or self.spec.nc
         graph = build(replace(self.spec, nc=nc))
-        graph.class_names = names or (stored.names if stored else None)
-        graph.held_out = stored.held_out if stored else None
+        graph.trained_on = trained_on or (stored.trained_on if stored else TrainedOn())
         graph.freeze(self.frozen)
         for note in graph.notes:
             log.info(note)
@@ -143,8 +142,9 @@ class ModelSource:
 
         if self.same_rows:
             if "identity" in self.checkpoint and not names:
-                parts = dict(self.checkpoint["identity"]["parts"])
-                graph.run = {"seed": parts.pop("seed"), "group": digest(parts)}
+                identity, saved_as = Identity(**self.checkpoint["identity"]), self.checkpoint["saved_as"]
+                group = digest([identity.without("seed").digest(), saved_as])
+                graph.run = {"seed": identity.parts["seed"], "group": group, "saved_as": saved_as}
             report = restore(self.weights[0], graph, backbone_only=self.backbone_only)
         else:
             report = transfer(self.weights, graph, backbone_only=self.backbone_only)
@@ -154,9 +154,9 @@ class ModelSource:
             log.info(str(report))
         return graph, report
 
-    def build_for_training(self, names: list[str] | None) -> tuple[Graph, TransferReport | None]:
+    def build_for_training(self, trained_on: TrainedOn | None) -> tuple[Graph, TransferReport | None]:
         """With every weight that the model file asks for."""
-        graph, report = self.with_default_weights().build(names)
+        graph, report = self.with_default_weights().build(trained_on)
         if self.may_fetch:
             loaded = [entry.row.index for entry in report.rows if entry.status != "new"] if report else []
             for position, row in enumerate(graph.spec.rows):

@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from detr_yaml.config import IMAGE
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.graph import Graph
-from detr_yaml.graph.model import HeldOut, Origin
+from detr_yaml.graph.model import Origin, TrainedOn
 from detr_yaml.utils.torch_private import BATCH_NORM
 
 Tensors = dict[str, Tensor]
@@ -39,12 +40,9 @@ class Weights:
     origin: str
     rows: list[StoredRow]
     nc: int | None = None  # None for a backbone
-    names: list[str] | None = None
-    inputs: dict[str, Any] = field(
-        default_factory=dict
-    )  # the `imgsz`, `ch`, `tile` and `pixel_range` of their training
+    trained_on: TrainedOn = field(default_factory=TrainedOn)
+    preprocessing: Preprocessing | None = None  # of their training, if they record it
     raw_input: bool = False  # trained with no normalisation of the image, whatever the backbone
-    held_out: HeldOut = None
     is_own_state_dict: bool = False
 
     def digest(self) -> str:
@@ -97,4 +95,4 @@ def rows_of(graph: Graph) -> list[StoredRow]:
 
 def weights_of(graph: Graph) -> Weights:
     nc = graph.head.nc if graph.has_head else None
-    return Weights(graph.spec.name, rows_of(graph), nc, graph.class_names, held_out=graph.held_out)
+    return Weights(graph.spec.name, rows_of(graph), nc, graph.trained_on, graph.preprocessing)

@@ -102,9 +102,11 @@ def _load(
 
 
 def _heritage(graph: Graph, target: StoredRow, weights: Weights, stored: StoredRow) -> Heritage:
-    stored_names = weights.names or [str(index) for index in range(weights.nc or 0)]
+    stored_names = weights.trained_on.names or [str(index) for index in range(weights.nc or 0)]
     classes = (
-        match_classes(graph.names, stored_names, bool(weights.names and graph.class_names)) if graph.has_head else []
+        match_classes(graph.names, stored_names, bool(weights.trained_on.names and graph.trained_on.names))
+        if graph.has_head
+        else []
     )
     strides = target.input_strides or []
     count = len(stored.input_strides or strides)

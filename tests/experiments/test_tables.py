@@ -65,6 +65,12 @@ def test_a_recipe_neither_overrides_a_variant_nor_edits_rows(cli, tiny, shapes):
         assert message in cli("ablate", *words, status=2).err
 
 
+def test_one_runs_best_and_last_weights_are_two_rows(train, shapes):
+    run = train()
+    folders = [DETR(weights).val(shapes, plots=False).save_dir for weights in (run.best, run.last)]
+    assert [each["name"] for each in detr_yaml.compare(*folders)["variants"]] == ["tiny", "tiny-last"]
+
+
 def test_val_folders_are_rows_and_group_by_seed(train, shapes):
     runs = [train(seed=seed, epochs=1) for seed in (0, 1)]
     ours = [DETR(run.best).val(shapes, plots=False).save_dir for run in runs]

@@ -1,5 +1,6 @@
 """Rectangles, tiles, deep images, other channels and chosen classes, from training to the exported file."""
 
+import shutil
 from pathlib import Path
 
 import cv2
@@ -98,7 +99,7 @@ def test_anchors_are_squares_in_a_rectangle(tiny):
         built(tiny, imgsz=(64, 150))
 
 
-def test_chosen_classes(train, trained, shapes):
+def test_chosen_classes(train, trained):
     run, data = trained
     everything, some = (DETR(run.best).val(data, plots=False, **options) for options in ({}, {"classes": "triangle,0"}))
     assert [entry["name"] for entry in some["classes"]] == ["circle", "triangle"]
@@ -106,15 +107,28 @@ def test_chosen_classes(train, trained, shapes):
     as_one = DETR(run.best).val(data, single_cls=True, plots=False)
     assert as_one["classes"][0]["boxes"] == sum(entry["boxes"] for entry in everything["classes"])
     assert as_one["map50"] > 0.6
-    assert DETR(train(classes=[1], epochs=1).best).names == {0: "square"}
-    for classes in ({}, {"classes": "0,2"}):
-        single = train(single_cls=True, epochs=1, **classes)
-        [again], [first] = DETR(single.best).val(shapes, plots=False)["classes"], single.metrics["classes"]
-        assert (again["name"], again["boxes"]) == (first["name"], first["boxes"])
-        assert again["map"] == pytest.approx(first["map"], abs=1e-3)
-    assert again["name"] == "circle+triangle"
     with pytest.raises(UserError, match="the data has no class 'cirle'; did you mean circle"):
         train(classes="cirle")
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"classes": "0,2"}, ["circle", "C++"]),
+        ({"classes": "0,2", "single_cls": True}, ["circle+C++"]),
+        ({"single_cls": True}, ["object"]),
+    ],
+)
+def test_a_checkpoint_and_its_export_are_scored_on_the_classes_that_were_trained(train, trained, options, names):
+    data = Path(shutil.copytree(trained[1], "set"))
+    write(data / "data.yaml", (data / "data.yaml").read_text().replace("triangle", "C++"))
+    run = train(trained[0].best, data=data, epochs=2, batch=8, amp=False, **options)
+    assert run.metrics["map50"] > 0.3
+    detector = DETR(run.best)
+    for model in (detector, DETR(detector.export(format="torch"))):
+        metrics = model.val(data, amp=False, plots=False)
+        assert [entry["name"] for entry in metrics["classes"]] == names
+        assert metrics["map"] == pytest.approx(run.metrics["map"], abs=1e-3)
 
 
 def test_tiles_keep_every_object(trained, capsys):

@@ -11,10 +11,8 @@ from unittest import mock
 import pytest
 import torch
 
-from detr_yaml import DETR, Callback, UserError, compare
-from tests.helpers import TINY, contents, identical, tensors_of, write, write_blocks, write_image
-
-FORMAT_1 = Path(__file__).with_name("format_1")
+from detr_yaml import DETR, Callback, UserError
+from tests.helpers import TINY, contents, identical, tensors_of, write, write_blocks, write_coco, write_image
 
 
 def history(run):
@@ -116,6 +114,21 @@ def test_resuming_names_what_has_changed(train, change, named):
         DETR(run.last, imports="gain.py").train(resume=True)
 
 
+@pytest.mark.parametrize("edit", [{"iscrowd": 1}, {"area": 5000}])
+@pytest.mark.parametrize(("split", "named"), [("train", "training"), ("val", "val")])
+def test_an_edit_to_crowd_flags_or_areas_is_noticed(train, edit, split, named):
+    def write_split(name, extras):
+        write_image(f"set/{name}/{name}.jpg")
+        boxes = [(1, 1, [5, 5, 20, 20]), (1, 1, [40, 9, 30, 30], extras)]
+        write_coco(f"set/{name}/annotations.json", [(1, f"{name}.jpg")], boxes, [(1, "yak")])
+
+    write_split("train", {}), write_split("val", {})
+    run = train(data="set", epochs=4, callbacks=[Signal(signal.SIGTERM, 1)])
+    write_split(split, edit)
+    with pytest.raises(UserError, match=f"the {named} crowd flags or areas changed"):
+        DETR(run.last).train(resume=True)
+
+
 def test_moved_data_and_a_new_comment_change_nothing(train):
     write("gain.py", GAIN)
     model = write("m.yaml", "imports: [gain.py]\n" + TINY.replace("AIFI, [64, 4]", "Gain, []"))
@@ -161,41 +174,3 @@ def test_plots_that_a_kill_cut_short_are_drawn_on_resuming(train):
     run = DETR("runs/train/weights/last.pt").train(resume=True)
     assert {"PR_curve.png", "val_predictions.jpg", "results.png", "metrics.json"} <= set(os.listdir(run.folder))
     assert len(history(run)) == 2
-
-
-@pytest.mark.parametrize("run", [FORMAT_1 / "muon", FORMAT_1 / "adamw", FORMAT_1.with_name("format_2") / "muon"])
-def test_old_formats_resume_to_the_weights_that_their_releases_reached(run):
-    """Releases 0.1.0 and 0.2.0 stopped each run at step 3 of 6, and then finished it. Their files must never be written again."""
-    write_blocks("blocks")
-    shutil.copytree(run, "old")
-    start, expected = tensors_of("old/weights/last.pt"), torch.load(f"{run}_finished.pt")
-    run = DETR("old/weights/last.pt").train(resume=True)
-    found = tensors_of(run.last)
-    error, travelled = (
-        sum((other[key] - expected[key]).float().square().sum() for key in expected) ** 0.5 for other in (found, start)
-    )
-    assert run.folder == Path("old").absolute()
-    assert travelled > 0.1
-    assert error < 1e-3 * travelled  # on the machine that made the files, it is 0
-
-
-def test_run_folders_of_release_0_1_can_be_compared():
-    for name in ("muon", "adamw"):
-        shutil.copytree(FORMAT_1 / name, name)
-        figures = ", ".join(
-            f'"{key}": 0.5' for key in ("map", "map50", "map_small", "map_medium", "map_large", "gflops")
-        )
-        write(
-            f"{name}/metrics.json",
-            f'{{"model": "{name}", "parameters": 1, {figures}, "precision": 0.5, "recall": 0.5, "classes": [], "data": {{"train_images": "a", "val_images": "b"}}}}',
-        )
-    assert compare("muon", "adamw")["settings"]["optimizer"] == ["muon", "adamw"]
-
-
-def test_a_format_1_checkpoint_leaves_another_models_folder_alone():
-    write_blocks("blocks")
-    shutil.copytree(FORMAT_1 / "muon", "old")
-    write("old/model.yaml", Path("old/model.yaml").read_text().replace("[128, 1]", "[96, 1]"))
-    before = contents("old")
-    assert DETR("old/weights/last.pt").train(resume=True).folder == Path("runs/muon")
-    assert contents("old") == before

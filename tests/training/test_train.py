@@ -36,7 +36,7 @@ def test_a_short_run_learns_and_leaves_its_files(trained, cli):
     assert max(float(row["metrics/mAP50-95(B)"]) for row in history(run)) == pytest.approx(run.metrics["map"], abs=1e-5)
     assert json.loads(cli("val", run.best, f"data={data}", "--json").out)["map"] == run.metrics["map"]
     checkpoint = torch.load(run.best, weights_only=True)
-    assert (checkpoint["format_version"], checkpoint["names"]) == (3, ["circle", "square", "triangle"])
+    assert (checkpoint["format_version"], checkpoint["names"]) == (4, ["circle", "square", "triangle"])
 
 
 def test_the_demo_needs_no_data_and_no_download(cli, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from detr_yaml import DETR, UserError
+from detr_yaml.graph.model import TrainedOn
 from detr_yaml.options.commands import ModelOptions
 from detr_yaml.weights.checkpoint import checkpoint_of, save_checkpoint
 from detr_yaml.weights.source import ModelSource
@@ -12,7 +13,7 @@ from tests.helpers import ROOT, TINY, built, built_from, identical, randomised, 
 
 
 def saved(graph, name="saved.pt", names=None):
-    graph.class_names = names
+    graph.trained_on = TrainedOn(names)
     save_checkpoint(checkpoint_of(graph), Path(name))
     return name
 
@@ -111,7 +112,7 @@ def test_an_official_imagenet_backbone(r18):
 def test_classes_are_carried_by_name(tiny):
     old = randomised(built(tiny))
     source = ModelSource.open(saved(old, names=["cat", "motorbike", "dog"]), ModelOptions())
-    new, report = source.build(["Dog", "yak", "motorcycle", "emu"])
+    new, report = source.build(TrainedOn(["Dog", "yak", "motorcycle", "emu"]))
     for key in ("enc_score_head.weight", "dec_score_head.1.bias", "denoising_class_embed.weight"):
         assert torch.equal(new.head.get_parameter(key)[[0, 2]], old.head.get_parameter(key)[[2, 1]])
     assert new.head.dec_score_head[1].bias[[1, 3]].tolist() == pytest.approx([-4.595] * 2, abs=1e-3)
