@@ -9,6 +9,9 @@ from detr_yaml.utils import limits
 from detr_yaml.utils.document import Mapping, read_yaml
 from detr_yaml.utils.errors import Location, UserError, did_you_mean, listing
 
+_PACKAGE = Path(__file__).resolve().parents[1]
+BUNDLED = _PACKAGE / "cfg" if (_PACKAGE / "cfg").is_dir() else _PACKAGE.parent / "cfg"  # a wheel, or a clone
+
 
 @dataclass(frozen=True, eq=False)
 class ModelFile:
@@ -26,9 +29,7 @@ class ModelFile:
 
 def find_config(name: str | Path, beside: Path = Path()) -> Path:
     """The file at that path, or else the bundled file of that name."""
-    package = Path(__file__).parents[1]
-    bundled = package / "cfg" if (package / "cfg").is_dir() else package.parent / "cfg"  # a wheel, or a clone
-    known = {path.relative_to(bundled).as_posix(): path for path in sorted(bundled.rglob("*.yaml"))}
+    known = {path.relative_to(BUNDLED).as_posix(): path for path in sorted(BUNDLED.rglob("*.yaml"))}
     path, key = beside / Path(name).expanduser(), Path(name).as_posix().removeprefix("cfg/")
     if path.is_file():
         return path

@@ -10,7 +10,7 @@ import yaml
 
 from detr_yaml.config import edits
 from detr_yaml.config.assembly import SECTIONS, Assembler
-from detr_yaml.config.lineage import ModelFile, find_config, last_words, read_lineage
+from detr_yaml.config.lineage import BUNDLED, ModelFile, find_config, last_words, read_lineage
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.config.recipes import train_options
 from detr_yaml.config.rows import Row
@@ -60,6 +60,7 @@ class ModelSpec:
     scale: Scale
     nc: int | None = None
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    stated: dict[str, Any] = field(default_factory=dict, compare=False)  # the parts of it that outrank any weights'
     activation: str | None = None
     pretrained: str | None = None
     imports: tuple[Path, ...] = ()
@@ -121,7 +122,8 @@ def spec_from_dict(
     stored = {key: value for key, value in document.items() if key not in ("imports", "extends", "pretrained")}
     text = yaml.safe_dump(stored, default_flow_style=None, width=10_000, sort_keys=False)
     spec = _flatten((ModelFile(parse_yaml(text, str(origin))),), origin.stem, None, swap, imports)
-    return replace(spec, rows=[replace(row, location=replace(row.location, text="")) for row in spec.rows])
+    rows = [replace(row, location=replace(row.location, text="")) for row in spec.rows]
+    return replace(spec, rows=rows, stated={key: value for key, value in spec.stated.items() if key == "ch"})
 
 
 def _flatten(
@@ -131,7 +133,7 @@ def _flatten(
     values = last_words({file: file.document for file in files}, ignored=_MERGED_APART)
     locations = values.locations
     variables = {key: value for key, value in values.items() if key not in _KEYS}
-    # A file may have had a variable by one of these names before they meant anything.
+    # These names are ours unless rows use them as variables. Ultralytics' data files have a path under `train`.
     for key in ("train", "tile", "pixel_range"):
         is_ours = isinstance(values.get(key), dict | None) if key == "train" else key not in _words(documents)
         if key in values and not is_ours:
@@ -149,6 +151,12 @@ def _flatten(
     for key in images.keys() & {"imgsz", "tile", "pixel_range"}:
         images[key] = getattr(TrainOptions.parse({key: images[key]}), key)
     settings["preprocessing"] = Preprocessing().updated(images)
+    # A bundled file's image size is only a default. Its channels are part of the network.
+    settings["stated"] = {
+        key: value
+        for key, value in images.items()
+        if key == "ch" or not Path(locations[key].file).resolve().is_relative_to(BUNDLED)
+    }
     imports = tuple(dict.fromkeys((*(path for document in documents for path in _imports(document)), *imports)))
     assembler = Assembler(variables, bool(imports))
     rows = assembler.rows(files)
@@ -198,12 +206,16 @@ def _unused_variables(variables: dict[Any, Any], documents: list[Mapping], locat
         if key not in used and key != "train" and (meant := nearest(key, absent, cutoff)):
             raise locations[key].error(f"unknown key {key!r}; did you mean {meant[0]}?")
     unused = {key: locations[key] for key in variables if key not in used}
-    options = {described.name for described in TrainOptions.described()}
-    return [
-        f"{at.file}:{at.line}: no row uses {key!r}, so it has no effect"
-        + ("; training options go under `train:`" if key in options else "")
-        for key, at in unused.items()
-    ]
+    for key in unused.keys() & TrainOptions().values().keys() - {"name"}:
+        raise locations[key].error(f"`{key}` is a training option", hint=f"write it as `train: {{{key}: ...}}`")
+    if "train" in unused and _looks_like_options(variables["train"]):
+        raise locations["train"].error("`train` maps options to values, such as `train: {epochs: 5, mosaic: 0.5}`")
+    return [f"{at.file}:{at.line}: no row uses {key!r}, so it has no effect" for key, at in unused.items()]
+
+
+def _looks_like_options(value: Any) -> bool:
+    """And not like the path of a training split."""
+    return isinstance(value, list) or bool(re.search(r"^\w{2,}\s*[=:]|\.ya?ml$", str(value)))
 
 
 def _imports(document: Mapping) -> Iterator[Path]:

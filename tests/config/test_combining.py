@@ -1,6 +1,7 @@
 """`extends: [a, b]`, and `train:`."""
 
 import itertools
+import json
 
 import pytest
 
@@ -77,6 +78,9 @@ def test_insertions_after_one_row_follow_each_other_and_equal_edits_agree():
         ("backbone: [[-1, 1, resnet18, []]]", "replace: {5: [-1, 1, C3, [128]]}", "with the whole backbone there"),
         ("backbone: [[-1, 1, resnet18, []]]", "insert_after: {6: [-1, 1, CBAM, []]}", "with the whole backbone there"),
         ("imgsz: 320", "imgsz: 256", "`imgsz` is 256 here and 320 there"),
+        ("imgsz: 320", "train: {imgsz: 256}", "`imgsz` is 256 here and 320 there"),
+        ("train: {imgsz: 320}", "imgsz: 256", "`imgsz` is 256 here and 320 there"),
+        ("train: {optimizer: [SGD, {lr: 0.1}]}", "train: {lr0: 0.2}", "`lr0` is 0.2 here and 0.1 there"),
         ("train: {box_loss: ciou}", "train: {box_loss: nwd}", "`box_loss` is nwd here and ciou there"),
     ],
 )
@@ -104,6 +108,10 @@ def test_the_combining_file_has_the_last_word_and_a_common_base_is_needed():
         ("train:\n  mosiac: 1", "m.yaml:3: unknown option 'mosiac'; did you mean mosaic"),
         ("train:\n  box_loss: [ciou, {ratio:1}]", "m.yaml:3: box_loss must be a name"),
         ("train:\n  swap: RepC3:C2f", "m.yaml:3: `swap` belongs at the top level"),
+        ("mosaic: 1", r"m.yaml:2: `mosaic` is a training option(.|\n)*train: \{mosaic"),
+        ("train:\n  - epochs: 1", "m.yaml:2: `train` maps options to values"),
+        ("train: epochs=1", "m.yaml:2: `train` maps options to values"),
+        ("train: {optimizer: [SGD, {lr: 1}], lr0: 2}", "m.yaml:2: lr0 is given twice"),
         ("trian:\n  mosaic: 1", "did you mean train"),
     ],
 )
@@ -112,10 +120,9 @@ def test_mistakes_under_train(text, message):
         load_spec(variant("m", text))
 
 
-def test_train_takes_a_recipe_and_stray_options_are_noted():
-    spec = load_spec(variant("m", "mosaic: 1\ntrain: {cfg: recipes/rtdetr.yaml, epochs: 3}"))
+def test_train_takes_a_recipe():
+    spec = load_spec(variant("m", "train: {cfg: recipes/rtdetr.yaml, epochs: 3}"))
     assert (spec.train["epochs"], spec.train["optimizer"]) == (3, "adamw")
-    assert "go under `train:`" in spec.notes[0]
     assert load_spec(variant("old", "train: images/train")).train == {}
 
 
@@ -129,3 +136,17 @@ def test_a_row_that_two_files_made_alike_can_be_edited_further(edit):
 def test_a_files_own_size_outranks_its_bases_recipe():
     variant("base", "train: {imgsz: 128, epochs: 3}")
     assert load_spec(variant("m", "imgsz: 160", "base.yaml")).train == {"epochs": 3}
+
+
+@pytest.mark.parametrize(
+    ("base", "child", "expected"),
+    [
+        ("optimizer: [SGD, {lr: 0.1}]", "lr0: 0.2", {"optimizer": "SGD", "lr0": 0.2}),
+        ("lr0: 0.2", "optimizer: [SGD, {lr: 0.1}]", {"optimizer": "SGD", "lr0": 0.1}),
+        ("optimizer: [SGD, {lr: 0.1}]", "optimizer: muon", {"optimizer": "muon"}),
+    ],
+)
+def test_a_childs_rate_wins_however_either_is_written(cli, base, child, expected):
+    variant("base", f"train:\n  {base}")
+    model = variant("m", f"train:\n  {child}", "base.yaml")
+    assert json.loads(cli("info", model, "imgsz=128", "--json").out)["train"] == expected
