@@ -22,7 +22,7 @@ from detr_yaml.inference.runner import Runner
 from detr_yaml.inference.runtimes import is_long, open_runner, torch_runner
 from detr_yaml.options import commands as kinds
 from detr_yaml.training.callbacks import Callback, TrainResult
-from detr_yaml.training.recipe import with_model_recipe, with_recipe
+from detr_yaml.training.request import merge_options
 from detr_yaml.training.train import train
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import is_exported
@@ -60,7 +60,7 @@ def val(model: str | Path, data: str | Path, **options: Any) -> Metrics:
 @_as_verbose_as_asked
 def ablate(*models: str | Path, **options: Any) -> dict[str, Any]:
     """What `detr-yaml ablate --json` prints. The first model is the baseline."""
-    return ablation.ablate(list(map(str, models)), kinds.AblateOptions.parse(options))
+    return ablation.ablate(list(map(str, models)), options)
 
 
 @_as_verbose_as_asked
@@ -93,7 +93,7 @@ class DETR:
 
     @property
     def model(self) -> Graph:
-        """Nothing can tell whether a module has been edited, so from now on each call deploys it afresh."""
+        """The first read fetches the default weights. It may be edited from then on, so each call deploys it afresh."""
         graph, self._runner = self._own().hand_out(), None
         return graph
 
@@ -134,16 +134,20 @@ class DETR:
     ) -> TrainResult:
         """Afterwards the model holds the best epoch's weights, or the last step's if a signal stopped the run."""
         owned = self._own()
-        chosen = with_recipe(kinds.TrainOptions.parse(options | ({"data": data} if data else {})), owned.start)
-        chosen = with_model_recipe(chosen, owned.source, owned.start)
-        # Training builds its model afresh, so it alone can change the channels.
-        _refuse_late_options(replace(chosen, ch=None), owned.source)
         if not all(isinstance(callback, Callback) for callback in callbacks):
             raise UserError("callbacks must be instances of detr_yaml.Callback's subclasses")
-        source = owned.for_training(chosen)
-        result = train(source, chosen, callbacks)
-        if not (chosen.resume and source.checkpoint["training"].get("finished")):
-            imports = kinds.ModelOptions(imports=tuple(map(str, source.spec.imports)))
+        values = options | ({"data": data} if data else {})
+        source, chosen = owned.for_training(), kinds.TrainOptions.parse(values)
+        if chosen.pretrained is False and owned.has_other_values:
+            if owned.source.weights:
+                raise UserError("pretrained=False would discard the edits to `model`: give it to DETR(...) instead")
+            del values["pretrained"]  # no weights were loaded, so there are none to decline
+        request = merge_options(_to_read_afresh(source, chosen), values)
+        if request.resumed:
+            owned.check_unedited()
+        result = train(request, callbacks)
+        if not request.resumed.get("finished"):
+            imports = kinds.ModelOptions(imports=tuple(map(str, request.source.spec.imports)))
             self._replace(ModelSource.open(result.best if result.finished else result.last, imports))
         return result
 
@@ -194,10 +198,14 @@ class DETR:
 
     def _other_weights(self, options: kinds.ModelOptions) -> ModelSource | None:
         """`pretrained=` on a method asks for other weights in that one call."""
-        _refuse_late_options(options, self._own().source)
+        owned = self._own()
+        owned.source.check_same_rows(options)
+        if options.ch not in (None, owned.graph.preprocessing.ch):
+            raise UserError("ch decides what the model is, so give it to DETR(...)")
         if options.pretrained is True and not options.backbone_only:
             return None
-        return self._own().source.revised(options)
+        values = owned.source.options.changed() | options.part(kinds.ModelOptions).changed()
+        return _to_read_afresh(owned.source, options).with_options(kinds.ModelOptions.parse(values))
 
     def _for_inference(self, options: kinds.ModelOptions) -> Graph:
         other = self._other_weights(options)
@@ -211,22 +219,11 @@ class DETR:
             runner = open_runner(self._path, options)
         else:
             runner = torch_runner(self._for_inference(options), options, long_source)
-        if not (self._owned and self._owned.snapshot):
+        if not (self._owned and self._owned.handed_out):
             self._runner = key, runner
         return runner
 
 
-def _refuse_late_options(options: kinds.ModelOptions, source: ModelSource) -> None:
-    late = [
-        name
-        for name in ("scale", "swap")
-        if getattr(options, name) and getattr(options, name) != source.given.get(name)
-    ]
-    if options.ch not in (None, source.spec.preprocessing.ch):
-        late.append("ch")
-    if {Path(file).expanduser().resolve() for file in options.imports} - {
-        file.resolve() for file in source.spec.imports
-    }:
-        late.append("imports")
-    if late:
-        raise UserError(f"{late[0]} decides what the model is, so give it to DETR(...)")
+def _to_read_afresh(source: ModelSource, options: kinds.ModelOptions) -> ModelSource:
+    """A file that a method names may have changed since it was last read."""
+    return replace(source, weights=[]) if isinstance(options.pretrained, str) else source

@@ -9,7 +9,7 @@ import textwrap
 import time
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -82,13 +82,13 @@ def check(chosen: options.CheckOptions) -> None:
 
 
 @_command(options.TrainOptions, "MODEL")
-def train(chosen: options.TrainOptions, model: str) -> None:
+def train(values: dict[str, str], model: str) -> None:
     """Train a model; with no data=, on a generated demo set."""
     started = time.time()
-    from detr_yaml.training.recipe import open_for_training
+    from detr_yaml.training.request import merge_options
     from detr_yaml.training.train import train
 
-    result = train(*open_for_training(model, chosen), started=started)
+    result = train(merge_options(model, values), started=started)
     if result.signal or not result.finished:  # so that `train && deploy` does not go on
         raise Signalled(result.signal or signal.SIGTERM)
 
@@ -128,19 +128,19 @@ def benchmark(chosen: options.BenchmarkOptions, model: str) -> None:
     from detr_yaml.weights.source import ModelSource
 
     source = ModelSource.open(model, chosen)
-    if not chosen.data:  # speed does not depend on the weights, so they are fetched only for AP
-        source = replace(source, may_fetch=False)
-    _show(benchmark(source.build_for_inference(), chosen), chosen.json, benchmark_text)
+    # Speed does not depend on the weights, so they are fetched only for AP.
+    graph = source.build_for_inference() if chosen.data else source.build()[0]
+    _show(benchmark(graph, chosen), chosen.json, benchmark_text)
 
 
 @_command(options.AblateOptions, "BASE VARIANT...")
-def ablate(chosen: options.AblateOptions, *models: str) -> None:
+def ablate(values: dict[str, str], *models: str) -> None:
     """Train a model and its variants over several seeds, and compare them."""
     from detr_yaml.experiments.ablate import ablate
     from detr_yaml.report.comparison import comparison_text
 
-    result = ablate(models, chosen)
-    _show(result, chosen.json, comparison_text)
+    result = ablate(models, values)
+    _show(result, options.AblateOptions.parse(values).json, comparison_text)
     if result["failures"]:
         raise UserError(f"these runs did not finish; the same command tries them again:{listing(result['failures'])}")
 
@@ -268,7 +268,8 @@ def _run(words: list[str]) -> None:
         advice = f"did you mean {meant[0]}?" if meant else "options are written as key=value, and a glob needs quotes"
         raise UserError(f"unexpected {stray!r}; {advice}")
     with verbosity(getattr(chosen, "verbose", True)):
-        return command.run(chosen, *operands)
+        # Training options are merged with those of files before they count, so they stay a mapping.
+        return command.run(values if isinstance(chosen, options.TrainOptions) else chosen, *operands)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -19,8 +19,8 @@ from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.loader import Loader
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import memory_bytes, reusing_freed_memory
-from detr_yaml.options.commands import AugmentOptions, StepOptions, TrainOptions
-from detr_yaml.training.recipe import with_recipe
+from detr_yaml.options.commands import AugmentOptions, StepOptions
+from detr_yaml.training.request import merge_options
 from detr_yaml.training.step import Step
 from detr_yaml.utils.torch_private import watch_operations
 
@@ -53,7 +53,7 @@ def time_the_update(samples):
 
 def time_the_interpreter(samples):
     """Small cached images, with OpenCV's calls, which release the interpreter, left out."""
-    paper = with_recipe(TrainOptions.parse({"cfg": "recipes/rtdetr.yaml"})).part(AugmentOptions)
+    paper = merge_options("rtdetr-r18", {"cfg": "recipes/rtdetr.yaml"}).options.part(AugmentOptions)
     for name, options in (("default", AugmentOptions()), ("paper's", paper)):
         loader = Loader(samples, options, Preprocessing(imgsz=64), 16, cache=True)
         for number in range(loader.batches_per_epoch):

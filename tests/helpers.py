@@ -10,7 +10,10 @@ from PIL import Image
 from detr_yaml import DETR, Callback
 from detr_yaml.config import load_spec
 from detr_yaml.graph import build
+from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.losses.structures import Targets
+from detr_yaml.training.job import load_data, settle
+from detr_yaml.training.request import merge_options
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted([*ROOT.glob("cfg/*.yaml"), *ROOT.glob("models/*.yaml")])
@@ -131,6 +134,12 @@ def write_blocks(folder, train=8, val=2):
             Image.fromarray(pixels).save(f"{folder}/{split}/images/{index}.png")
     write(f"{folder}/data.yaml", "train: train/images\nval: val/images\nnames: [red, green]\n")
     return Path(folder)
+
+
+def job_of(model, neighbours=1, **values):
+    """What `train` would run."""
+    request = merge_options(model, values)
+    return settle(request, load_data(request.options), torch.device("cpu"), Ranks(), neighbours)[0]
 
 
 def write_still_model():

@@ -48,7 +48,7 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     """MODEL is a model of any kind, or a file of predictions."""
     if not is_predictions(model):
         return validate(functools.partial(open_runner, model), options)
-    if idle := sorted(options.given - _FOR_FILES_TOO - _ONLY_FOR_FILES):
+    if idle := sorted(options.changed().keys() - _FOR_FILES_TOO - _ONLY_FOR_FILES):
         raise UserError(f"{idle[0]}= applies to a model, and {model} holds predictions that are already made")
     path = Path(model).expanduser()
     if not path.is_file():
@@ -91,7 +91,7 @@ def load_split_for(card: ModelCard, options: ValOptions) -> tuple[ValOptions, li
 
 
 def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) -> dict[str, Any]:
-    if idle := sorted(options.given & _ONLY_FOR_FILES):
+    if idle := sorted(options.changed().keys() & _ONLY_FOR_FILES):
         raise UserError(f"{idle[0]}= says how to read a file of predictions, and this is a model")
     runner = open_model(options)
     options, chosen, split = load_split_for(runner.card, options)
@@ -139,7 +139,7 @@ def _report(
     summary = {"split": split.name, "images": len(split.samples), **scores.summary(names), **about}
     summary |= {"errors": errors.summary(scores.confidence), "detections": digest_of(found.for_ap)}
     summary["scored_on"] = split.digests()
-    if options.plots or options.save_json or options.given & {"project", "name"}:
+    if options.plots or options.save_json or options.changed().keys() & {"project", "name"}:
         folder = options.output_folder("val", inputs=[*split.samples.paths, *inputs])
         if (folder.path / "args.yaml").exists():
             raise UserError(

@@ -2,7 +2,6 @@
 
 import json
 import queue
-import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -19,13 +18,13 @@ from detr_yaml.experiments.variants import Variant, ideas_of, list_variants, set
 from detr_yaml.hardware import children
 from detr_yaml.hardware.device import choose_hardware, parse_devices
 from detr_yaml.options.commands import AblateOptions, CompareOptions, TrainOptions, ValOptions
-from detr_yaml.training.recipe import with_recipe
+from detr_yaml.options.merging import Layer
+from detr_yaml.training.request import DATA_PATHS, merge_options
 from detr_yaml.training.run_folder import RunFolder, locked
 from detr_yaml.training.train import train
 from detr_yaml.utils.errors import UserError, listing
 from detr_yaml.utils.log import log
 from detr_yaml.weights.identity import Identity
-from detr_yaml.weights.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -43,46 +42,52 @@ class _Run:
         return RunFolder(self.path).is_finished
 
 
-def ablate(operands: Sequence[str], options: AblateOptions) -> dict[str, Any]:
+def ablate(operands: Sequence[str], values: Layer) -> dict[str, Any]:
     """Operands that are predictions, or folders, are not trained: they are further rows of the table."""
     others = [operand for operand in operands[1:] if is_predictions(operand) or Path(operand).expanduser().is_dir()]
-    given = with_recipe(options)
-    variants = list_variants([operand for operand in operands if operand not in others], given.combine)
-    options = variants[0].open(given)[1]
-    if not options.data:
+    own = AblateOptions.parse(values)
+    command = {name: value for name, value in values.items() if name in TrainOptions().values()}
+    if own.resume:
+        raise UserError("ablate continues by itself: leave out resume=")
+    variants = list_variants([operand for operand in operands if operand not in others], own.combine)
+    requests = {variant: variant.request(command) for variant in variants}
+    options = requests[variants[0]].options
+    if requests[variants[0]].is_demo:
         raise UserError("ablate needs data=PATH")
-    if options.resume or options.batch == -1:
-        raise UserError("ablate continues by itself, and needs one batch size for all: leave out resume= and batch=-1")
+    if options.batch == -1:
+        raise UserError("ablate needs one batch size for all models: leave out batch=-1")
     devices = parse_devices(options.device)
     choose_hardware(options, devices[0])
-    identities = settle_all(variants, given, devices[0])
+    identities = settle_all(list(requests.values()), devices[0])
+    for note in dict.fromkeys(note for request in requests.values() for note in request.notes):
+        log.info(note)
     log.info(f"all {len(variants)} models build")
-    further = _further_rows(others, options)
+    further = _further_rows(others, options, own.split)
 
     output = replace(options, exist_ok=True).output_folder("ablate")
     folder = output.path
-    seeds = range(options.seed, options.seed + options.seeds)
+    seeds = range(options.seed, options.seed + own.seeds)
     # Seed by seed, so that whatever has finished at any moment is a fair comparison.
     runs = [_Run(variant, folder / variant.name / f"seed{seed}", seed) for seed in seeds for variant in variants]
     with locked(folder, f"another ablation is running in {folder}; give this one its own name="):
         _check_earlier_runs(folder, identities)
-        failures = _train_all(runs, given, [str(device) for device in devices])
+        failures = _train_all(runs, command, [str(device) for device in devices])
     finished = [run for variant in variants for run in runs if run.variant is variant and run.is_finished]
     if not any(run.variant is variants[0] for run in finished):
         raise UserError(f"no run of the baseline finished:{listing(failures)}")
-    imports = tuple(str(file) for variant in variants for file in variant.open(given)[0].spec.imports)
-    scoring = CompareOptions(device=str(devices[0]), amp=options.amp, imports=imports, split=options.split)
-    if options.split:
+    imports = tuple(str(file) for request in requests.values() for file in request.source.spec.imports)
+    scoring = CompareOptions(device=str(devices[0]), amp=options.amp, imports=imports, split=own.split)
+    if own.split:
         scoring = replace(scoring, data=options.data)  # it may have moved since the first runs
     entries = find_entries([run.path for run in finished]) + further
-    return compare_entries(entries, scoring, output, ideas_of(variants, given)) | {"failures": failures}
+    return compare_entries(entries, scoring, output, ideas_of(requests)) | {"failures": failures}
 
 
-def _further_rows(operands: list[str], options: AblateOptions) -> list[Scored]:
+def _further_rows(operands: list[str], options: TrainOptions, split: str | None) -> list[Scored]:
     """Before any training, so that a split or a file that is not there fails at once."""
-    values: dict[str, Any] = {"data": options.data, "split": options.split, "skip_bad": options.skip_bad}
+    values: dict[str, Any] = {"data": options.data, "split": split, "skip_bad": options.skip_bad}
     values |= {"classes": options.classes, "single_cls": options.single_cls}
-    if options.split not in (None, "val"):
+    if split not in (None, "val"):
         load_split(ValOptions.parse(values))
     entries = []
     for operand in operands:
@@ -91,7 +96,7 @@ def _further_rows(operands: list[str], options: AblateOptions) -> list[Scored]:
             entries.append(Scored(Path(operand), metrics))
         else:
             entries += find_entries([operand])
-    wanted = split_named(options.split or "val") or str(options.split)
+    wanted = split_named(split or "val") or str(split)
     return [entry if isinstance(entry, Run) else entry.on_split(wanted, CompareOptions()) for entry in entries]
 
 
@@ -108,7 +113,7 @@ def _check_earlier_runs(folder: Path, identities: dict[str, Identity]) -> None:
                 )
 
 
-def _train_all(runs: list[_Run], options: AblateOptions, devices: list[str]) -> list[str]:
+def _train_all(runs: list[_Run], command: Layer, devices: list[str]) -> list[str]:
     """Each run is a process of its own, so that no crash takes the others with it. Returns what failed."""
     pending = [run for run in runs if not run.is_finished]
     log.info(f"{len(pending)} runs to train on {', '.join(devices)}; {len(runs) - len(pending)} have finished already")
@@ -123,7 +128,7 @@ def _train_all(runs: list[_Run], options: AblateOptions, devices: list[str]) -> 
             log.info(f"{run.title}: training on {device}; see {transcript}")
             with transcript.open("ab") as output:
                 status = children.start(
-                    _train_one, run, options, device, len(devices), stdout=output, stderr=output
+                    _train_one, run, command, device, len(devices), stdout=output, stderr=output
                 ).wait()
         finally:
             free.put(device)
@@ -141,15 +146,12 @@ def _train_all(runs: list[_Run], options: AblateOptions, devices: list[str]) -> 
         pool.shutdown(cancel_futures=True)
 
 
-def _train_one(run: _Run, given: AblateOptions, device: str, neighbours: int) -> None:
+def _train_one(run: _Run, command: Layer, device: str, neighbours: int) -> None:
     """In a child process: begin the run, or resume it."""
     torch.set_num_threads(max(torch.get_num_threads() // neighbours, 1))
-    (source, options), folder = run.variant.for_training(given), RunFolder(run.path)
-    options = replace(options, seed=run.seed, device=device, project=str(run.path.parent), name=run.path.name)
-    if folder.last.is_file() and (run.path / "results.csv").is_file():
-        kept = {name: getattr(options, name) for name in ("data", "device", "workers", "cache", "plots")}
-        options = TrainOptions.parse(kept | {"resume": True, "imports": source.spec.imports})
-        source = ModelSource.open(folder.last, options)
-    elif run.path.exists():
-        shutil.rmtree(run.path)
-    train(source, options, neighbours=neighbours)
+    own = {"seed": run.seed, "device": device, "project": run.path.parent, "name": run.path.name, "exist_ok": True}
+    request, last = run.variant.request(command, own), RunFolder(run.path).last
+    if last.is_file() and (run.path / "results.csv").is_file():
+        kept = {name: getattr(request.options, name) for name in (*DATA_PATHS, "device", "workers", "cache", "plots")}
+        request = merge_options(str(last), kept | {"resume": True, "imports": request.source.spec.imports})
+    train(request, neighbours=neighbours)

@@ -6,7 +6,7 @@ from typing import Any
 
 from detr_yaml.graph import Graph
 from detr_yaml.graph.summary import summarise
-from detr_yaml.options.commands import InfoOptions
+from detr_yaml.options.commands import HardwareOptions, InfoOptions
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log
 from detr_yaml.weights.source import ModelSource
@@ -21,7 +21,7 @@ def describe(graph: Graph, options: InfoOptions) -> dict[str, Any]:
         hardware = choose_hardware(options)
         measured = profile_rows(graph, hardware)
         summary |= {"hardware": str(hardware), "rows": [row | measured[row["index"]] for row in summary["rows"]]}
-    elif timing := sorted(options.given & {"device", "amp", "kernels", "cuda_graph"}):
+    elif timing := sorted(options.part(HardwareOptions).changed()):
         raise UserError(f"{timing[0]}= applies only where something is timed: add --profile, or a second model")
     if options.draw:
         from detr_yaml.report.drawing import draw_model

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,11 +12,12 @@ from detr_yaml.config.recipes import TOP_LEVEL_KEYS, read_recipe
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.summary import summarise
 from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.options.commands import AblateOptions, LossOptions, TrainingDataOptions, TrainOptions
+from detr_yaml.options.commands import LossOptions, TrainingDataOptions
+from detr_yaml.options.merging import Layer, as_layer
 from detr_yaml.options.parsing import plain_text
 from detr_yaml.training.job import Job, TrainingData, load_data, settle
 from detr_yaml.training.parts import Parts
-from detr_yaml.training.recipe import with_model_recipe
+from detr_yaml.training.request import Request, merge_options
 from detr_yaml.training.step import criterion_of
 from detr_yaml.utils import limits
 from detr_yaml.utils.document import plain, read_yaml
@@ -38,35 +38,30 @@ class Variant:
     models: tuple[str, ...]  # to be combined
     recipes: tuple[str, ...] = ()  # files of training options alone
 
-    def open(self, options: AblateOptions) -> tuple[ModelSource, AblateOptions]:
-        """Its model with no weights chosen yet, and its options."""
-        train: dict[str, Any] = {}
+    def request(self, command: Layer, overrides: Layer | None = None) -> Request:
+        recipe, model = self._recipe(), self.models if len(self.models) > 1 else self.models[0]
+        request = merge_options(model, command, variant=recipe, overrides=overrides, backbone_only=True)
+        source = request.source
+        if recipe and self.baseline not in self.models:
+            own, inherited = (ModelSource.read(each, source.options).spec.train for each in (model, self.baseline))
+            for key, value in own.items():
+                if value != inherited.get(key) and recipe.get(key, value) != value:
+                    raise UserError(f"the parts of {self.name} cannot be combined: they differ in {key}")
+        return replace(request, source=replace(source, spec=replace(source.spec, name=self.name)))
+
+    def _recipe(self) -> Layer:
+        recipe: Layer = {}
         for file in self.recipes:
-            for key, value in plain(read_recipe(find_config(file))).items():
-                if train.setdefault(key, value) != value:
+            for key, value in as_layer(plain(read_recipe(find_config(file)))).items():
+                if recipe.setdefault(key, value) != value:
                     raise UserError(f"{' and '.join(self.recipes)} cannot be combined: they differ in {key}")
         for key in TOP_LEVEL_KEYS:
-            if train.pop(key, None):
+            if recipe.pop(key, None):
                 raise UserError(
                     f"{self.name} is only training options, and `{key}` belongs to a model\n"
                     "hint: start that file with `extends:` and the baseline, and put the options under `train:`"
                 )
-        shape = replace(options, pretrained=True, backbone_only=False, imgsz=None, ch=None)
-        source = ModelSource.open(self.models if len(self.models) > 1 else self.models[0], shape)
-        if train and self.baseline not in self.models:
-            inherited = ModelSource.open(self.baseline, shape).spec.train
-            for key, value in source.spec.train.items():
-                if value != inherited.get(key) and train.get(key, value) != value:
-                    raise UserError(f"the parts of {self.name} cannot be combined: they differ in {key}")
-        source = replace(source, spec=replace(source.spec, name=self.name, train=source.spec.train | train))
-        options = with_model_recipe(options, source)
-        if options.pretrained is False and "backbone_only" not in options.given:
-            options = replace(options, backbone_only=False)
-        return source, options
-
-    def for_training(self, options: AblateOptions) -> tuple[ModelSource, TrainOptions]:
-        source, options = self.open(options)
-        return source.revised(options), replace(options.part(TrainOptions), given=options.given)
+        return recipe
 
 
 def _is_recipe(file: str) -> bool:
@@ -97,10 +92,10 @@ def _name_of(file: str) -> str:
     return f"{path.stem}-recipe" if path.parent.name == "recipes" else path.stem
 
 
-def ideas_of(variants: list[Variant], options: AblateOptions) -> dict[str, list[str]] | None:
+def ideas_of(requests: dict[Variant, Request]) -> dict[str, list[str]] | None:
     """Which of the single variants each one is made of; None if none is made of several."""
-    files = {variant.name: {*variant.open(options)[0].spec.files, *map(Path, variant.recipes)} for variant in variants}
-    own = {name: found - files[variants[0].name] for name, found in files.items()}
+    files = {variant.name: {*each.source.spec.files, *map(Path, variant.recipes)} for variant, each in requests.items()}
+    own = {name: found - next(iter(files.values())) for name, found in files.items()}
     singles = [
         name for name, found in own.items() if found and not any(other and other < found for other in own.values())
     ]
@@ -116,48 +111,44 @@ def _edits_anything(file: Path) -> bool:
     return file.suffix in (".yaml", ".yml") and bool(read_yaml(file).keys() - {"extends"})
 
 
-def settle_all(variants: list[Variant], options: AblateOptions, device: torch.device) -> dict[str, Identity]:
+def settle_all(requests: list[Request], device: torch.device) -> dict[str, Identity]:
     """Settling each one's job now makes a typo fail before any download, and a bad weight file before any run."""
-    opened = [variant.open(options) for variant in variants]
-    for variant, (source, own) in zip(variants, opened):
-        _check_settings(variant.name, source.spec.train, opened[0][0].spec.train, options)
-        build(
-            source.spec.with_preprocessing(
-                imgsz=own.imgsz or source.spec.preprocessing.imgsz, ch=own.ch or source.spec.preprocessing.ch
-            )
-        )
-    if len({source.spec.preprocessing.imgsz for source, own in opened if not own.imgsz}) > 1:
+    for request in requests:
+        _check_settings(request, baseline=requests[0])
+        build(replace(request.source.spec, preprocessing=request.source.preprocessing))
+    if len({request.source.preprocessing.imgsz for request in requests if not request.options.imgsz}) > 1:
         raise UserError(
             "these models have different image sizes: give one for all with imgsz=, or each its own under `train:`"
         )
 
-    identities, seen, loaded = {}, dict[str, str](), dict[str, TrainingData]()
-    for variant in variants:
-        source, chosen = variant.for_training(options)
-        key = repr(chosen.part(TrainingDataOptions))
-        loaded[key] = loaded.get(key) or load_data(chosen)
+    identities, seen, loaded = {}, dict[str, str](), dict[TrainingDataOptions, TrainingData]()
+    for request in requests:
+        name, data_options = request.source.spec.name, request.options.part(TrainingDataOptions)
+        if data_options not in loaded:
+            loaded[data_options] = load_data(data_options)
         with torch.random.fork_rng([]):
-            job, graph = settle(source, chosen, loaded[key], device, Ranks())
-        twin = seen.setdefault(_essence(job, graph), variant.name)
-        if twin != variant.name:
+            job, graph = settle(request, loaded[data_options], device, Ranks())
+        twin = seen.setdefault(_essence(job, graph), name)
+        if twin != name:
             raise UserError(
-                f"{variant.name} would train just what {twin} does: the same rows, weights and options\n"
+                f"{name} would train just what {twin} does: the same rows, weights and options\n"
                 "hint: `detr-yaml info A B` shows what differs. Training options go under `train:`"
             )
-        identities[variant.name] = job.identity
-    _check_starts([source for source, _ in opened], identities)
+        identities[name] = job.identity
+    _check_starts([request.source for request in requests], identities)
     return identities
 
 
-def _check_settings(name: str, own: dict[str, Any], baseline: dict[str, Any], options: AblateOptions) -> None:
-    for key in own | baseline:
-        if own.get(key) == baseline.get(key):
+def _check_settings(request: Request, baseline: Request) -> None:
+    name, own, common = request.source.spec.name, request.source.spec.train, baseline.source.spec.train
+    for key in own | common:
+        if own.get(key) == common.get(key):
             continue
         if key in _SAME_FOR_ALL:
             raise UserError(f"{name} sets its own {key}, which must be the same for all: give it on the command line")
-        if key in options.given:
+        if key in request.overridden or key in baseline.overridden:
             raise UserError(
-                f"{key} is given for all models, as {plain_text(options.values()[key])}, which would override "
+                f"{key} is given for all models, as {plain_text(request.options.values()[key])}, which would override "
                 f"{name}'s {plain_text(own.get(key, 'default'))}: leave out one of the two"
             )
 
@@ -169,10 +160,10 @@ def _essence(job: Job, graph: Graph) -> str:
     ]
     identity, spec = job.identity.without(MODEL), graph.spec
     if not identity.parts[CODE]:
-        settings = Parts(spec.imports).loss_settings(job.options.part(LossOptions))
+        settings = Parts(spec.imports).loss_settings(job.step.part(LossOptions))
         criterion = criterion_of(graph, settings)
         # These two default to the head's own choice.
-        chosen = {key: repr(getattr(criterion, key, getattr(job.options, key))) for key in ("class_loss", "cls_cost")}
+        chosen = {key: repr(getattr(criterion, key, getattr(job.step, key))) for key in ("class_loss", "cls_cost")}
         identity = Identity(identity.parts | chosen)
     return repr([rows, spec.activation, spec.preprocessing, identity.digest()])
 

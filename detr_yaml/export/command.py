@@ -99,9 +99,9 @@ def _check_options(options: ExportOptions) -> None:
         raise UserError("half=true and int8=true are two kinds of export: ask for one at a time")
     if options.int8 and not options.data:
         raise UserError("int8=true needs data=PATH, to calibrate on and to measure what is lost")
-    if "max_loss" in options.given and not (options.data and (options.int8 or options.half)):
+    if "max_loss" in options.changed() and not (options.data and (options.int8 or options.half)):
         raise UserError("max_loss= applies to int8=true and half=true, with data=")
-    if options.format == "torch" and (options.int8 or "opset" in options.given):
+    if options.format == "torch" and (options.int8 or "opset" in options.changed()):
         raise UserError(f"{'int8' if options.int8 else 'opset'}= applies to format=onnx and format=openvino")
     for runtime in {options.format, *(["onnx"] if options.format == "openvino" else [])}:
         import_runtime(runtime)

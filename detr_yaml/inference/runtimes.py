@@ -43,7 +43,7 @@ def open_runner(model: str | Path, options: InferenceOptions, long_source: bool 
     if not is_exported(model):
         choose_hardware(options)  # refuses impossible options before any download
         return torch_runner(ModelSource.open(model, options).build_for_inference(), options, long_source)
-    if fixed := sorted(_FIXED_AT_EXPORT & options.given):
+    if fixed := sorted(_FIXED_AT_EXPORT.intersection(options.changed())):
         raise UserError(f"{fixed[0]}= does not apply to an exported file: it was settled at export")
     path, hardware = Path(model).expanduser(), choose_hardware(options)
     if not runs_on(path, hardware.device):

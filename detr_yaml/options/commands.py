@@ -234,8 +234,19 @@ class AugmentOptions(Options):
 
 
 @dataclass(frozen=True)
+class RunOptions(Options):
+    seed: int = option(0, "seeds the start values, the data order and the augmentation", 0, 2**32)
+    deterministic: bool = option(False, "the same weights for the same seed on a GPU too, at some cost in speed")
+    patience: int = option(0, "stop after this many epochs with no better AP; 0 never stops", 0)
+    save_period: int = option(0, "also keep a checkpoint every N epochs", -1, incidental=True)
+    plots: bool = option(True, "draw curves, a training batch and predictions", incidental=True)
+    tensorboard: bool = option(False, "also log to TensorBoard, in the run's folder", incidental=True)
+
+
+@dataclass(frozen=True)
 class TrainOptions(
     TrainingDataOptions,
+    RunOptions,
     OutputOptions,
     ModelOptions,
     RectOptions,
@@ -263,15 +274,9 @@ class TrainOptions(
     )
     unlabelled: str | None = option(None, "a folder of further images, for the teacher to label", path=True)
     resume: bool = option(False, "continue the run whose last.pt is given as MODEL", incidental=True)
-    seed: int = option(0, "seeds the start values, the data order and the augmentation", 0, 2**32)
-    deterministic: bool = option(False, "the same weights for the same seed on a GPU too, at some cost in speed")
-    patience: int = option(0, "stop after this many epochs with no better AP; 0 never stops", 0)
     val_period: int | None = option(
         None, "validate every N epochs (default: 1 or, with `time`, as often as costs a twentieth of it)", 1
     )
-    save_period: int = option(0, "also keep a checkpoint every N epochs", -1, incidental=True)
-    plots: bool = option(True, "draw curves, a training batch and predictions", incidental=True)
-    tensorboard: bool = option(False, "also log to TensorBoard, in the run's folder", incidental=True)
     cache: bool | Literal["ram"] | None = option(
         None, "keep decoded images in memory (default: if they fit in a quarter of it)", incidental=True
     )

@@ -1,13 +1,14 @@
 """How an option is declared, and how a value for it is read and checked."""
 
 import dataclasses
+import functools
 import json
 import math
 import os
 import re
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, Literal, Self, TypeVar
@@ -61,6 +62,10 @@ def plain_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def options_text(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={plain_text(value)}" for name, value in values.items())
+
+
 def option(
     default: Any,
     text: str,
@@ -80,26 +85,29 @@ def option(
 
 @dataclass(frozen=True)
 class Options:
-    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # those not left to default
-
     @classmethod
+    @functools.cache
     def described(cls) -> list[dataclasses.Field[Any]]:
         """The command's own options first, then those that it shares."""
         own = [name for base in cls.__mro__ for name in vars(base).get("__annotations__", {})]
         return sorted((f for f in dataclasses.fields(cls) if f.metadata), key=lambda f: own.index(f.name))
 
     @classmethod
-    def parse(cls, values: dict[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any]) -> Self:
         """From text or Python values. Anything unknown, mistyped or out of range is refused."""
         known = {described.name: described for described in cls.described()}
         for name in values:
             if name not in known:
                 raise UserError(f"unknown option {name!r}{_advice(str(name), known)}")
-        return cls(given=frozenset(values), **{name: _checked(known[name], value) for name, value in values.items()})
+        return cls(**{name: _checked(known[name], value) for name, value in values.items()})
 
-    def values(self, only_given: bool = False) -> dict[str, Any]:
-        names = [f.name for f in self.described() if f.name in self.given or not only_given]
-        return {name: _plain(getattr(self, name)) for name in names}
+    def values(self) -> dict[str, Any]:
+        return {described.name: _plain(getattr(self, described.name)) for described in self.described()}
+
+    def changed(self) -> dict[str, Any]:
+        """The values that are not the defaults."""
+        defaults = type(self)().values()
+        return {name: value for name, value in self.values().items() if value != defaults[name]}
 
     def part(self, kind: type[Part]) -> Part:
         """Only the options of one of this class's bases."""
@@ -109,10 +117,11 @@ class Options:
         values = self.values()
         return {f.name: values[f.name] for f in self.described() if not f.metadata["incidental"]}
 
-    def shareable(self) -> dict[str, Any]:
-        """As `values`, with no path that could give away the user's name or folders."""
-        values = self.values()
-        return values | {f.name: _last_part(values[f.name]) for f in self.described() if f.metadata["path"]}
+    @classmethod
+    def shareable(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those plain values, with no path that could give away the user's name or folders."""
+        paths = {described.name for described in cls.described() if described.metadata["path"]}
+        return {name: _last_part(value) if name in paths else value for name, value in values.items()}
 
 
 def _advice(name: str, known: Iterable[str]) -> str:

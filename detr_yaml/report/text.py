@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from detr_yaml.options.parsing import plain_text
+from detr_yaml.options.parsing import options_text, plain_text
 from detr_yaml.utils.errors import counted, listing
 from detr_yaml.utils.sizes import sides, size_text
 
@@ -77,7 +77,7 @@ def model_text(summary: dict[str, Any]) -> str:
     size, parameters = shape_text(sides(summary["imgsz"])), summary["parameters"]
     lines.append(f"{summary['model']}: {parameters:,} parameters, {summary['gflops']:.1f} GFLOPs at {size}")
     if summary["train"]:
-        lines.append("train: " + " ".join(f"{name}={plain_text(value)}" for name, value in summary["train"].items()))
+        lines.append("train: " + options_text(summary["train"]))
     if measured:
         time, saved = (sum(row[key] for row in summary["rows"]) for key in ("ms", "saved_mb"))
         lines.append(f"one image on {summary['hardware']}: {time:.1f} ms; {saved:.0f} MB saved for a backward pass")
@@ -206,7 +206,7 @@ def dataset_text(report: dict[str, Any]) -> str:
     if advice := report["advice"]:
         options = {key: value for key, value in advice.items() if key != "reasons" and value}
         options |= {"ch": report["channels"]} if report["channels"] != 3 else {}
-        words = " ".join(f"{key}={plain_text(value)}" for key, value in options.items())
+        words = options_text(options)
         lines += ["", f"to train on it, try {words}:{listing(advice['reasons'])}", ""]
     if report["contact_sheet"]:
         lines.append(f"labelled images: {report['contact_sheet']}")

@@ -64,7 +64,7 @@ def consult(
     imports = ModelOptions(imports=tuple(map(str, student.spec.imports)))
     with torch.random.fork_rng([]):
         source = ModelSource.open(options.teacher, imports).with_default_weights()
-        if source.weights is None:
+        if not source.weights:
             raise UserError(f"the teacher {options.teacher} has no weights: give a trained checkpoint")
         graph = source.build_for_inference()
     runner = TorchRunner(graph, replace(hardware, cuda_graph=False))

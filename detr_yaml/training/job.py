@@ -10,38 +10,50 @@ import numpy as np
 import torch
 
 from detr_yaml.config.code import code_digest
-from detr_yaml.data import demo
-from detr_yaml.data.check import approve, crowding
+from detr_yaml.config.preprocessing import Preprocessing
+from detr_yaml.data.check import approve, crowding, usual_aspect
 from detr_yaml.data.dataset import hold_out, load_dataset, record_of
+from detr_yaml.data.depth import check_channels, measure_range, range_text
 from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.loader import Loader, cached_bytes, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.selection import chosen_names, select_classes
 from detr_yaml.data.table import Samples, Split
-from detr_yaml.graph import Graph
+from detr_yaml.graph import Graph, build
 from detr_yaml.graph.model import TrainedOn
 from detr_yaml.hardware.cuda import fast_path
 from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton
 from detr_yaml.hardware.memory import memory_bytes
 from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.options.commands import AugmentOptions, LossOptions, StepOptions, TrainingDataOptions, TrainOptions
+from detr_yaml.options.commands import (
+    AugmentOptions,
+    LossOptions,
+    OutputOptions,
+    RunOptions,
+    ScheduleOptions,
+    StepOptions,
+    TrainingDataOptions,
+    TrainOptions,
+)
 from detr_yaml.training import optim, trial
 from detr_yaml.training.batch_size import largest_batch
 from detr_yaml.training.distillation import Teacher, consult
-from detr_yaml.training.inputs import with_inputs_for
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
-from detr_yaml.training.recipe import cannot_resume, completed, stored_recipe
+from detr_yaml.training.request import DATA_PATHS, Request, cannot_resume
 from detr_yaml.training.step import criterion_of
 from detr_yaml.utils.errors import UserError, counted
 from detr_yaml.utils.files import digest
 from detr_yaml.utils.log import log
-from detr_yaml.utils.sizes import sides, size_text
+from detr_yaml.utils.sizes import refuse_rect_with, sides, size_text, with_aspect
 from detr_yaml.weights.identity import CODE, MODEL, START, VAL_PARTS, Identity
 from detr_yaml.weights.source import ModelSource, check_usable
 
 DEFAULT_EPOCHS = 72
 _STEPS_TO_REPAY_A_TRIAL, _HOURS_TO_REPAY_A_TRIAL = 1_000, 0.05
 _IMAGES_TO_REPAY_COMPILING, _HOURS_TO_REPAY_COMPILING = 1_000_000, 1.0
+# A checkpoint's `train:` keeps neither paths nor what suits only one machine.
+_NOT_KEPT = {"backbone_only", "exist_ok", "device", "workers", "cache", "compile", "cuda_graph", "kernels"}
+_NOT_KEPT |= {option.name for option in TrainOptions.described() if option.metadata["path"]}
 
 
 @dataclass(frozen=True)
@@ -49,28 +61,46 @@ class TrainingData:
     names: list[str]
     train: Split
     val: Split
-    record: TrainedOn  # what the model will remember of it
+    trained_on: TrainedOn  # what the model will remember of it
     channels: int | None  # as the data set states them
     unmerged_names: list[str]  # `names`, or with single_cls those that its one class stands for
 
 
 @dataclass(frozen=True)
+class RunRecord:
+    """Where a run is written, and what its files say of its options."""
+
+    output: OutputOptions
+    own_folder: Path | None  # in which a resumed run goes on
+    arguments: dict[str, Any]  # every option, as settled
+    given: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Job:
     source: ModelSource
-    options: TrainOptions  # with the length, the batch and the image size filled in
+    preprocessing: Preprocessing
     data: TrainingData
-    identity: Identity
     teacher: Teacher | None
-    # How this machine runs it. These are kept out of `options`, which must serve on any other machine too.
+    identity: Identity
+    resumed: dict[str, Any]  # the checkpoint's training state; empty for a new run
+
+    step: StepOptions
+    schedule: ScheduleOptions
+    augment: AugmentOptions
+    run: RunOptions
+    epochs: float  # either of these two may be infinite
+    hours: float
+    batch: int
+    val_period: int  # 0 validates as often as the hours allow
+
+    # How this machine runs it. These are no part of the record, which must serve on any other machine too.
     hardware: Hardware  # the leading rank's
     compiled: bool
     workers: int
     cache: bool
 
-    @property
-    def batch(self) -> int:
-        assert self.options.batch is not None
-        return self.options.batch
+    record: RunRecord
 
     @property
     def samples(self) -> Samples:
@@ -80,28 +110,9 @@ class Job:
     def input_files(self) -> Iterator[str | Path]:
         for source in (self.source, self.teacher.source) if self.teacher else (self.source,):
             yield from source.spec.files
-            yield from (source.path, *(weights.origin for weights in source.weights or []))
-        yield from filter(None, [self.options.cfg])
+            yield from (source.path, *(weights.origin for weights in source.weights))
+        yield from filter(None, [self.record.arguments["cfg"]])
         yield from (*self.samples.paths, *self.data.val.samples.paths)
-
-    @property
-    def resumed(self) -> dict[str, Any]:
-        """The checkpoint's training state, or nothing for a new run."""
-        return self.source.checkpoint["training"] if self.options.resume else {}
-
-
-def with_demo(source: ModelSource, options: TrainOptions) -> tuple[ModelSource, TrainOptions]:
-    if source.checkpoint:
-        raise UserError(f"training on from {source.path} needs data=PATH; a checkpoint does not hold its data")
-    folder = demo.write_demo(Path(options.project).expanduser() / "demo-data")
-    log.info(f"No data= was given, so this trains on a generated demo set of shapes, in {folder}")
-    fallback = {"batch": demo.BATCH} if options.time else {"batch": demo.BATCH, "epochs": demo.EPOCHS}
-    options = TrainOptions.parse(fallback | options.values(only_given=True) | {"data": folder})
-    if not source.size_given:
-        source = source.with_size(demo.IMGSZ)
-    if "pretrained" not in options.given:
-        source = replace(source, may_fetch=False)
-    return source, options
 
 
 def load_data(options: TrainingDataOptions) -> TrainingData:
@@ -128,81 +139,119 @@ def load_data(options: TrainingDataOptions) -> TrainingData:
     log.info(
         f"{counted(len(chosen), 'class', 'classes')}{' as one' if options.single_cls else ''}: {_first_of(chosen)}"
     )
-    record = TrainedOn(dataset.names, chosen if options.classes else [], bool(options.single_cls), held_out)
-    return TrainingData(dataset.names, train, val, record, dataset.channels, chosen)
+    trained_on = TrainedOn(dataset.names, chosen if options.classes else [], bool(options.single_cls), held_out)
+    return TrainingData(dataset.names, train, val, trained_on, dataset.channels, chosen)
 
 
 def _first_of(names: list[str], most: int = 20) -> str:
     return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
-def build_model(source: ModelSource, options: TrainOptions, data: TrainingData) -> Graph:
-    torch.manual_seed(options.seed)
-    graph, _ = source.build_for_training(data.record)
+def build_model(
+    source: ModelSource, preprocessing: Preprocessing, data: TrainingData, seed: int, resumed: dict[str, Any]
+) -> Graph:
+    torch.manual_seed(seed)
+    graph, _ = source.build(data.trained_on, preprocessing)
+    source.fetch_library_weights(graph)
     check_usable(graph)
-    if options.resume:  # the groups are those that the run began with
-        graph.origins = dict(source.checkpoint["training"]["origins"])
+    if resumed:  # the groups are those that the run began with
+        graph.origins = dict(resumed["origins"])
     return graph
 
 
 def settle(
-    source: ModelSource,
-    options: TrainOptions,
-    data: TrainingData,
-    device: torch.device,
-    ranks: Ranks,
-    neighbours: int = 1,
+    request: Request, data: TrainingData, device: torch.device, ranks: Ranks, neighbours: int = 1
 ) -> tuple[Job, Graph]:
     """The job, and its model as it starts. `neighbours` such jobs share this machine."""
+    source, options, resumed = request.source.with_default_weights(), request.options, request.resumed
     if options.queries:
         source = replace(source, spec=replace(source.spec, head_arguments={"queries": options.queries}))
-    parts = Parts(source.spec.imports)
-    options = completed(options, parts)
-    source = with_inputs_for(source, options, data.train, data.val, data.channels).with_default_weights()
-    graph = build_model(source, options, data)
-    _check_parts(graph, options, parts)
+    preprocessing = source.preprocessing if resumed else _preprocessing(source, options, data)
+    graph = build_model(source, preprocessing, data, options.seed, resumed)
+    _check_parts(graph, options)
     if options.multi_scale:
         _check_smallest_size(graph)
-    if warning := crowding(data.train, graph.head.queries, graph.preprocessing.tile):
+    if warning := crowding(data.train, graph.head.queries, preprocessing.tile):
         log.warning(warning)
 
     hardware = choose_hardware(options, device)
-    assert options.data is not None
+    batch = _batch(graph, options, data, hardware, ranks)
     options = replace(
         options,
-        **source.given,  # in Python, these may have been given to DETR(...) or to `load`
-        **{name: _absolute(getattr(options, name)) for name in ("data", "teacher", "unlabelled")},
-        imgsz=graph.preprocessing.imgsz,
-        tile=graph.preprocessing.tile or options.tile,
+        **{name: _absolute(getattr(options, name)) for name in DATA_PATHS},
+        imgsz=preprocessing.imgsz,
+        tile=preprocessing.tile or options.tile,
         epochs=options.epochs or (None if options.time else DEFAULT_EPOCHS),
-        batch=_batch(graph, options, data, hardware, ranks),
+        batch=batch,
     )
     _check_mixing(options)
-    graph.spec = replace(graph.spec, train=stored_recipe(graph.spec.train, options))
+    arguments = options.values()
+    graph.spec = replace(
+        graph.spec, train={name: arguments[name] for name in graph.spec.train if name not in _NOT_KEPT}
+    )
     teacher = consult(options, graph, data.train, data.unmerged_names, _scored_images(options, data), hardware)
     identity = _identity_of(graph, source, options, data, teacher)
-    samples = teacher.taught if teacher else data.train.samples
-    if options.resume:
+    if resumed:
         stored = Identity(**source.checkpoint["identity"])
         # The checkpoint is the model, and its start lies in the past.
         identity = Identity(identity.parts | {name: stored.parts[name] for name in (MODEL, START)}, stored.start_name)
         if differences := identity.differences(stored):
             raise cannot_resume(differences)
 
-    processes = ranks.local_count * neighbours
-    fits = cached_bytes(samples.sizes, graph.preprocessing).sum() * processes < memory_bytes() / 4
+    processes, samples = ranks.local_count * neighbours, teacher.taught if teacher else data.train.samples
+    fits = cached_bytes(samples.sizes, preprocessing).sum() * processes < memory_bytes() / 4
     job = Job(
         source,
-        options,
+        preprocessing,
         data,
-        identity,
         teacher,
-        hardware=_with_fast_path(graph, options, data, hardware),
+        identity,
+        resumed,
+        step=options.part(StepOptions),
+        schedule=options.part(ScheduleOptions),
+        augment=options.part(AugmentOptions),
+        run=options.part(RunOptions),
+        epochs=options.epochs or math.inf,
+        hours=options.time or math.inf,
+        batch=batch,
+        val_period=options.val_period or (0 if options.time else 1),
+        hardware=_with_fast_path(graph, options, data, hardware, batch),
         compiled=_wants_compile(graph, options, data, hardware) if options.compile is None else options.compile,
         workers=hardware.spare_cores(processes) if options.workers is None else options.workers,
         cache=bool(fits) if options.cache is None else bool(options.cache),
+        record=RunRecord(options.part(OutputOptions), request.own_folder, arguments, request.given),
     )
     return job, graph
+
+
+def _preprocessing(source: ModelSource, options: TrainOptions, data: TrainingData) -> Preprocessing:
+    """The model's, fitted to the data. Its checkpoints carry that from then on."""
+    preprocessing = source.preprocessing.updated({"tile": options.tile})
+    for split in (data.train, data.val):
+        check_channels(split, preprocessing.channels, data.channels)
+
+    # A range that came with weights belongs to their data, so it gives way to one measured on this.
+    pixel_range = options.pixel_range or source.spec.stated.get("pixel_range")
+    pixel_range = pixel_range or measure_range(data.train, preprocessing.channels)
+    if pixel_range and data.train.facts["is_deep"].any():
+        log.info(range_text(pixel_range))
+    elif options.pixel_range:
+        log.warning("pixel_range= changes no training image, since all of them have 8 bits")
+    preprocessing = preprocessing.updated({"pixel_range": pixel_range})
+
+    if options.rect:
+        refuse_rect_with(preprocessing.tile)
+        aspect, step = (
+            usual_aspect(data.train.samples),
+            build(replace(source.spec, preprocessing=preprocessing)).size_step,
+        )
+        preprocessing = replace(preprocessing, imgsz=with_aspect(preprocessing.imgsz, aspect, step))
+        size = size_text(preprocessing.imgsz)
+        log.info(f"rect=true: the usual image is {aspect:.2f} times as wide as high, so imgsz={size}")
+    if preprocessing.tile and not isinstance(preprocessing.imgsz, int):
+        size = size_text(preprocessing.imgsz)
+        log.warning(f"tiles are square, so imgsz={size} stretches them: a square imgsz would suit them")
+    return preprocessing
 
 
 def _identity_of(
@@ -240,7 +289,8 @@ def _scored_images(options: TrainOptions, data: TrainingData) -> np.ndarray:
     )
 
 
-def _check_parts(graph: Graph, options: TrainOptions, parts: Parts) -> None:
+def _check_parts(graph: Graph, options: TrainOptions) -> None:
+    parts = Parts(graph.spec.imports)
     criterion_of(graph, parts.loss_settings(options.part(LossOptions)))
     parts.transform(options.transform)
     if options.optimizer not in OWN_OPTIMIZERS:
@@ -280,7 +330,9 @@ def _lasts(options: TrainOptions, data: TrainingData, images: float, hours: floa
     return (options.epochs or math.inf) * per_epoch >= images and (options.time or math.inf) >= hours
 
 
-def _with_fast_path(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware) -> Hardware:
+def _with_fast_path(
+    graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware, batch: int
+) -> Hardware:
     kernels, cuda_graph = options.kernels, options.cuda_graph
     if cuda_graph:
         if kernels is False or not has_triton():
@@ -288,8 +340,7 @@ def _with_fast_path(graph: Graph, options: TrainOptions, data: TrainingData, har
                 "cuda_graph=true needs the Triton kernels in training: matching on the host cannot be captured"
             )
         kernels = True
-    assert options.batch is not None
-    is_long = _lasts(options, data, _STEPS_TO_REPAY_A_TRIAL * options.batch, _HOURS_TO_REPAY_A_TRIAL)
+    is_long = _lasts(options, data, _STEPS_TO_REPAY_A_TRIAL * batch, _HOURS_TO_REPAY_A_TRIAL)
     if options.deterministic or not is_long:  # a trial's timings could choose differently for two such runs
         kernels, cuda_graph = bool(kernels), bool(cuda_graph)
     # With `keep_aspect`, nearly every batch has a shape of its own. And no trial shows that a teacher repeats itself.
@@ -297,11 +348,11 @@ def _with_fast_path(graph: Graph, options: TrainOptions, data: TrainingData, har
         cuda_graph = bool(cuda_graph)
     chosen = fast_path.choose(trial.TRIAL, hardware, kernels, cuda_graph)
     if chosen.cuda_graph:
-        batch = Loader(
+        example = Loader(
             data.train.samples, AugmentOptions(), graph.preprocessing, 2, size_step=graph.size_step, static=True
         ).make(0)
         with chosen.active():
-            obstacle = trial.step_capture_obstacle(graph, options.part(StepOptions), chosen, batch)
+            obstacle = trial.step_capture_obstacle(graph, options.part(StepOptions), chosen, example)
         if obstacle:
             log.warning(f"training without a CUDA graph: {obstacle}")
             return fast_path.choose(trial.TRIAL, hardware, kernels, cuda_graph=False)

@@ -14,6 +14,7 @@ from torch.optim.adamw import adamw
 
 from detr_yaml.hardware.device import true_fp32
 from detr_yaml.options.commands import OptimizerOptions, ScheduleOptions
+from detr_yaml.options.merging import OPTION_FOR_ARGUMENT
 from detr_yaml.options.parsing import Choice
 from detr_yaml.training import muon
 from detr_yaml.training.flat import FlatModel, Role
@@ -22,7 +23,6 @@ from detr_yaml.training.parts import Parts
 
 _LONGEST_WARMUP = 2000  # steps
 _AVERAGED_SHARE = 0.1
-_OPTION_FOR = {"lr": "lr0", "weight_decay": "weight_decay"}
 _LIKE_ADAM = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam")  # their steps are the size of our AdamW's
 _SGD = {"lr0": 0.01, "weight_decay": 1e-4, "clip": 10.0}  # its steps shrink with the gradient, so 0.1 would stall it
 _SGD_MOMENTUM = 0.9
@@ -131,7 +131,7 @@ def defaults_for(choice: Choice, parts: Parts) -> dict[str, Any]:
     factory = parts.optimizer_class(choice)
     parameters = inspect.signature(factory).parameters
     defaults: dict[str, Any] = {"weight_decay": 0.0}
-    for argument, option in _OPTION_FOR.items():
+    for argument, option in OPTION_FOR_ARGUMENT.items():
         if argument in parameters and isinstance(parameters[argument].default, int | float):
             defaults[option] = parameters[argument].default
     if factory in [getattr(torch.optim, name) for name in _LIKE_ADAM]:
@@ -139,13 +139,6 @@ def defaults_for(choice: Choice, parts: Parts) -> dict[str, Any]:
     if factory is torch.optim.AdamW:  # as ours, so that giving it an argument changes nothing else
         del defaults["weight_decay"]
     return defaults | (_SGD if factory is torch.optim.SGD else {})
-
-
-def split_arguments(choice: Choice) -> tuple[Choice, dict[str, Any]]:
-    """The choice less `lr` and `weight_decay`, and those two as the options that they stand for."""
-    arguments = {name: value for name, value in choice.arguments.items() if name not in _OPTION_FOR}
-    options = {option: choice.arguments[name] for name, option in _OPTION_FOR.items() if name in choice.arguments}
-    return Choice(choice.name, arguments), options
 
 
 def with_default_arguments(choice: Choice, parts: Parts) -> Choice:

@@ -10,9 +10,11 @@ from typing import Any
 from detr_yaml.evaluation.metrics import Scores
 from detr_yaml.evaluation.plots import draw_results
 from detr_yaml.graph.summary import costs_of
+from detr_yaml.options.commands import TrainOptions
 from detr_yaml.report import charts
 from detr_yaml.training.job import Job
 from detr_yaml.training.progress import Progress
+from detr_yaml.training.request import DATA_PATHS
 from detr_yaml.training.run_folder import RunFolder, locked, loss_columns
 from detr_yaml.training.step import Step
 from detr_yaml.utils.errors import UserError
@@ -26,9 +28,9 @@ from detr_yaml.weights.identity import Identity
 class Recorder:
     def __init__(self, job: Job, step: Step, progress: Progress) -> None:
         self.job, self.step, self.progress = job, step, progress
-        own = _folder_to_resume(job)
+        own = job.record.own_folder
         self.is_new = own is None
-        output = OutputFolder(own.path, "train") if own else job.options.output_folder("train", job.input_files())
+        output = OutputFolder(own, "train") if own else job.record.output.output_folder("train", job.input_files())
         output.is_ours |= own is not None  # its identity says so, even in a copy that has lost our hidden files
         self.folder = RunFolder(output.path, output)
 
@@ -55,9 +57,11 @@ class Recorder:
             log.info(
                 f"{job.source.path} is not in its own run's folder, or another was named: going on in {folder.path}"
             )
-        folder.write_arguments({"model": job.source.path} | job.options.values() | {"resume": False, "exist_ok": False})
+        for_this_call = {"resume": False, "exist_ok": False}
+        given = job.record.given.keys() - for_this_call.keys()
+        folder.write_arguments(job.source.path, job.record.arguments | for_this_call, given)
         folder.write_text("model.yaml", self.step.graph.spec.to_yaml())
-        if job.data.record.held_out:
+        if job.data.trained_on.held_out:
             folder.write_text("holdout.txt", "".join(f"{path}\n" for path in job.data.val.samples.paths))
 
     def _recover_best(self, best_step: int) -> None:
@@ -81,16 +85,19 @@ class Recorder:
         progress.best, progress.best_epoch = {}, 0
 
     def _model(self) -> dict[str, Any]:
-        run = {"options": self.job.options.shareable(), "identity": self.job.identity.to_dict()}
+        record = self.job.record
+        run = {
+            "options": TrainOptions.shareable(record.arguments),
+            "given": TrainOptions.shareable(record.given),
+            "identity": self.job.identity.to_dict(),
+        }
         return checkpoint_of(self.step.ema_model()) | run | {"step": self.progress.step, "saved_as": "last"}
 
     def save_last(self) -> None:
         state = self.step.state_dict() if self.progress.step else None
         training = {
             "progress": asdict(self.progress),
-            "data": self.job.options.data,
-            "teacher": self.job.options.teacher,
-            "unlabelled": self.job.options.unlabelled,
+            **{name: self.job.record.arguments[name] for name in DATA_PATHS},
             "origins": self.step.graph.origins,
             "frozen": sorted(self.job.source.frozen),
             "step": map_tensors(lambda tensor: tensor.to("cpu", copy=True), state),
@@ -98,7 +105,7 @@ class Recorder:
         self.folder.save({"last": self._model() | {"training": training}})
 
     def end_epoch(self, epoch: int) -> None:
-        folder, period, stems = self.folder, self.job.options.save_period, []
+        folder, period, stems = self.folder, self.job.run.save_period, []
         folder.write_history(self.progress.history)
         if self.progress.best_epoch == epoch:
             stems.append("best")
@@ -120,15 +127,3 @@ class Recorder:
         folder.write_summary(summary)
         folder.save({"last": self._model() | {"training": {"finished": True, "summary": summary}}})
         folder.wait()
-
-
-def _folder_to_resume(job: Job) -> RunFolder | None:
-    """A folder is written to only if it is this run's, and the user has not named another."""
-    folder = RunFolder.owning(job.source.path, job.source.checkpoint) if job.resumed else None
-    if folder and (Path(job.options.project, job.options.name or "train").resolve() == folder.path.resolve()):
-        return folder
-    options, stored = job.options.shareable(), job.source.checkpoint.get("options", {})
-    for name in job.options.given & {"project", "name"}:
-        if stored.get(name) not in (options[name], getattr(job.options, name)):
-            return None
-    return folder

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -90,8 +90,14 @@ class RunFolder:
     def write_identity(self, identity: Identity) -> None:
         self.write_text("identity.json", json.dumps(identity.to_dict(), indent=2))
 
-    def write_arguments(self, arguments: dict[str, Any]) -> None:
-        self.write_text("args.yaml", yaml.safe_dump(arguments, sort_keys=False, allow_unicode=True))
+    def write_arguments(self, model: str, arguments: dict[str, Any], given: Container[str]) -> None:
+        defaults = {name: value for name, value in arguments.items() if name not in given}
+        parts = [
+            yaml.safe_dump({"model": model} | arguments, sort_keys=False, allow_unicode=True),
+            "# Nobody gave these. When this file is a cfg=, each applies only if you have changed it above.\ndefaults: "
+            + yaml.safe_dump(defaults, sort_keys=False, allow_unicode=True, default_flow_style=True, width=110),
+        ]
+        self.write_text("args.yaml", "\n".join(parts))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         """Written after the plots, so it marks a run as finished."""

@@ -9,43 +9,44 @@ from pathlib import Path
 
 import torch
 
+from detr_yaml.data.demo import write_demo
 from detr_yaml.graph import Graph
 from detr_yaml.hardware import ranks as processes
 from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
 from detr_yaml.hardware.memory import is_out_of_memory, memory_bytes, reusing_freed_memory
 from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training.callbacks import Callback, TensorBoard, TrainResult
-from detr_yaml.training.job import Job, build_model, load_data, settle, with_demo
-from detr_yaml.training.recipe import resumed_options
+from detr_yaml.training.job import Job, build_model, load_data, settle
+from detr_yaml.training.request import Request
 from detr_yaml.training.run_folder import RunFolder
 from detr_yaml.training.trainer import Trainer
 from detr_yaml.utils.errors import UserError, shell_command
-from detr_yaml.utils.log import log
+from detr_yaml.utils.log import log, verbosity
 from detr_yaml.utils.opencv import cv2
 from detr_yaml.utils.sizes import scaled, size_text
 from detr_yaml.weights.source import ModelSource
 
 
 def train(
-    source: ModelSource,
-    options: TrainOptions,
-    callbacks: Sequence[Callback] = (),
-    started: float | None = None,
-    neighbours: int = 1,
+    request: Request, callbacks: Sequence[Callback] = (), started: float | None = None, neighbours: int = 1
 ) -> TrainResult:
     """A time budget counts from `started`. `neighbours` such runs share this machine."""
-    started = started or time.time()
-    if options.resume:
-        if "training" not in source.checkpoint:
-            raise UserError(
-                f"resume=true needs a run's weights/last.pt as the model, and {source.path} holds no training state"
-            )
-        if source.checkpoint["training"].get("finished"):
-            return _already_finished(source)
-        source = replace(source, frozen=frozenset(source.checkpoint["training"]["frozen"]))
-        given = options.given
-        options = replace(resumed_options(source.checkpoint, options), given=given)
+    with verbosity(request.options.verbose):
+        if request.resumed.get("finished"):
+            return _already_finished(request.source)
+        for note in request.notes:
+            log.info(note)
+        result = _launch(request, callbacks, started or time.time(), neighbours)
+        if request.is_demo and result.finished:
+            if request.options.plots:
+                log.info(f"See the detections in {result.folder / 'val_predictions.jpg'}")
+            command = shell_command("detr-yaml", "train", request.source.path, "data=PATH/TO/DATASET")
+            log.info(f"To train on your own data:\n  {command}")
+        return result
+
+
+def _launch(request: Request, callbacks: Sequence[Callback], started: float, neighbours: int) -> TrainResult:
+    options = request.options
     if options.tensorboard:
         callbacks = [*callbacks, TensorBoard()]
     devices = parse_devices(options.device)
@@ -54,29 +55,21 @@ def train(
     if processes.launched_externally() or len(devices) > 1:
         processes.check_backend(devices[0])
     hardware = choose_hardware(options, devices[0])  # refuses impossible options before the data is read
-    is_demo = options.data is None
-    if is_demo:
-        source, options = with_demo(source, options)
+    if request.is_demo:
+        folder = write_demo(Path(str(options.data)))
+        log.info(f"No data= was given, so this trains on a generated demo set of shapes, in {folder}")
 
     with ExitStack() as stack:
-        stack.enter_context(_process_settings(options, hardware, source))
+        stack.enter_context(_process_settings(hardware, options.deterministic))
         if processes.launched_externally():
             ranks = processes.external_ranks()
             stack.enter_context(processes.joined(devices[0], ranks))
-            job, graph = settle(source, options, load_data(options), devices[0], ranks, neighbours)
         else:
             ranks = Ranks(0, len(devices), len(devices))
-            job, graph = settle(source, options, load_data(options), devices[0], ranks, neighbours)
-            if ranks.count > 1:
-                stack.enter_context(processes.launched(devices, _train_beside_leader, job, started))
-        result = _run(job, graph, ranks, started, callbacks)
-    if is_demo and result.finished:
-        if options.plots:
-            log.info(f"See the detections in {result.folder / 'val_predictions.jpg'}")
-        log.info(
-            f"To train on your own data:\n  {shell_command('detr-yaml', 'train', source.path, 'data=PATH/TO/DATASET')}"
-        )
-    return result
+        job, graph = settle(request, load_data(options), devices[0], ranks, neighbours)
+        if len(devices) > 1:
+            stack.enter_context(processes.launched(devices, _train_beside_leader, job, started))
+        return _run(job, graph, ranks, started, callbacks)
 
 
 def _already_finished(source: ModelSource) -> TrainResult:
@@ -89,11 +82,14 @@ def _already_finished(source: ModelSource) -> TrainResult:
 
 def _train_beside_leader(job: Job, started: float, device: torch.device, ranks: Ranks) -> None:
     job = replace(job, hardware=replace(job.hardware, device=device))
-    with _process_settings(job.options, job.hardware, job.source):
-        _run(job, build_model(job.source, job.options, job.data), ranks, started)
+    with _process_settings(job.hardware, job.run.deterministic):
+        _run(job, build_model(job.source, job.preprocessing, job.data, job.run.seed, job.resumed), ranks, started)
 
 
 def _run(job: Job, graph: Graph, ranks: Ranks, started: float, callbacks: Sequence[Callback] = ()) -> TrainResult:
+    # Timing cuDNN's algorithms pays only where shapes recur. `_process_settings` puts this back.
+    has_one_shape = not (job.augment.multi_scale or job.preprocessing.varies_in_shape)
+    torch.backends.cudnn.benchmark = has_one_shape and not job.run.deterministic
     try:
         return Trainer(job, graph, ranks, started, callbacks).run()
     except (MemoryError, RuntimeError) as error:
@@ -103,13 +99,12 @@ def _run(job: Job, graph: Graph, ranks: Ranks, started: float, callbacks: Sequen
 
 
 def _explained(error: Exception, job: Job, ranks: Ranks) -> UserError | None:
-    text, batch, options = str(error), job.batch, job.options
-    size = size_text(options.imgsz or 0)
+    text, batch, size = str(error), job.batch, size_text(job.preprocessing.imgsz)
     if is_out_of_memory(error):
-        advice = f"imgsz={size_text(scaled(options.imgsz or 1, 0.75, 32))}"
+        advice = f"imgsz={size_text(scaled(job.preprocessing.imgsz, 0.75, 32))}"
         if batch > ranks.count:
             halved = max(batch // 2 // ranks.count, 1) * ranks.count
-            advice = f"batch={halved} accumulate={2 * options.accumulate}, or {advice}"
+            advice = f"batch={halved} accumulate={2 * job.step.accumulate}, or {advice}"
         return UserError(f"out of memory at batch={batch} and imgsz={size}: try {advice}")
     if "deterministic implementation" in text:
         return UserError(f"deterministic=true cannot be met with this model: {text.partition(',')[0]}")
@@ -119,7 +114,7 @@ def _explained(error: Exception, job: Job, ranks: Ranks) -> UserError | None:
 
 
 @contextmanager
-def _process_settings(options: TrainOptions, hardware: Hardware, source: ModelSource) -> Iterator[None]:
+def _process_settings(hardware: Hardware, deterministic: bool) -> Iterator[None]:
     """Each is put back afterwards, for the sake of programs that use the Python API."""
     with ExitStack() as stack:
         stack.enter_context(hardware.active())
@@ -127,10 +122,7 @@ def _process_settings(options: TrainOptions, hardware: Hardware, source: ModelSo
         if hardware.is_cpu:
             stack.enter_context(reusing_freed_memory(memory_bytes() // 2))
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        torch.backends.cudnn.benchmark = not (
-            options.deterministic or options.multi_scale or source.spec.preprocessing.varies_in_shape
-        )
-        if options.deterministic:
+        if deterministic:
             if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
                 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
                 stack.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG")

@@ -20,7 +20,8 @@ from detr_yaml.graph.registry import Registry
 from detr_yaml.hardware.memory import return_freed_memory
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.runner import TorchRunner
-from detr_yaml.options.commands import AugmentOptions, ModelOptions, ScheduleOptions, StepOptions, ValOptions
+from detr_yaml.options.commands import ModelOptions, ValOptions
+from detr_yaml.options.parsing import options_text
 from detr_yaml.training import optim
 from detr_yaml.training.callbacks import Callback, TrainResult
 from detr_yaml.training.diagnosis import first_bad_row
@@ -29,6 +30,7 @@ from detr_yaml.training.job import Job
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.progress import Budget, Pace, Progress
 from detr_yaml.training.recorder import Recorder
+from detr_yaml.training.request import INHERITED
 from detr_yaml.training.run_folder import loss_column, loss_columns
 from detr_yaml.training.step import Accelerated, Step
 from detr_yaml.utils.errors import UserError, first_line, shell_command
@@ -48,36 +50,33 @@ _REHEARSED_BATCHES = 3
 
 class Trainer:
     def __init__(self, job: Job, graph: Graph, ranks: Ranks, started: float, callbacks: Sequence[Callback]) -> None:
-        self.job, self.options, self.hardware, self.ranks = job, job.options, job.hardware, ranks
+        self.job, self.hardware, self.ranks = job, job.hardware, ranks
         self.callbacks = callbacks if ranks.leads else ()
-        options, hardware = job.options, job.hardware
+        hardware = job.hardware
         self.loader = Loader(
             job.samples,
-            options.part(AugmentOptions),
+            job.augment,
             graph.preprocessing,
             job.batch,
             size_step=graph.size_step,
             static=job.compiled or hardware.cuda_graph,
-            seed=options.seed,
-            accumulate=options.accumulate,
+            seed=job.run.seed,
+            accumulate=job.step.accumulate,
             cache=job.cache,
             rank=ranks.rank,
             ranks=ranks.count,
             pinned=hardware.is_cuda,
-            transform=Parts(graph.spec.imports).transform(options.transform),
+            transform=Parts(graph.spec.imports).transform(job.augment.transform),
             class_count=len(job.data.names),
         )
-        if options.close_mosaic and options.epochs:
-            self.loader.mixes_until = options.epochs - options.close_mosaic
-        if options.transform:
+        if job.augment.close_mosaic:
+            self.loader.mixes_until = job.epochs - job.augment.close_mosaic
+        if job.augment.transform:
             self._rehearse_transform()
-        self.steps_per_epoch = self.loader.batches_per_epoch // options.accumulate
-        self.images_per_step = job.batch * options.accumulate
-        self.schedule = options.part(ScheduleOptions)
+        self.steps_per_epoch = self.loader.batches_per_epoch // job.step.accumulate
+        self.images_per_step = job.batch * job.step.accumulate
 
-        self.step = Step(
-            graph, options.part(StepOptions), hardware, job.compiled, job.teacher.graph() if job.teacher else None
-        )
+        self.step = Step(graph, job.step, hardware, job.compiled, job.teacher.graph() if job.teacher else None)
         self.fast = Accelerated(self.step, job.compiled)
         self.progress = Progress(**job.resumed.get("progress", {}))
         if state := job.resumed.get("step"):
@@ -87,7 +86,7 @@ class Trainer:
         self._rehearse_validation()
 
         self.began = started - self.progress.seconds  # when the run would have begun, had it never paused
-        deadline = self.began + 3600 * (options.time or math.inf)
+        deadline = self.began + 3600 * job.hours
         self.budget = Budget(deadline, self.progress.share_of_time, settling_steps=3 if hardware.cuda_graph else 1)
         self.lr_share, self.saved_at, self.stopping = 0.0, time.time(), False
         self.agreed_terms = 0
@@ -102,7 +101,7 @@ class Trainer:
             if self.recorder:
                 stack.enter_context(self.recorder.recording(self.steps_per_epoch))
             progress.best, progress.best_epoch = self.ranks.all_gather((progress.best, progress.best_epoch))[0]
-            numbers = itertools.count(progress.step * self.options.accumulate)
+            numbers = itertools.count(progress.step * self.job.step.accumulate)
             batches = stack.enter_context(closing(prefetched(self.loader.make, numbers, self.job.workers)))
             self._announce()
             while progress.unvalidated or not progress.complete:
@@ -120,10 +119,10 @@ class Trainer:
 
     def _train_epoch(self, stream: Iterator[Batch]) -> None:
         """To the epoch's end, or until the run is complete or is asked to stop."""
-        options, progress = self.options, self.progress
+        job, progress = self.job, self.progress
         epoch, done = divmod(progress.step, self.steps_per_epoch)
-        title = f"epoch {epoch + 1}" + (f"/{options.epochs}" if options.epochs else "")
-        if options.close_mosaic and options.time:
+        title = f"epoch {epoch + 1}" + (f"/{job.epochs}" if job.epochs < math.inf else "")
+        if job.augment.close_mosaic and job.hours < math.inf:
             self._close_mosaic_in_time(epoch)
         pace = Pace()
         with progress_bar(
@@ -131,7 +130,7 @@ class Trainer:
         ) as bar:
             while True:
                 began = pace.seconds
-                batches = pace.wait_for(stream, options.accumulate)
+                batches = pace.wait_for(stream, job.step.accumulate)
                 self._take_step(batches)
                 bar.update()
                 if progress.step % _LOOK_EVERY == 0:
@@ -160,16 +159,16 @@ class Trainer:
 
     def _close_mosaic_in_time(self, epoch: int) -> None:
         """Under a time budget, the last epochs are known only from the pace so far."""
-        needed = (self.options.close_mosaic + 0.5) * self.steps_per_epoch * self.budget.step_seconds
+        needed = (self.job.augment.close_mosaic + 0.5) * self.steps_per_epoch * self.budget.step_seconds
         if time.time() + needed > self.budget.deadline:
             self.loader.mixes_until = min(self.loader.mixes_until, epoch)
 
     def _take_step(self, batches: list[Batch]) -> None:
-        options, progress, ranks = self.options, self.progress, self.ranks
-        if progress.step == 0 and options.plots and self.recorder:
+        job, progress, ranks = self.job, self.progress, self.ranks
+        if progress.step == 0 and job.run.plots and self.recorder:
             draw_batch(self.recorder.folder.output.file("train_batch0.jpg"), batches[0], self.job.data.names)
         # Ranks must agree on the clock and on signals; one exchange settles both, with the box counts.
-        clock = self.budget.shares(self._closing_seconds()) if ranks.leads and options.time else (0.0, 0.0)
+        clock = self.budget.shares(self._closing_seconds()) if ranks.leads and job.hours < math.inf else (0.0, 0.0)
         box_count = sum(float(batch.mask.sum()) for batch in batches)
         box_count, progress.share_of_time, out_of_time, signals = ranks.all_reduce_sum(
             [box_count, *clock, float(self.stop_request.signal is not None)]
@@ -178,17 +177,17 @@ class Trainer:
         normalizer = max(box_count, ranks.count) / len(batches) / ranks.count
 
         # Seeding each step, like each batch, leaves no random state to save.
-        self.hardware.seed(hash((options.seed, progress.step, ranks.rank)) % 2**63)
+        self.hardware.seed(hash((job.run.seed, progress.step, ranks.rank)) % 2**63)
         for batch in batches:
             batch.normalizer.fill_(normalizer)
             self.fast.accumulate(batch)
         self._agree_on_terms()
         ranks.all_reduce_mean(self.step.shared())
         progress.step += 1
-        steps = (options.epochs or math.inf) * self.steps_per_epoch
+        steps = job.epochs * self.steps_per_epoch
         share_done = max(progress.share_of_time, (progress.step - 0.5) / steps)
-        self.lr_share = optim.lr_share(self.schedule, progress.step, share_done)
-        self.fast.update(self.lr_share, optim.ema_share(self.schedule, progress.step))
+        self.lr_share = optim.lr_share(job.schedule, progress.step, share_done)
+        self.fast.update(self.lr_share, optim.ema_share(job.schedule, progress.step))
         progress.complete, self.stopping = out_of_time > 0 or progress.step >= steps, signals > 0
         for callback in self.callbacks:
             callback.on_step_end(progress.step)
@@ -206,7 +205,7 @@ class Trainer:
             images *= 2  # they overlap
         guess = self.budget.step_seconds * images / self.images_per_step / 3
         needed = self.progress.last_overhead or guess
-        if self.options.plots:
+        if self.job.run.plots:
             needed += _PLOTTING_SECONDS
         return min(needed, (self.budget.deadline - self.began) / 4)
 
@@ -219,7 +218,10 @@ class Trainer:
             remedy = f"lr0={self.step.optimizer.highest_lr / 10:.2g}"
             if self.hardware.dtype != torch.float32:
                 remedy = "amp=false"
-            command = self._command(f"cfg={self.folder / 'args.yaml'}", remedy)
+            # A new run inherits only a part of a checkpoint's `train:`.
+            written = self.step.graph.spec.train
+            rest = [options_text({name: written[name]}) for name in written if name not in INHERITED]
+            command = self._command(f"cfg={self.folder / 'args.yaml'}", *rest, remedy)
             raise UserError(
                 f"{in_a_row:.0f} steps in a row were not finite; NaN or infinity first appears in {where}\n"
                 f"hint: the saved weights are finite. To start a new run from them:\n  {command}"
@@ -228,7 +230,7 @@ class Trainer:
 
     def _end_epoch(self) -> None:
         """Save, validate and record, in that order, so that no failure in validation loses the epoch."""
-        options, progress, began = self.options, self.progress, time.time()
+        job, progress, began = self.job, self.progress, time.time()
         assert progress.unvalidated is not None
         row = dict(progress.unvalidated)
         epoch, due = int(row["epoch"]), self._validation_is_due(int(row["epoch"]))
@@ -245,7 +247,7 @@ class Trainer:
                 progress.best, progress.best_epoch, self.best_scores = metrics, epoch, scores
             row |= {column: metrics[key] for column, key in METRIC_COLUMNS.items()}
             line += f", AP {metrics['map']:.4f}, AP50 {metrics['map50']:.4f}"
-            if 0 < options.patience <= epoch - progress.best_epoch:
+            if 0 < job.run.patience <= epoch - progress.best_epoch:
                 line += f"; stopping, since AP has not risen for {epoch - progress.best_epoch} epochs"
                 progress.complete = True
         progress.history.append(row | {"time": time.time() - self.began})
@@ -261,11 +263,11 @@ class Trainer:
             callback.on_epoch_end(progress.history[-1])
 
     def _validation_is_due(self, epoch: int) -> bool:
-        options, progress = self.options, self.progress
+        job, progress = self.job, self.progress
         if progress.complete:
             return True
-        if options.val_period or not options.time:
-            return epoch % (options.val_period or 1) == 0
+        if job.val_period:
+            return epoch % job.val_period == 0
         affordable = progress.overhead + progress.last_overhead <= _OVERHEAD_SHARE * (time.time() - self.began)
         return self.ranks.all_gather(affordable)[0]
 
@@ -277,8 +279,8 @@ class Trainer:
             first, second = self.loader.make(number), self.loader.make(number)
             if not all(map(torch.equal, tensors_in(first), tensors_in(second))):
                 log.warning(
-                    f"transform={self.options.transform} draws random numbers of its own, so this run can be neither "
-                    "repeated nor resumed exactly; take them from its `random` argument"
+                    f"transform={self.job.augment.transform} draws random numbers of its own, so this run can be "
+                    "neither repeated nor resumed exactly; take them from its `random` argument"
                 )
                 return
 
@@ -313,22 +315,17 @@ class Trainer:
             self.recorder.folder.wait()
 
     def _announce(self) -> None:
-        job, settings = self.job, self.options.values()
-        figures = settings | {
-            "imgsz": size_text(self.loader.preprocessing.imgsz),
-            "tile": self.loader.preprocessing.tile,
-        }
-        shown = " ".join(
-            f"{key}={figures[key]}" for key in ("imgsz", "tile", "batch", "epochs", "time") if figures[key]
+        job, settings = self.job, self.job.record.arguments
+        figures = settings | {"imgsz": size_text(job.preprocessing.imgsz)}
+        shown = options_text(
+            {key: figures[key] for key in ("imgsz", "tile", "batch", "epochs", "time") if figures[key]}
         )
         devices = f"{self.ranks.count} x {self.hardware}" if self.ranks.count > 1 else str(self.hardware)
         doing = f"resuming at step {self.progress.step} of" if job.resumed else "training"
         log.info(f"{doing} {self.step.graph.spec.name} on {devices}: {shown}")
-        if job.options.optimizer not in OWN_OPTIMIZERS:
-            log.info(
-                f"optimizer={job.options.optimizer} weight_decay={job.options.weight_decay} clip={job.options.clip}"
-            )
-        log.info(groups_text(self.step.graph, self.step.options))
+        if job.step.optimizer not in OWN_OPTIMIZERS:
+            log.info(options_text({key: settings[key] for key in ("optimizer", "weight_decay", "clip")}))
+        log.info(groups_text(self.step.graph, job.step))
         for callback in self.callbacks:
             callback.on_train_start(self.folder, settings)
 
@@ -339,10 +336,10 @@ class Trainer:
             log.info(f"stopped and saved at step {progress.step}. To continue:\n  {self._command('resume=true')}")
         elif self.recorder:
             best = self.recorder.folder.best
-            if self.options.plots and self.best_scores is None:  # the best epoch came before the run was resumed
+            if self.job.run.plots and self.best_scores is None:  # the best epoch came before the run was resumed
                 imports = ModelOptions(imports=tuple(map(str, self.step.graph.spec.imports)))
                 self.best_scores = self._validate(ModelSource.open(best, imports).build()[0], alone=True)
-            self.recorder.finish(self.best_scores if self.options.plots else None)
+            self.recorder.finish(self.best_scores if self.job.run.plots else None)
             figures = "AP {map:.4f}, AP50 {map50:.4f} (max_det {max_det})".format(**progress.best)
             log.info(f"done in {time.time() - self.began:.0f} s; {best} is epoch {progress.best_epoch}: {figures}")
 

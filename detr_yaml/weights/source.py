@@ -1,25 +1,27 @@
 """What MODEL and `pretrained=` add up to: a description of a network, and the weights that go into it."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from detr_yaml.config import ModelSpec, load_spec, spec_from_dict
+from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.model import TrainedOn
 from detr_yaml.graph.registry import Registry
 from detr_yaml.nn.protocol import optional_method
 from detr_yaml.options.commands import ModelOptions
+from detr_yaml.options.parsing import options_text
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import digest, is_exported
 from detr_yaml.utils.log import log
-from detr_yaml.utils.sizes import Size
 from detr_yaml.weights.checkpoint import checkpoint_weights, read_checkpoint
 from detr_yaml.weights.identity import Identity
 from detr_yaml.weights.reading import read_weights, unavailable
 from detr_yaml.weights.stored import Weights
-from detr_yaml.weights.transfer import TransferReport, restore, transfer
+from detr_yaml.weights.transfer import TransferReport, load_weights
 
+Model = str | Path | tuple[str, ...]  # several model files are combined
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
@@ -30,26 +32,29 @@ def names_a_checkpoint(model: str | Path) -> bool:
 @dataclass(frozen=True)
 class ModelSource:
     path: str
-    spec: ModelSpec
-    weights: list[Weights] | None = None  # every way in which they might be meant
-    may_fetch: bool = True  # whether what `weights` leaves out may be downloaded; `pretrained=false` says no
-    size_given: bool = False
-    backbone_only: bool = False
+    spec: ModelSpec  # as its files say. `preprocessing` adds what the weights and the options say
+    options: ModelOptions
+    weights: list[Weights] = field(default_factory=list)  # every way in which they might be meant
     same_rows: bool = False  # the weights were saved from this very model
     frozen: frozenset[str] = frozenset()  # parameters whose `requires_grad` the user has cleared
     checkpoint: dict[str, Any] = field(default_factory=dict)  # if MODEL is one: all but its rows
-    given: dict[str, Any] = field(default_factory=dict)  # the options that made it what it is
 
     @classmethod
-    def open(cls, model: str | Path | tuple[str, ...], options: ModelOptions) -> "ModelSource":
-        if not isinstance(model, tuple) and is_exported(model):
+    def open(cls, model: Model, options: ModelOptions) -> "ModelSource":
+        return cls.read(model, options).with_options(options)
+
+    @classmethod
+    def read(cls, model: Model, options: ModelOptions) -> "ModelSource":
+        """MODEL alone, under the options that decide its rows."""
+        options = ModelOptions(imports=options.imports, scale=options.scale, swap=options.swap)
+        imports, swap = tuple(Path(file).expanduser() for file in options.imports), _pairs(options.swap)
+        if isinstance(model, tuple):
+            return cls("+".join(model), load_spec(model, scale=options.scale, swap=swap, imports=imports), options)
+        if is_exported(model):
             raise UserError(f"{model} is an exported file, which can only predict and be scored: give its checkpoint")
-        imports = tuple(Path(file).expanduser() for file in options.imports)
-        swap = _pairs(options.swap)
-        given = {name: value for name in ("imports", "scale", "swap") if (value := getattr(options, name))}
-        if isinstance(model, tuple) or not names_a_checkpoint(model):
-            spec = load_spec(model, scale=options.scale, swap=swap, imports=imports)
-            return cls("+".join(model) if isinstance(model, tuple) else str(model), spec, given=given).revised(options)
+        if not names_a_checkpoint(model):
+            return cls(str(model), load_spec(model, scale=options.scale, swap=swap, imports=imports), options)
+
         if options.scale:
             raise UserError(f"scale={options.scale} applies to model files, and {model} is a checkpoint")
         checkpoint = read_checkpoint(path := Path(model).expanduser(), imports)
@@ -62,107 +67,96 @@ class ModelSource:
         spec = spec_from_dict(checkpoint["config"], path, swap=swap, imports=imports)
         spec = replace(spec, name=checkpoint["model"])
         weights = [checkpoint_weights(checkpoint, str(model))]
-        rest = {key: value for key, value in checkpoint.items() if key != "rows"}
-        return cls(str(model), spec, weights, same_rows=not swap, checkpoint=rest, given=given).revised(options)
+        del checkpoint["rows"]
+        return cls(str(model), spec, options, weights, same_rows=not swap, checkpoint=checkpoint)
 
-    def revised(self, options: ModelOptions) -> "ModelSource":
-        """With `imgsz`, `ch`, `pretrained` and `backbone_only` applied."""
-        source = self.with_size(options.imgsz) if options.imgsz else self
-        if options.ch and options.ch != source.spec.preprocessing.ch:
-            spec = source.spec.with_preprocessing(ch=options.ch, pixel_range=None)
-            source = replace(source, spec=spec, same_rows=False, given=source.given | {"ch": options.ch})
-        if getattr(options, "resume", False):  # the run's own weights have long since taken the place of those
-            return source
+    def with_options(self, options: ModelOptions) -> "ModelSource":
+        """With the weights that `pretrained=` names, which are read unless it has them already."""
+        self.check_same_rows(options)
+        rows = {name: getattr(self.options, name) for name in ("imports", "scale", "swap")}
+        source = replace(self, options=replace(options.part(ModelOptions), **rows))
         if options.pretrained is False:
             if options.backbone_only:
                 raise UserError("backbone_only=true says which weights to load, and pretrained=false says none")
-            given = source.given | {"pretrained": False, "backbone_only": False}
-            return replace(source, weights=None, may_fetch=False, same_rows=False, backbone_only=False, given=given)
-        if isinstance(options.pretrained, str):
-            return source.with_weights(read_weights(options.pretrained), options.backbone_only)
-        if options.backbone_only:
-            return replace(source, backbone_only=True, given=source.given | {"backbone_only": True})
-        return source
+            return replace(source, weights=[], same_rows=False)
+        if options.pretrained is True or (self.weights and self.weights[0].origin == options.pretrained):
+            return source
+        return replace(source, weights=read_weights(options.pretrained), same_rows=False)
 
-    def with_size(self, imgsz: Size) -> "ModelSource":
-        return replace(self, spec=self.spec.with_preprocessing(imgsz=imgsz), size_given=True)
+    def check_same_rows(self, options: ModelOptions) -> None:
+        """In Python, options may come after the model has been read."""
+        late = [
+            name for name in ("scale", "swap") if getattr(options, name) not in (None, (), getattr(self.options, name))
+        ]
+        known = {file.resolve() for file in self.spec.imports}
+        if any(Path(file).expanduser().resolve() not in known for file in options.imports):
+            late.append("imports")
+        if late:
+            raise UserError(f"{late[0]} decides what the model is, so give it to DETR(...)")
 
-    def with_weights(self, weights: list[Weights], backbone_only: bool) -> "ModelSource":
-        spec = self.spec
-        if weights[0].preprocessing and not backbone_only:
-            inputs = asdict(weights[0].preprocessing)
-            del inputs["keep_aspect"]
-            if self.size_given:
-                del inputs["imgsz"]
-            if inputs["ch"] != spec.preprocessing.ch and (
-                "ch" in self.given or "ch" in spec.locations
-            ):  # its stem is carried over
-                del inputs["ch"], inputs["pixel_range"]
-            for key in self._own_inputs() & inputs.keys():
-                if inputs.pop(key) != getattr(spec.preprocessing, key):
-                    log.info(f"{Path(self.path).name} gives its own {key}, so that of the weights does not apply")
-            spec = spec.with_preprocessing(**inputs)
-        given = self.given | {"pretrained": weights[0].origin, "backbone_only": backbone_only}
-        return replace(
-            self, spec=spec, weights=weights, may_fetch=True, same_rows=False, backbone_only=backbone_only, given=given
-        )
-
-    def _own_inputs(self) -> set[str]:
-        """What a model file says of its images. A square imgsz is only a default, which every file has."""
-        keys = (
-            {"tile", "pixel_range"}
-            if isinstance(self.spec.preprocessing.imgsz, int)
-            else {"tile", "pixel_range", "imgsz"}
-        )
-        return set() if self.checkpoint else keys & self.spec.locations.keys()
-
-    @property
-    def lacks_default_weights(self) -> bool:
-        return self.weights is None and self.may_fetch and bool(self.spec.pretrained)
+    def with_weights(self, weights: list[Weights], backbone_only: bool = False) -> "ModelSource":
+        options = replace(self.options, pretrained=weights[0].origin, backbone_only=backbone_only)
+        return replace(self, options=options, weights=weights, same_rows=False)
 
     def with_default_weights(self) -> "ModelSource":
-        if self.lacks_default_weights:
-            return replace(self, weights=read_weights(str(self.spec.pretrained)))
-        return self
+        """Those of the model file, if no others are named. This is the step that may download."""
+        if self.weights or not (self.options.pretrained and self.spec.pretrained):
+            return self
+        return replace(self, weights=read_weights(self.spec.pretrained))
 
-    def build(self, trained_on: TrainedOn | None = None) -> tuple[Graph, TransferReport | None]:
-        """For the given classes, or else for those of the weights. It downloads nothing."""
-        stored = self.weights[0] if self.weights and not self.backbone_only else None
-        names = trained_on and trained_on.names
-        nc = len(names) if names else (stored.nc if stored else None) or self.spec.nc
-        graph = build(replace(self.spec, nc=nc))
+    @property
+    def whole_weights(self) -> Weights | None:
+        """The weights, if they bring their classes and their preprocessing with them."""
+        return self.weights[0] if self.weights and not self.options.backbone_only else None
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """The options, then what the user's files state, then the weights, and last a bundled file."""
+        base = self.spec.preprocessing
+        if self.whole_weights and self.whole_weights.preprocessing:
+            base = replace(self.whole_weights.preprocessing, keep_aspect=base.keep_aspect)
+        stated = self.spec.stated | self.options.changed()
+        if stated.get("ch", base.ch) != base.ch:  # a range has a pair for each channel
+            base = replace(base, pixel_range=None)
+        return base.updated(stated)
+
+    def build(
+        self, trained_on: TrainedOn | None = None, preprocessing: Preprocessing | None = None
+    ) -> tuple[Graph, TransferReport | None]:
+        """For that training data, or else for the weights' own. It downloads nothing."""
+        stored, is_as_saved = self.whole_weights, trained_on is None and self.whole_weights is not None
+        nc = len(trained_on.names) if trained_on and trained_on.names else (stored and stored.nc) or self.spec.nc
+        graph = build(replace(self.spec, nc=nc, preprocessing=preprocessing or self.preprocessing))
         graph.trained_on = trained_on or (stored.trained_on if stored else TrainedOn())
         graph.freeze(self.frozen)
-        for note in graph.notes:
+        for note in (*graph.notes, *self._overruled_weights()):
             log.info(note)
         for row in graph.unread_rows():
             log.warning(f"{row.location.file}:{row.location.line}: nothing reads {row.label}")
-        if self.weights is None:
+        if not self.weights:
             return graph, None
 
-        if self.same_rows:
-            if "identity" in self.checkpoint and not names:
-                identity, saved_as = Identity(**self.checkpoint["identity"]), self.checkpoint["saved_as"]
-                group = digest([identity.without("seed").digest(), saved_as])
-                graph.run = {"seed": identity.parts["seed"], "group": group, "saved_as": saved_as}
-            report = restore(self.weights[0], graph, backbone_only=self.backbone_only)
-        else:
-            report = transfer(self.weights, graph, backbone_only=self.backbone_only)
-        if self.same_rows and not (report.complete or names or self.backbone_only):
-            raise UserError(f"{self.path} no longer fits its own model; has a drop-in module changed?\n{report}")
-        if not (self.same_rows and report.complete):
+        same_rows = self.same_rows and graph.preprocessing.ch == self.spec.preprocessing.ch
+        report = load_weights(graph, self.weights, same_rows=same_rows, backbone_only=self.options.backbone_only)
+        if same_rows and is_as_saved:
+            if not report.complete:
+                raise UserError(f"{self.path} no longer fits its own model; has a drop-in module changed?\n{report}")
+            graph.run = _run_of(self.checkpoint)
+        if not (same_rows and report.complete):
             log.info(str(report))
         return graph, report
 
-    def build_for_training(self, trained_on: TrainedOn | None) -> tuple[Graph, TransferReport | None]:
-        """With every weight that the model file asks for."""
-        graph, report = self.with_default_weights().build(trained_on)
-        if self.may_fetch:
-            loaded = [entry.row.index for entry in report.rows if entry.status != "new"] if report else []
-            for position, row in enumerate(graph.spec.rows):
-                if row.index not in loaded:
-                    _fetch_library_weights(graph, position)
-        return graph, report
+    def _overruled_weights(self) -> list[str]:
+        trained = self.whole_weights and self.whole_weights.preprocessing
+        if not trained:
+            return []
+        stated = {name: value for name, value in self.spec.stated.items() if name not in self.options.changed()}
+        return [
+            f"{Path(self.path).name} gives {options_text({name: value})}, so the weights' "
+            f"{options_text({name: trained.to_dict()[name]})} does not apply"
+            for name, value in stated.items()
+            if name != "ch" and trained.updated({name: value}) != trained and getattr(trained, name)
+        ]
 
     def build_for_inference(self) -> Graph:
         graph, report = self.with_default_weights().build()
@@ -171,26 +165,43 @@ class ModelSource:
 
     def check_can_detect(self, graph: Graph, report: TransferReport | None) -> None:
         check_usable(graph)
-        if self.may_fetch if report is None else report.rows[-1].status == "new":
-            what = "no weights" if report is None else f"no weights for its head in {report.origin}"
-            raise UserError(
-                f"{self.path} has {what}, so it would detect nothing: train it first, or give a detector's "
-                "with pretrained=PATH (pretrained=false runs it with random weights)"
-            )
+        if report is None and self.options.pretrained:
+            raise _untrained(self.path, "no weights")
+        if report and report.rows[-1].status == "new":
+            raise _untrained(self.path, f"no weights for its head in {report.origin}")
         if fresh := [str(entry.row.index) for entry in (report.rows if report else []) if entry.loaded < entry.values]:
             log.warning(f"some weights are untrained (rows: {', '.join(fresh)}), so the results may be poor")
 
+    def fetch_library_weights(self, graph: Graph) -> None:
+        """A row such as a timm or TorchVision backbone may ask for its library's, if no others have filled it."""
+        for position, (row, module) in enumerate(zip(graph.spec.rows, graph.rows)):
+            fetch = getattr(module, "pretrained", False) and optional_method(module, "fetch_pretrained")
+            if not (fetch and self.options.pretrained):
+                continue
+            names = module.state_dict(prefix=f"rows.{position}.").keys()
+            if names.isdisjoint(graph.origins):
+                try:
+                    fetch()
+                except Exception as error:  # each library and HTTP client has its own exceptions
+                    raise unavailable(f"of {row.label}", error) from error
+                graph.origins |= dict.fromkeys(names, "backbone")
+                log.info(f"{row.label}: loaded its library's pretrained weights")
 
-def _fetch_library_weights(graph: Graph, position: int) -> None:
-    """A row such as a timm or TorchVision backbone may ask for its library's weights."""
-    module, label = graph.rows[position], graph.spec.rows[position].label
-    if getattr(module, "pretrained", False) and (fetch := optional_method(module, "fetch_pretrained")):
-        try:
-            fetch()
-        except Exception as error:  # each library and HTTP client has its own exceptions
-            raise unavailable(f"of {label}", error) from error
-        graph.origins |= dict.fromkeys(module.state_dict(prefix=f"rows.{position}."), "backbone")
-        log.info(f"{label}: loaded its library's pretrained weights")
+
+def _run_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """What tells `compare` that two checkpoints differ only by seed."""
+    if "identity" not in checkpoint:
+        return {}
+    identity, saved_as = Identity(**checkpoint["identity"]), checkpoint["saved_as"]
+    group = digest([identity.without("seed").digest(), saved_as])
+    return {"seed": identity.parts["seed"], "group": group, "saved_as": saved_as}
+
+
+def _untrained(path: str, what: str) -> UserError:
+    return UserError(
+        f"{path} has {what}, so it would detect nothing: train it first, or give a detector's "
+        "with pretrained=PATH (pretrained=false runs it with random weights)"
+    )
 
 
 def check_usable(graph: Graph) -> None:

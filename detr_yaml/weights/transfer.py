@@ -50,9 +50,8 @@ class TransferReport:
         return "\n".join(lines)
 
 
-def transfer(readings: list[Weights], graph: Graph, *, backbone_only: bool = False) -> TransferReport:
-    """Load whichever reading of a file fits the model best."""
-    own = rows_of(graph)
+def _best_reading(readings: list[Weights], own: list[StoredRow]) -> tuple[Weights, dict[int, StoredRow]]:
+    """Whichever reading of a file fits the most values, and its row for each position in `own`."""
 
     def fitting_values(pairs: dict[int, StoredRow]) -> int:
         return sum(
@@ -63,21 +62,17 @@ def transfer(readings: list[Weights], graph: Graph, *, backbone_only: bool = Fal
         )
 
     candidates = ((weights, pair_streams(own, weights.rows)) for weights in readings)
-    weights, pairs = max(candidates, key=lambda candidate: fitting_values(candidate[1]))
-    return _load(weights, graph, own, pairs, backbone_only)
+    return max(candidates, key=lambda candidate: fitting_values(candidate[1]))
 
 
-def restore(weights: Weights, graph: Graph, *, backbone_only: bool = False) -> TransferReport:
-    """Load weights that were saved from this very model, so that each row's number says where it goes."""
-    own, stored = rows_of(graph), {row.index: row for row in weights.rows}
-    pairs = {i: stored[row.index] for i, row in enumerate(own) if row.index in stored}
-    return _load(weights, graph, own, pairs, backbone_only)
-
-
-def _load(
-    weights: Weights, graph: Graph, own: list[StoredRow], pairs: dict[int, StoredRow], backbone_only: bool
-) -> TransferReport:
-    """`pairs` maps places in `own` to stored rows."""
+def load_weights(graph: Graph, readings: list[Weights], *, same_rows: bool, backbone_only: bool) -> TransferReport:
+    """With `same_rows`, they were saved from this very model, so each row's number says where it goes."""
+    own = rows_of(graph)
+    if same_rows:
+        weights, by_index = readings[0], {row.index: row for row in readings[0].rows}
+        pairs = {i: by_index[row.index] for i, row in enumerate(own) if row.index in by_index}
+    else:
+        weights, pairs = _best_reading(readings, own)
     if backbone_only:
         backbone = {row.index for row in graph.spec.rows if row.section == "backbone"}
         pairs = {i: stored for i, stored in pairs.items() if own[i].index in backbone}

@@ -9,17 +9,13 @@ from xml.etree import ElementTree
 import numpy as np
 import psutil
 import pytest
-import torch
 from scipy import stats
 
 from detr_yaml import DETR, compare
 from detr_yaml.experiments.compare import difference
 from detr_yaml.graph import registry
-from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training import job
-from detr_yaml.weights.source import ModelSource
-from tests.helpers import TINY, write, write_blocks
+from tests.helpers import TINY, job_of, write, write_blocks
 
 
 @pytest.mark.parametrize(
@@ -230,8 +226,6 @@ def test_an_ablation_is_refused_once_its_data_has_changed(cli, tiny):
 
 
 def test_neighbouring_runs_share_the_memory_for_their_caches(tiny, shapes, monkeypatch):
-    options = TrainOptions(data=str(shapes))
-    data, source = job.load_data(options), ModelSource.open(tiny, options)
     monkeypatch.setattr(job, "memory_bytes", lambda: 6 * 16 * 160 * 160 * 3)
-    jobs = [job.settle(source, options, data, torch.device("cpu"), Ranks(), neighbours)[0] for neighbours in (1, 2)]
+    jobs = [job_of(tiny, neighbours, data=shapes) for neighbours in (1, 2)]
     assert [each.cache for each in jobs] == [True, False]

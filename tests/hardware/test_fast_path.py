@@ -11,14 +11,12 @@ from detr_yaml.hardware import children
 from detr_yaml.hardware.cuda import fast_path
 from detr_yaml.hardware.cuda.fast_path import Measurement, Trial
 from detr_yaml.hardware.device import Hardware, has_triton
-from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference import runtimes
 from detr_yaml.inference import trial as prediction
-from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training import job
 from detr_yaml.training import trial as training
-from detr_yaml.weights.source import ModelSource
 from tests.hardware import stand_ins
+from tests.helpers import job_of
 
 GPU, CPU = Hardware(torch.device("cuda", 0), torch.bfloat16), Hardware(torch.device("cpu"))
 
@@ -113,10 +111,9 @@ def test_a_long_run_switches_the_fast_path_on(in_process, tiny, shapes, monkeypa
     monkeypatch.setattr("torch.cuda.device", mock.MagicMock())
     monkeypatch.setattr(training, "TRIAL", replace(training.TRIAL, measure=stand_ins.right))
     monkeypatch.setattr(training, "step_capture_obstacle", lambda *_: obstacle)
-    options = TrainOptions(data=str(shapes), **settings)
-    settled, _ = job.settle(ModelSource.open(tiny, options), options, job.load_data(options), GPU.device, Ranks())
+    settled = job_of(tiny, data=shapes, **settings)
     assert settled.hardware.path == path
-    assert settled.options.kernels is None  # args.yaml must serve on other machines too
+    assert settled.record.arguments["kernels"] is None  # args.yaml must serve on other machines too
 
 
 def test_only_a_long_source_is_worth_a_trial(monkeypatch):

@@ -234,12 +234,11 @@ def test_a_folder_is_searched_without_the_earlier_results_in_it(cli, trained):
     assert [len(cli("predict", trained[0].best, "source=.").out.splitlines()) for _ in range(2)] == [1, 1]
 
 
-def test_an_edited_model_keeps_its_weights_size_and_warns_of_untrained_rows(cli, trained, tiny, image):
-    write("m.yaml", f"extends: {tiny}\nimgsz: 320\nswap: {{RepC3: C2f}}\nepochs: 5")
+def test_an_edited_model_warns_of_untrained_rows(cli, trained, tiny, image):
+    write("m.yaml", f"extends: {tiny}\nswap: {{RepC3: C2f}}\nauthor: me")
     said = cli("predict", "m.yaml", f"pretrained={trained[0].best}", f"source={image}").err
     assert "untrained (rows: 7)" in said
-    assert "no row uses 'epochs'" in said
-    assert DETR("m.yaml").load(trained[0].best).model.preprocessing.imgsz == 96
+    assert "no row uses 'author'" in said
 
 
 def test_a_heat_map_is_hottest_on_what_was_detected(detector, image, monkeypatch):

@@ -6,27 +6,32 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from torchvision.ops import box_iou
 
 from detr_yaml import DETR, UserError
-from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.options.commands import TrainOptions
-from detr_yaml.training.job import load_data, settle
-from detr_yaml.weights.source import ModelSource
-from tests.helpers import TINY, identical, stopped_and_resumed, tensors_of, write
+from detr_yaml.training.job import load_data
+from tests.helpers import TINY, identical, job_of, stopped_and_resumed, tensors_of, write
 
 DETR_HEAD = "head:\n  - [-1, 1, SinePosition, []]\n  - [[3, 4], 1, DETRDecoder, [nc, 10, 4, 2, 64]]"
 
 
+def taught_by(teacher, model, data, **values):
+    return job_of(model, data=data, teacher=teacher, **values).samples
+
+
 def test_it_labels_what_has_no_labels_and_never_the_val_split(trained, tiny):
     run, data = trained
-    options = TrainOptions(data=str(data), fraction=0.2, teacher=str(run.best), unlabelled=str(data))
-    known = load_data(options)
-    taught = settle(ModelSource.open(tiny, options), options, known, torch.device("cpu"), Ranks())[0].samples
+    taught = taught_by(run.best, tiny, data, fraction=0.2, unlabelled=data)
     whole = load_data(TrainOptions(data=str(data))).train.samples
     assert sorted(taught.paths) == whole.paths
-    assert (taught.counts()[:40] >= known.train.samples.counts()).all()
-    truth = dict(zip(whole.paths, whole.counts()))
-    assert np.corrcoef(taught.counts()[40:], [truth[path] for path in taught.paths[40:]])[0, 1] > 0.5
+    # Each box that it adds to the other 160 images should lie on a true box of its class.
+    added = taught.keep_boxes(taught.owners >= 40)
+    owners = np.array([whole.paths.index(path) for path in added.paths])[added.owners]
+    same = (owners[:, None] == whole.owners) & (added.labels[:, None] == whole.labels)
+    best_iou = (box_iou(torch.tensor(added.boxes), torch.tensor(whole.boxes)).numpy() * same).max(1)
+    assert len(best_iou) > 0.4 * len(whole.boxes)
+    assert (best_iou > 0.5).mean() > 0.6
 
 
 @pytest.mark.parametrize(
@@ -58,13 +63,6 @@ def test_what_is_refused(train, trained, tiny, cli):
         train(teacher="best.onnx")
     stopped = stopped_and_resumed(train, tiny, resume=False)
     assert "the teacher" in cli("train", stopped.last, "resume=true", f"teacher={trained[0].best}", status=2).err
-
-
-def taught_by(teacher, model, data, **values):
-    options = TrainOptions.parse({"data": data, "teacher": teacher} | values)
-    return settle(ModelSource.open(model, options), options, load_data(options), torch.device("cpu"), Ranks())[
-        0
-    ].samples
 
 
 def test_one_merged_class_takes_only_the_chosen_classes_boxes(trained, tiny):

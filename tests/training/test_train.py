@@ -276,7 +276,7 @@ def test_the_advice_after_nan_can_be_followed(cli, tiny, shapes, monkeypatch):
 def test_a_checkpoint_is_the_start_whatever_its_arguments_file_says(cli, train):
     first = train(pretrained=False)
     printed = cli("train", first.best, f"cfg={first.folder / 'args.yaml'}", "lr0=0", "freeze_norm=true").err
-    assert "pretrained=False in" in printed
+    assert "pretrained=false in" in printed
     assert torch.equal(*(tensors_of(path)["0.conv.weight"] for path in (first.best, "runs/train2/weights/last.pt")))
 
 

@@ -67,14 +67,12 @@ def with_default(tiny, trained):
     return write("default.yaml", f"extends: {tiny}\nnc: 80\npretrained: {trained[0].best}")
 
 
-@pytest.mark.parametrize("touch", ["nothing", "to", "bias"])
-def test_the_default_weights_come_however_the_model_was_touched(with_default, trained, train, touch):
+def test_the_first_read_fetches_the_default_weights_and_edits_go_on_top(with_default, trained, train, ap):
     detector, expected = DETR(with_default), tensors_of(trained[0].best)
     model = detector.model
-    if touch == "to":
-        model.double().float()
-    if touch == "bias":
-        model.rows[4].fc1.bias.data[3] = expected["4.fc1.bias"][3] = 7
+    assert identical(model.state_dict(), DETR(trained[0].best).model.state_dict())
+    assert (detector.names[0], ap(detector)) == ("circle", ap(DETR(trained[0].best)))
+    model.rows[4].fc1.bias.data[3] = expected["4.fc1.bias"][3] = 7
     found = tensors_of(train(detector, lr0=0, epochs=1).last)
     assert all(
         torch.equal(found[key], expected[key]) for key in expected if "running" not in key and "tracked" not in key
@@ -83,19 +81,26 @@ def test_the_default_weights_come_however_the_model_was_touched(with_default, tr
     assert torch.equal(model.rows[4].fc1.bias, expected["4.fc1.bias"])
 
 
-def test_prediction_fills_the_owned_model_and_keeps_an_edit(with_default, trained, ap):
-    detector = DETR(with_default)
-    detector.model.head.enc_output[1].bias.data[0] = 1e-3
-    assert ap(detector) == pytest.approx(ap(DETR(trained[0].best)), abs=0.1)
-    assert detector.model.head.enc_output[1].bias[0] == 1e-3
-    assert detector.names[0] == "circle"
-
-
-def test_a_model_that_the_user_has_filled_needs_no_download(tiny, trained, ap):
+def test_nothing_is_fetched_before_it_is_needed(tiny):
     detector = DETR(write("m.yaml", f"extends: {tiny}\npretrained: nobody/nothing"))
-    with mock.patch("huggingface_hub.hf_hub_download", side_effect=AssertionError):
-        detector.model.load_state_dict(DETR(trained[0].best).model.state_dict())
-        assert ap(detector) == ap(DETR(trained[0].best))
+    with mock.patch("huggingface_hub.hf_hub_download", side_effect=ConnectionError("offline")) as download:
+        assert (detector.info()["parameters"] > 0, len(detector.names), download.call_count) == (True, 3, 0)
+        with pytest.raises(UserError, match="pretrained=false"):
+            _ = detector.model
+        assert DETR("m.yaml", pretrained=False).model.head.nc == 3
+
+
+def test_a_model_that_the_user_has_filled_can_detect(tiny, trained, ap):
+    detector = DETR(tiny)
+    detector.model.load_state_dict(DETR(trained[0].best).model.state_dict())
+    assert ap(detector) == ap(DETR(trained[0].best)) > 0.5
+
+
+def test_values_that_only_change_places_are_an_edit(detector, train):
+    first, second = (layer.linear1.weight for layer in detector.model.head.layers)
+    first.data, second.data = second.data, first.data
+    expected = first.detach().clone()
+    assert torch.equal(tensors_of(train(detector, lr0=0, epochs=1).last)["8.layers.0.linear1.weight"], expected)
 
 
 def test_looking_at_the_model_changes_no_run(tiny, train):
@@ -151,19 +156,13 @@ def test_loading_its_own_state_dict_keeps_the_class_names(detector):
     assert detector.load(detector.model.state_dict()).names[2] == "triangle"
 
 
-def test_a_cast_there_and_back_is_no_edit_but_pruning_random_values_is_refused(with_default, ap):
-    cast, pruned = DETR(with_default), DETR(with_default)
-    cast.model.half().float()
-    assert ap(cast) > 0.5
-    prune.l1_unstructured(pruned.model.rows[1].conv, "weight", 0.5)
-    with pytest.raises(UserError, match="pruned while it held random values"):
-        ap(pruned)
-
-
-def test_declining_the_download_keeps_an_edit(with_default, train):
-    detector = DETR(with_default)
-    detector.model.rows[4].fc1.bias.data[3] = 7
-    assert tensors_of(train(detector, pretrained=False, lr0=0, epochs=1).last)["4.fc1.bias"][3] == 7
+def test_declining_weights_never_discards_an_edit(tiny, with_default, train):
+    without, loaded = DETR(tiny), DETR(with_default)
+    for detector in (without, loaded):
+        detector.model.rows[4].fc1.bias.data[3] = 7
+    assert tensors_of(train(without, pretrained=False, lr0=0, epochs=1).last)["4.fc1.bias"][3] == 7
+    with pytest.raises(UserError, match="would discard the edits"):
+        train(loaded, pretrained=False)
 
 
 def test_the_start_given_in_python_is_recorded_and_outranks_a_recipe(tiny, trained, train):
