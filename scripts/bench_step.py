@@ -18,7 +18,7 @@ from detr_yaml.data.dataset import load_dataset
 from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.loader import Loader
 from detr_yaml.hardware.device import Hardware
-from detr_yaml.hardware.memory import memory_bytes, reusing_freed_memory
+from detr_yaml.hardware.memory import memory_bytes, workspace
 from detr_yaml.options.commands import AugmentOptions, StepOptions
 from detr_yaml.training.request import merge_options
 from detr_yaml.training.step import Step
@@ -37,7 +37,7 @@ def time_the_update(samples):
     loader, schedule = Loader(samples, AugmentOptions(), Preprocessing(imgsz=320), 4), torch.tensor([0.1, 0.1])
     optimiser_step, optimiser, update, whole = step.optimizer.step, [], [], []
     step.optimizer.step = lambda *arguments: optimiser.append(seconds_of(lambda: optimiser_step(*arguments)))
-    with reusing_freed_memory(memory_bytes() // 2):
+    with workspace(memory_bytes() // 2):
         for batch in map(loader.make, range(12)):
             network = seconds_of(lambda batch=batch: step.accumulate(batch))
             update.append(seconds_of(lambda: step.update(schedule)))

@@ -1,6 +1,7 @@
 """How much memory there is, how much a step needs, and keeping freed memory at hand."""
 
 import ctypes
+import math
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 _GLIBC = platform.libc_ver()[0] == "glibc"
-_HEAP_BLOCK = 31 << 20  # just under the largest block that glibc will take from its heap
+_HEAP_BLOCK = 120 << 10  # glibc takes blocks of this size from its heap, whatever its settings
+_MAPS_IN_A_WORKSPACE, _LARGEST_ADAPTED_BLOCK = 16, 31 << 20
 
 
 def memory_bytes() -> int:
@@ -31,24 +33,23 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def reusing_freed_memory(size: int) -> Iterator[None]:
+def workspace(size: int) -> Iterator[None]:
     """Within this, up to `size` bytes of freed tensors stay with the process, which spares each step its page faults.
 
-    glibc hands large blocks back to the system at once, and its settings for that cannot be changed and then
-    restored. But it never hands back a gap below a block that is in use, and it fills gaps first. So this opens a
-    gap, which takes no memory until it is used, and holds one block above it.
+    glibc hands large blocks back to the system at once. No setting of its is touched, since none could be put back.
+    But it never hands back a gap below a block that is in use, and it fills gaps first. So this opens a gap, which
+    takes no memory until it is used, and holds one block above it.
     """
     if not _GLIBC:
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.malloc.restype, libc.malloc.argtypes, libc.free.argtypes = (
-        ctypes.c_void_p,
-        [ctypes.c_size_t],
-        [ctypes.c_void_p],
-    )
-    libc.free(libc.malloc(_HEAP_BLOCK))  # from now on, glibc takes blocks of this size from the heap
-    *gap, fence = sorted(libc.malloc(_HEAP_BLOCK) or 0 for _ in range(size // _HEAP_BLOCK + 1))
+    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    libc.free.argtypes = [ctypes.c_void_p]
+    # Threads' arenas adapt to the largest block that is freed, and the gap would hide our feature maps from them.
+    libc.free(libc.malloc(min(size // _MAPS_IN_A_WORKSPACE, _LARGEST_ADAPTED_BLOCK)))
+    count = int(min(size, _spare_address_space() / 4)) // _HEAP_BLOCK + 1
+    *gap, fence = sorted(libc.malloc(_HEAP_BLOCK) or 0 for _ in range(count))
     for block in gap:
         libc.free(block)
     try:
@@ -56,6 +57,19 @@ def reusing_freed_memory(size: int) -> Iterator[None]:
     finally:
         libc.free(fence)
         return_freed_memory()
+
+
+def _spare_address_space() -> float:
+    """What `ulimit -v` and `ulimit -d` leave, as clusters set them."""
+    process = psutil.Process()
+    used = process.memory_info()
+    limits = {psutil.RLIMIT_AS: used.vms, psutil.RLIMIT_DATA: used.data}
+    spare = [
+        process.rlimit(kind)[0] - taken
+        for kind, taken in limits.items()
+        if process.rlimit(kind)[0] != psutil.RLIM_INFINITY
+    ]
+    return max(min(spare, default=math.inf), 0)
 
 
 def return_freed_memory() -> None:

@@ -23,7 +23,7 @@ from detr_yaml.graph.model import TrainedOn
 from detr_yaml.graph.summary import costs_of
 from detr_yaml.hardware.cuda.capture import Captured, capture_obstacle
 from detr_yaml.hardware.device import Hardware
-from detr_yaml.hardware.memory import reusing_freed_memory
+from detr_yaml.hardware.memory import workspace
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log
@@ -153,7 +153,7 @@ class TorchRunner(Runner):
         wanted = min(_REUSED_BYTES_PER_PIXEL * pixel_count, _MOST_REUSED_BYTES)
         if wanted > self.reused_bytes:
             self.reusing.close()
-            self.reusing.enter_context(reusing_freed_memory(wanted))
+            self.reusing.enter_context(workspace(wanted))
             self.reused_bytes = wanted
 
     def _run_in_parts(self, inputs: Inputs, size: int) -> tuple[Tensor, Tensor]:

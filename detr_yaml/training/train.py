@@ -1,5 +1,6 @@
 """The `train` command: settle the job, start the ranks, and run the trainer on each."""
 
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from detr_yaml.data.demo import write_demo
 from detr_yaml.graph import Graph
 from detr_yaml.hardware import ranks as processes
 from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
-from detr_yaml.hardware.memory import is_out_of_memory, memory_bytes, reusing_freed_memory
+from detr_yaml.hardware.memory import is_out_of_memory, memory_bytes, workspace
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.training.callbacks import Callback, TensorBoard, TrainResult
 from detr_yaml.training.job import Job, build_model, load_data, settle
@@ -23,8 +24,10 @@ from detr_yaml.training.trainer import Trainer
 from detr_yaml.utils.errors import UserError, shell_command
 from detr_yaml.utils.log import log, verbosity
 from detr_yaml.utils.opencv import cv2
-from detr_yaml.utils.sizes import scaled, size_text
+from detr_yaml.utils.sizes import scaled, sides, size_text
 from detr_yaml.weights.source import ModelSource
+
+_WORKSPACE_BYTES_PER_PIXEL = 6000  # of a batch. R50 takes about that in fp32
 
 
 def train(
@@ -91,11 +94,19 @@ def _run(job: Job, graph: Graph, ranks: Ranks, started: float, callbacks: Sequen
     has_one_shape = not (job.augment.multi_scale or job.preprocessing.varies_in_shape)
     torch.backends.cudnn.benchmark = has_one_shape and not job.run.deterministic
     try:
-        return Trainer(job, graph, ranks, started, callbacks).run()
+        with workspace(_workspace_bytes(job, ranks)):
+            return Trainer(job, graph, ranks, started, callbacks).run()
     except (MemoryError, RuntimeError) as error:
         if explained := _explained(error, job, ranks):
             raise explained from None
         raise
+
+
+def _workspace_bytes(job: Job, ranks: Ranks) -> int:
+    if not job.hardware.is_cpu:
+        return 0
+    pixels = job.batch // ranks.count * math.prod(sides(job.preprocessing.imgsz))
+    return min(_WORKSPACE_BYTES_PER_PIXEL * pixels, memory_bytes() // 2)
 
 
 def _explained(error: Exception, job: Job, ranks: Ranks) -> UserError | None:
@@ -119,8 +130,6 @@ def _process_settings(hardware: Hardware, deterministic: bool) -> Iterator[None]
     with ExitStack() as stack:
         stack.enter_context(hardware.active())
         stack.enter_context(torch.random.fork_rng([hardware.device] if hardware.is_cuda else []))
-        if hardware.is_cpu:
-            stack.enter_context(reusing_freed_memory(memory_bytes() // 2))
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         if deterministic:
             if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:

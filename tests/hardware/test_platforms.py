@@ -1,6 +1,7 @@
 """Machines that the tests do not run on, as far as they can be imitated; and the process that hosts the library."""
 
 import io
+import platform
 import subprocess
 import sys
 from unittest import mock
@@ -153,3 +154,23 @@ def test_everything_works_without_torchs_private_parts(tiny, train, monkeypatch)
     assert DETR(tiny).info()["gflops"] == pytest.approx(expected[1], rel=0.1)
     runner = TorchRunner(built(tiny), Hardware(torch.device("cpu"), torch.bfloat16))
     assert runner.detect(runner.prepare([torch.zeros(9, 9, 3, dtype=torch.uint8).numpy()])).scores.shape == (1, 20)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="is about glibc's allocator")
+def test_training_runs_under_a_limit_on_address_space_and_leaves_malloc_as_it_was(tiny, shapes):
+    code = f"""
+import ctypes, resource, psutil
+from detr_yaml import DETR
+
+def is_mapped_on_its_own():
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    return bool(ctypes.c_size_t.from_address(libc.malloc(30 << 20) - 8).value & 2)  # glibc's IS_MMAPPED
+
+detector = DETR({str(tiny)!r})
+resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + (3 << 30)] * 2)
+detector.train({str(shapes)!r}, epochs=1, batch=4, plots=False, device="cpu")
+print([is_mapped_on_its_own() for _ in range(8)][-1])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "True\n", done.stderr
