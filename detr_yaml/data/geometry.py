@@ -25,12 +25,12 @@ def choose_window(
     """What the network will see and, after a crop, a mask of the boxes whose centres it holds."""
     window = WHOLE
     kept = None
-    if options.zoom_out and random.random() < options.zoom_out:
+    if random.random() < options.zoom_out:
         size, across, down = random.random(3).tolist()
         side = 1 + 3 * size
         left, top = -across * (side - 1), -down * (side - 1)
         window = (left, top, left + side, top + side)
-    if options.iou_crop and len(boxes) and random.random() < options.iou_crop:
+    if len(boxes) and random.random() < options.iou_crop:
         window, kept = _iou_crop(window, boxes, aspect, random)
     left, top, right, bottom = window
     zoom, across, down = (2 * draw - 1 for draw in random.random(3).tolist())
@@ -71,11 +71,9 @@ def _iou_crop(
     areas = [(x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in corners]
     largest, smallest_crop = max(areas), (_SMALLEST_CROP * side) ** 2
     while (least_iou := _CROP_OVERLAPS[random.integers(len(_CROP_OVERLAPS))]) is not None:
-        draws = random.random((2, 2 * _CROP_TRIALS))
         if largest < least_iou * smallest_crop:
             continue
-        sizes, places = draws.tolist()
-        for wide, high, across, down in zip(sizes[::2], sizes[1::2], places[::2], places[1::2]):
+        for wide, high, across, down in random.random((_CROP_TRIALS, 4)).tolist():
             width = (_SMALLEST_CROP + (1 - _SMALLEST_CROP) * wide) * side
             height = (_SMALLEST_CROP + (1 - _SMALLEST_CROP) * high) * side
             least_area = least_iou * width * height

@@ -53,7 +53,7 @@ class Augmenter:
     ) -> Labelled:
         """Fill a black canvas. With no `partners`, there is neither mosaic nor mixup."""
         labels, boxes = self._picture(sample, canvas, random, partners)
-        if partners and _happens(self.options.mixup, random):
+        if partners and random.random() < self.options.mixup:
             second, share = np.zeros_like(canvas), random.beta(_MIXUP_CONCENTRATION, _MIXUP_CONCENTRATION)
             more_labels, more_boxes = self._picture(partners(1, random)[0], second, random, partners)
             cv2.addWeighted(canvas, share, second, 1 - share, 0, dst=canvas)
@@ -68,7 +68,7 @@ class Augmenter:
     ) -> Labelled:
         options, (height, width) = self.options, canvas.shape[:2]
         aspect = sample.aspect
-        if partners and _happens(options.mosaic, random):
+        if partners and random.random() < options.mosaic:
             labels, boxes = self._mosaic([sample, *partners(3, random)], canvas, random)
         else:
             window, cropped = choose_window(sample.boxes_in_view, aspect, options, random)
@@ -102,16 +102,11 @@ class Augmenter:
         return np.concatenate(all_labels), np.concatenate(all_boxes)
 
 
-def _happens(chance: float, random: np.random.Generator) -> bool:
-    """An augmentation that is off draws nothing, and so leaves the others' draws as they are."""
-    return chance > 0 and random.random() < chance
-
-
 def distort_colours(rgb: np.ndarray, chance: float, shuffle: float, random: np.random.Generator) -> None:
     """In place, in one pass: brightness, contrast, saturation and hue, each by `chance` within SSD's range."""
     draws = random.random(8).tolist()
     amounts = [2 * amount - 1 if roll < chance else 0.0 for amount, roll in zip(draws[:4], draws[4:])]
-    order = random.permutation(3).tolist() if shuffle and random.random() < shuffle else None
+    order = random.permutation(3).tolist() if random.random() < shuffle else None
     if not any(amounts) and order is None:
         return
     brightness, contrast, saturation = 1 + 0.125 * amounts[0], 1 + 0.5 * amounts[1], 1 + 0.5 * amounts[2]

@@ -39,7 +39,7 @@ def _iterated(gram: Tensor, iterations: int) -> Tensor:
 def _as_blocks(matrices: Tensor, block: int) -> Tensor:
     """(N, R, C) -> a view as matrices that are no taller than wide, cut every `block` rows where that divides R."""
     _, rows, columns = matrices.shape
-    if rows % block == 0:
+    if block and rows % block == 0:
         matrices = matrices.view(-1, block, columns)
     return matrices.mT if matrices.shape[1] > columns else matrices
 
@@ -80,32 +80,8 @@ class GramBatch:
             member.weights.baddbmm_(preconditioner, member.directions)
 
 
-@dataclass(frozen=True)
-class WholeMatrices:
-    """For `muon_block=0`. These Gram matrices are large, so bf16 is worth using where the hardware has it."""
-
-    member: Matrices
-    dtype: torch.dtype
-
-    def step(self, lr_share: Tensor) -> None:
-        weights, directions = self.member.weights, self.member.directions
-        x = directions.to(self.dtype)
-        x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-20)
-        is_tall = x.shape[1] > x.shape[2]
-        x = x.mT.contiguous() if is_tall else x
-        if x.shape[2] < 2 * x.shape[1]:  # the Gram matrix is hardly smaller
-            rounds = [1] * _ITERATIONS
-        else:  # in bf16, starting afresh from x keeps rounding from compounding
-            rounds = [_ITERATIONS] if self.dtype == torch.float32 else [2, _ITERATIONS - 2]
-        for iterations in rounds:
-            x = _iterated(x @ x.mT, iterations) @ x
-        weights.addcmul_(directions.copy_(x.mT if is_tall else x), lr_share * self.member.lr, value=self.member.scale)
-
-
-def updaters(matrices: list[Matrices], block: int, dtype: torch.dtype) -> list[GramBatch | WholeMatrices]:
-    """`dtype` is the network's."""
-    if not block:
-        return [WholeMatrices(member, dtype if dtype == torch.bfloat16 else torch.float32) for member in matrices]
+def gram_batches(matrices: list[Matrices], block: int) -> list[GramBatch]:
+    """A `block` of 0 takes each matrix whole."""
     by_rows = defaultdict(list)
     for member in matrices:
         blocks = Matrices(_as_blocks(member.weights, block), _as_blocks(member.directions, block), member.lr)

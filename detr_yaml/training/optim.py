@@ -62,7 +62,7 @@ class Optimizer:
 
     can_be_captured = True
 
-    def __init__(self, flat: FlatModel, gradient: Tensor, options: OptimizerOptions, dtype: torch.dtype) -> None:
+    def __init__(self, flat: FlatModel, gradient: Tensor, options: OptimizerOptions) -> None:
         self.flat, self.momentum = flat, torch.zeros_like(flat.weights)
         muon_role = Role.HIDDEN if uses_muon(options) else None
         self.adam_spans: list[_Span] = []
@@ -88,7 +88,7 @@ class Optimizer:
             for kind in flat.spans
             if kind.role == muon_role
         ]
-        self.muon_updaters = muon.updaters(matrices, options.muon_block, dtype)
+        self.muon_batches = muon.gram_batches(matrices, options.muon_block)
 
     def state_dict(self) -> dict[str, Any]:
         """By parameter name. The tensors are the live ones."""
@@ -122,8 +122,8 @@ class Optimizer:
             span.gradient.lerp_(span.momentum, muon.MOMENTUM)  # Nesterov's look ahead
             span.weights.mul_(1 - lr_share * span.lr * span.weight_decay)
         with true_fp32():
-            for updater in self.muon_updaters:
-                updater.step(lr_share)
+            for batch in self.muon_batches:
+                batch.step(lr_share)
 
 
 def defaults_for(choice: Choice, parts: Parts) -> dict[str, Any]:

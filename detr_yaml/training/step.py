@@ -92,7 +92,7 @@ class Step:
         self.gradients = self.flat.by_name(self.gradient)
         self.optimizer: Optimizer | OtherOptimizer
         if options.optimizer in OWN_OPTIMIZERS:
-            self.optimizer = Optimizer(self.flat, self.gradient, options.part(OptimizerOptions), hardware.dtype)
+            self.optimizer = Optimizer(self.flat, self.gradient, options.part(OptimizerOptions))
         else:
             self.optimizer = OtherOptimizer(self.flat, self.gradient, options.part(OptimizerOptions), parts)
         self._finite_statistics, self._finite_counters = self.flat.statistics.clone(), self.flat.counters.clone()

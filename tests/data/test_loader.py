@@ -86,8 +86,8 @@ class Fixed:
     def __init__(self, amounts):
         self.amounts = np.array(amounts, float)
 
-    def random(self, count):
-        return np.concatenate([(self.amounts + 1) / 2, np.zeros(4)])
+    def random(self, count=None):
+        return 1.0 if count is None else np.concatenate([(self.amounts + 1) / 2, np.zeros(4)])
 
 
 @pytest.mark.parametrize(
