@@ -14,7 +14,6 @@ from torch import Tensor
 
 _GLIBC = platform.libc_ver()[0] == "glibc"
 _HEAP_BLOCK = 120 << 10  # glibc takes blocks of this size from its heap, whatever its settings
-_MAPS_IN_A_WORKSPACE, _LARGEST_ADAPTED_BLOCK = 16, 31 << 20
 
 
 def memory_bytes() -> int:
@@ -46,8 +45,6 @@ def workspace(size: int) -> Iterator[None]:
     libc = ctypes.CDLL(None)
     libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
     libc.free.argtypes = [ctypes.c_void_p]
-    # Threads' arenas adapt to the largest block that is freed, and the gap would hide our feature maps from them.
-    libc.free(libc.malloc(min(size // _MAPS_IN_A_WORKSPACE, _LARGEST_ADAPTED_BLOCK)))
     count = int(min(size, _spare_address_space() / 4)) // _HEAP_BLOCK + 1
     *gap, fence = sorted(libc.malloc(_HEAP_BLOCK) or 0 for _ in range(count))
     for block in gap:

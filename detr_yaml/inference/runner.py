@@ -115,7 +115,7 @@ class TorchRunner(Runner):
             raise UserError("cuda_graph=true needs one input size, and this model keeps each image's shape")
         self.network = Deployed(graph, layers, queries)
         self.network.place(hardware)
-        self.reusing, self.reused_bytes = ExitStack(), 0
+        self.reusing, self.reused_bytes, self.has_run = ExitStack(), 0, False
         weakref.finalize(self, self.reusing.close).atexit = False
         self.largest_batch: int | None = None  # that fits in memory, once a larger one has not
         self.captured: Captured | None = None
@@ -134,8 +134,9 @@ class TorchRunner(Runner):
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """A batch that does not fit on the device is run in parts."""
-        if self.hardware.is_cpu:
+        if self.hardware.is_cpu and self.has_run:  # the first call packs weights, which would fill the workspace
             self._reuse_memory_for(inputs.pixels.shape[:3].numel())
+        self.has_run = True
         while True:
             size = min(self.largest_batch or len(inputs.pixels), len(inputs.pixels))
             try:
