@@ -234,10 +234,10 @@ def _help(name: str | None) -> str:
 
 def _as_our_command(words: list[str]) -> list[str]:
     """`yolo` takes a task before its command, and either may be written as an option."""
-    tasks = [word for place, word in enumerate(words) if word.startswith("task=") or (place == 0 and word in _TASKS)]
+    tasks = [word for index, word in enumerate(words) if word.startswith("task=") or (index == 0 and word in _TASKS)]
     if others := [task for task in tasks if task.removeprefix("task=") != "detect"]:
         raise UserError(f"{others[0]} is not supported: only boxes are detected")
-    words = [word for place, word in enumerate(words) if word != "task=detect" and (place, word) != (0, "detect")]
+    words = [word for index, word in enumerate(words) if word != "task=detect" and (index, word) != (0, "detect")]
     modes = [word for word in words if word.startswith("mode=")]
     commands = [mode.removeprefix("mode=") for mode in modes if words[0] != mode.removeprefix("mode=")]
     return commands + [word for word in words if word not in modes]

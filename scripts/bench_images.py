@@ -64,7 +64,7 @@ def in_a_fourth_channel(image):
     return np.dstack([noise, image[..., 1]])
 
 
-# Each gives the image, the share of it at which the first original starts, and each original's share of it.
+# Each gives the image, the fraction of it at which the first original starts, and each original's share of it.
 CHANGES = {
     "16-bit": lambda images: (30_000 + 2 * images[0].astype(np.uint16), 0, 1),
     "float": lambda images: (20 + images[0].astype(np.float32) / 25, 0, 1),

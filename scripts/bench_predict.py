@@ -136,9 +136,9 @@ def models(imgsz, folder):
     for name in MODELS:
         saved = as_if_trained(name, imgsz).save(Path(folder, f"{name}.pt"))
         detectors[name] = DETR(saved), DETR(DETR(saved).export(project=folder))
-    for title, place, amp in (("PyTorch, fp32", 0, False), ("PyTorch", 0, True), ("ONNX Runtime", 1, False)):
+    for title, index, amp in (("PyTorch, fp32", 0, False), ("PyTorch", 0, True), ("ONNX Runtime", 1, False)):
         report(
-            title, {name: functools.partial(pair[place].predict, image, amp=amp) for name, pair in detectors.items()}
+            title, {name: functools.partial(pair[index].predict, image, amp=amp) for name, pair in detectors.items()}
         )
 
 

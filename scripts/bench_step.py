@@ -51,8 +51,8 @@ def time_the_update(samples):
     print(f"the update dispatches {len(operations)} operations")
 
 
-def time_the_interpreter(samples):
-    """Small cached images, with OpenCV's calls, which release the interpreter, left out."""
+def time_the_gil(samples):
+    """Small cached images, with OpenCV's calls, which release the GIL, left out."""
     paper = merge_options("rtdetr-r18", {"cfg": "recipes/rtdetr.yaml"}).options.part(AugmentOptions)
     for name, options in (("default", AugmentOptions()), ("paper's", paper)):
         loader = Loader(samples, options, Preprocessing(imgsz=64), 16, cache=True)
@@ -64,9 +64,7 @@ def time_the_interpreter(samples):
 
         with mock.patch.multiple("cv2", resize=skipped, transform=skipped, flip=skipped):
             times = [seconds_of(lambda loader=loader, number=number: loader.make(number)) for number in range(300)]
-        print(
-            f"the {name} augmentations hold the interpreter for {1e6 * statistics.median(times) / 16:.0f} µs an image"
-        )
+        print(f"the {name} augmentations hold the GIL for {1e6 * statistics.median(times) / 16:.0f} µs an image")
 
 
 def main():
@@ -74,7 +72,7 @@ def main():
         data = peers.write_dataset(Path(folder, "data"), images=160, boxes=7)
         samples = load_dataset("benchmark", discover(data)).splits["train"].samples
         time_the_update(samples)
-        time_the_interpreter(samples)
+        time_the_gil(samples)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ def test_the_wheel_works_from_another_folder(tmp_path):
     assert done.stdout.count(str(tmp_path / "site/detr_yaml/cfg")) == 2, done.stderr
 
 
-def test_ultralytics_habits(cli, tiny, shapes):
+def test_commands_as_ultralytics_writes_them(cli, tiny, shapes):
     words = [f"model={tiny}", f"data={shapes}", "epochs=1", "plots=False", "exist_ok=True", "verbose=False"]
     assert cli("detect", "train", *words, "save_period=1").err == ""
     Path("runs/train/notes.txt").write_text("mine")

@@ -22,8 +22,8 @@ class Assembler:
     def rows(self, files: tuple[ModelFile, ...]) -> list[Row]:
         if files not in self._assembled:
             rows, ledger = list[Row](), Ledger()
-            for place, file in enumerate(files):
-                self._assembled[files[:place]] = rows
+            for index, file in enumerate(files):
+                self._assembled[files[:index]] = rows
                 rows = self._apply(file, self.rows(file.ancestors), rows, ledger)
             self._assembled[files] = rows
             self.notes += [note for note in ledger.notes if note not in self.notes]

@@ -64,17 +64,17 @@ class Ledger:
 
     def translated(self, file: ModelFile, edits: Edits, own: list[Row], rows: list[Row]) -> Edits:
         """Edits to the file's `own` base, as edits to `rows`."""
-        anchors, places = {row.index: row for row in own}, {row.token: row.index for row in rows}
+        anchors, indices = {row.index: row for row in own}, {row.token: row.index for row in rows}
         numbering, result = self.numbering(file, own, rows), Edits()
         for index, location in edits.removals.items():
             if rival := _rival(self.insertions, file, anchors[index]):
                 raise clash(anchors[index], Claim("removed", location), rival)
             if self.claim(file, anchors[index], Claim("removed", location)):
-                result.removals[places[anchors[index].token]] = location
+                result.removals[indices[anchors[index].token]] = location
         for index, new in edits.replacements.items():
             content = [replace(row, token="") for row in new.rows]
             if self.claim(file, anchors[index], Claim("replaced", new.rows[0].location, content)):
-                result.replacements[places[anchors[index].token]] = new
+                result.replacements[indices[anchors[index].token]] = new
         for index, new in edits.insertions.items():
             anchor, location = anchors[index], new.rows[0].location
             claim = Claim("followed by new rows", location)

@@ -32,7 +32,7 @@ def _shared(dataset: DataSet) -> dict[tuple[str, str], list[tuple[str, str]]]:
     return {(one.name, other.name): found for one, other in pairs if (found := shared_images(one, other))}
 
 
-def approve(dataset: DataSet, skip_bad: bool) -> None:
+def validate_dataset(dataset: DataSet, skip_bad: bool) -> None:
     """Say what was repaired or is doubtful, and refuse what cannot be used."""
     for note in dataset.notes:
         log.info(note)
@@ -161,8 +161,8 @@ def most_boxes(samples: Samples, tile: int | None) -> np.ndarray:
         return samples.counts()
     samples, counts = samples.keep_boxes(~samples.crowd), np.zeros(len(samples), np.int64)
     cells = (samples.boxes[:, :2] + samples.boxes[:, 2:]) / 2 // tile
-    places, found = np.unique(np.column_stack([samples.owners, cells]).astype(np.int64), axis=0, return_counts=True)
-    np.maximum.at(counts, places[:, 0], found)
+    indices, found = np.unique(np.column_stack([samples.owners, cells]).astype(np.int64), axis=0, return_counts=True)
+    np.maximum.at(counts, indices[:, 0], found)
     return counts
 
 
@@ -175,9 +175,9 @@ def advise(samples: Samples) -> dict[str, Any]:
     samples = samples.keep_boxes(~samples.crowd)
     sides = np.sqrt((samples.boxes[:, 2:] - samples.boxes[:, :2]).prod(1))
     image_sides, aspect = np.sqrt(samples.sizes.prod(1, dtype=np.int64)), usual_aspect(samples)
-    small, small_share = np.quantile(sides, 0.25), np.quantile(sides / image_sides[samples.owners], 0.25)
+    small, small_fraction = np.quantile(sides, 0.25), np.quantile(sides / image_sides[samples.owners], 0.25)
     native = _rounded_up(float(np.median(image_sides)), _STEP)
-    needed = min(_rounded_up(_ENOUGH_PIXELS / small_share, _STEP), 2 * native)  # enlarging further shows nothing new
+    needed = min(_rounded_up(_ENOUGH_PIXELS / small_fraction, _STEP), 2 * native)  # enlarging further shows nothing new
     advice: dict[str, Any] = {"imgsz": min(max(needed, _SMALLEST), max(native, needed)), "rect": False, "tile": None}
     reasons = [
         f"a quarter of the boxes are under {small:.0f} px, and the network should see {_ENOUGH_PIXELS} px of them"
@@ -198,17 +198,17 @@ def advise(samples: Samples) -> dict[str, Any]:
 def nearly_blank(split: Split, preprocessing: Preprocessing) -> dict[str, Any]:
     """The images in which the network would see hardly any contrast, among those that were looked at."""
 
-    def is_blank(place: int) -> bool:
+    def is_blank(index: int) -> bool:
         try:
-            pixels = read_image(split.samples.paths[place], preprocessing)
+            pixels = read_image(split.samples.paths[index], preprocessing)
         except UserError:  # it has other channels, which is reported as a fault
             return False
         by_column = pixels.reshape(len(pixels), -1)  # the long rows first, which numpy does fastest
         highest, lowest = (values.reshape(-1, pixels.shape[2]) for values in (by_column.max(0), by_column.min(0)))
         return bool((highest.max(0) - lowest.min(0) < _FEWEST_LEVELS).all())
 
-    places = np.arange(len(split.samples))
-    places = evenly_spread(places, split.samples.sizes, _MOST_LOOKED_AT) if len(places) else places
+    indices = np.arange(len(split.samples))
+    indices = evenly_spread(indices, split.samples.sizes, _MOST_LOOKED_AT) if len(indices) else indices
     with ThreadPoolExecutor(2) as pool:
-        blank = [split.samples.paths[place] for place, found in zip(places, pool.map(is_blank, places)) if found]
-    return {"looked_at": len(places), "images": blank}
+        blank = [split.samples.paths[index] for index, found in zip(indices, pool.map(is_blank, indices)) if found]
+    return {"looked_at": len(indices), "images": blank}

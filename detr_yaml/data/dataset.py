@@ -21,7 +21,7 @@ from detr_yaml.utils.classes import clean_name
 from detr_yaml.utils.errors import UserError, counted, listing
 
 _ORDER = ("train", UNSPLIT, "val", "test")
-_SHARE, _MOST = 0.2, 5_000
+_FRACTION, _MOST = 0.2, 5_000
 
 
 def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) -> DataSet:
@@ -53,7 +53,7 @@ def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) ->
 
 def _split(name: str, annotations: Annotations, facts: np.ndarray, names: list[str]) -> Split:
     repairs = Counter(annotations.skipped)
-    classes = {name: place for place, name in enumerate(names)}
+    classes = {name: index for index, name in enumerate(names)}
     written = place_boxes(annotations, facts, repairs)
     to_class = np.array([classes[name] for _, name in annotations.categories], np.int32)
     usable = np.ones(len(written), bool)
@@ -61,7 +61,7 @@ def _split(name: str, annotations: Annotations, facts: np.ndarray, names: list[s
     written = replace(written, labels=to_class[written.labels]).keep_images(usable)
     samples = repair(written, repairs)
     ids = {name: classes[name] if identifier is None else identifier for identifier, name in annotations.categories}
-    problems = [annotations.problems[place] for place in sorted(annotations.problems)]
+    problems = [annotations.problems[index] for index in sorted(annotations.problems)]
     truth = written if annotations.scored_as_written else samples
     return Split(name, samples, truth, [ids.get(name) for name in names], facts[usable], repairs, problems)
 
@@ -105,7 +105,7 @@ def hold_out(split: Split) -> tuple[Split, Split]:
     held = np.zeros(len(labelled), bool)
     random = np.random.default_rng(0)
     for group, least in ((np.flatnonzero(labelled), 1), (np.flatnonzero(~labelled), 0)):
-        count = round(len(group) * min(_SHARE, _MOST / len(labelled)))
+        count = round(len(group) * min(_FRACTION, _MOST / len(labelled)))
         held[random.permutation(group)[: max(count, least)]] = True
     return split.keep_images("train", ~held), split.keep_images("val", held)
 

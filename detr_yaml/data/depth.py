@@ -13,7 +13,7 @@ from detr_yaml.utils.errors import UserError, counted
 from detr_yaml.utils.log import log
 
 _MOST_MEASURED, _MOST_MEASURED_PIXELS = 200, 2e9
-_LEAST_SHARE_OF_RANGE = 1 / 8  # a typical image must keep 32 grey levels
+_LEAST_FRACTION_OF_RANGE = 1 / 8  # a typical image must keep 32 grey levels
 
 
 def check_channels(split: Split, wanted: int, stated: int | None) -> None:
@@ -42,10 +42,10 @@ def preprocessing_for(dataset: DataSet, split: Split, pixel_range: PixelRange | 
     return Preprocessing(channels, pixel_range=pixel_range or measure_range(split, channels))
 
 
-def evenly_spread(places: np.ndarray, sizes: np.ndarray, most: int) -> np.ndarray:
+def evenly_spread(indices: np.ndarray, sizes: np.ndarray, most: int) -> np.ndarray:
     """At most that many of the images, and fewer if they are huge."""
-    affordable = _MOST_MEASURED_PIXELS / sizes[places].prod(1, dtype=np.int64).mean()
-    return places[np.unique(np.linspace(0, len(places) - 1, max(int(min(most, affordable)), 1)).round().astype(int))]
+    affordable = _MOST_MEASURED_PIXELS / sizes[indices].prod(1, dtype=np.int64).mean()
+    return indices[np.unique(np.linspace(0, len(indices) - 1, max(int(min(most, affordable)), 1)).round().astype(int))]
 
 
 def measure_range(split: Split, channels: int) -> PixelRange | None:
@@ -54,8 +54,8 @@ def measure_range(split: Split, channels: int) -> PixelRange | None:
     if not len(deep):
         return None
 
-    def ends_of(place: int) -> np.ndarray:
-        return value_range(split_alpha(decode(split.samples.paths[place]), channels)[0])
+    def ends_of(index: int) -> np.ndarray:
+        return value_range(split_alpha(decode(split.samples.paths[index]), channels)[0])
 
     with ThreadPoolExecutor(2) as pool:
         lows, highs = np.stack(list(pool.map(ends_of, evenly_spread(deep, split.samples.sizes, _MOST_MEASURED))), 1)
@@ -63,7 +63,7 @@ def measure_range(split: Split, channels: int) -> PixelRange | None:
     # Where frames drift, as an uncalibrated thermal camera's do, one range would leave each a few grey levels.
     if (
         not np.isfinite(low + high).all()
-        or (np.nanmedian(highs - lows, 0) < _LEAST_SHARE_OF_RANGE * (high - low)).any()
+        or (np.nanmedian(highs - lows, 0) < _LEAST_FRACTION_OF_RANGE * (high - low)).any()
     ):
         return "each_image"
     high = np.where(high > low, high, low + 1)

@@ -51,8 +51,8 @@ class Frames:
         """What each item's results are saved as."""
         paths = [item.name if isinstance(item, Video) else item for item in self.items]
         return [
-            f"image{place}.jpg" if not isinstance(path, str) else f"stream{place}" if is_url(path) else path
-            for place, path in enumerate(paths)
+            f"image{index}.jpg" if not isinstance(path, str) else f"stream{index}" if is_url(path) else path
+            for index, path in enumerate(paths)
         ]
 
     def count(self) -> int | None:
@@ -64,13 +64,13 @@ class Frames:
         )
 
     def __iter__(self) -> Iterator[Frame]:
-        for place, (item, path) in enumerate(zip(self.items, self.paths())):
+        for index, (item, path) in enumerate(zip(self.items, self.paths())):
             if not isinstance(item, Video):
-                yield Frame(item, path, place)
+                yield Frame(item, path, index)
                 continue
             try:
                 for number, image in item.frames(self.stride):
-                    yield Frame(image, item.name, place, number, item.rate / self.stride)
+                    yield Frame(image, item.name, index, number, item.rate / self.stride)
             except UserError as error:
                 self.problems.append(str(error))
 

@@ -1,6 +1,6 @@
 """Geometric augmentation. Zoom, crop and shift only move a window, so each image is resampled once.
 
-Windows and boxes are (x1, y1, x2, y2) in shares of the source image; a window may reach outside it.
+Windows and boxes are (x1, y1, x2, y2) in fractions of the source image; a window may reach outside it.
 """
 
 import math
@@ -43,7 +43,7 @@ def choose_window(
 
 
 def within(view: Window, window: Window) -> Window:
-    """A window in shares of the view, as shares of the image."""
+    """A window in fractions of the view, as fractions of the image."""
     if view is WHOLE:
         return window
     (x, y), width, height = view[:2], view[2] - view[0], view[3] - view[1]
@@ -51,7 +51,7 @@ def within(view: Window, window: Window) -> Window:
 
 
 def mosaic_window(width: float, height: float, zoom: float, random: np.random.Generator) -> Window:
-    """For a part of the canvas of those shares. It lies inside the image, unless it has been zoomed out past it."""
+    """For a part of the canvas of those fractions. It lies inside the image, unless it has been zoomed out past it."""
     scale, across, down = random.random(3).tolist()
     width, height = (side / (1 + zoom * (2 * scale - 1)) for side in (width, height))
     left, top = across * (1 - width), down * (1 - height)
@@ -64,7 +64,7 @@ def _iou_crop(
     """A crop that holds some box's centre and overlaps such a box by a drawn amount (Liu et al., 2016).
 
     It is plain Python that stops at the first fit and skips hopeless boxes: on arrays this small, numpy would hold
-    the interpreter, which the thread that feeds the GPU needs, several times as long.
+    the GIL, which the thread that feeds the GPU needs, several times as long.
     """
     left, top, side = window[0], window[1], window[2] - window[0]  # the window is square
     corners = boxes.tolist()
@@ -131,7 +131,7 @@ def _area(boxes: np.ndarray) -> np.ndarray:
 
 
 def flip(canvas: np.ndarray, boxes: np.ndarray, axis: int) -> None:
-    """Mirror along x (axis 0) or y (axis 1), in place. Boxes are in shares of the canvas."""
+    """Mirror along x (axis 0) or y (axis 1), in place. Boxes are in fractions of the canvas."""
     cv2.flip(canvas, 1 - axis, dst=canvas)
     edges = boxes[:, axis::2]
     edges[:] = 1 - edges[:, ::-1]
@@ -143,7 +143,7 @@ def rotate(canvas: np.ndarray, boxes: np.ndarray, degrees: float, aspect: float)
     `aspect` is the scene's width over its height. The canvas may have stretched it, and the turn must not shear it.
     """
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    turn = np.array([[cos, sin / aspect], [-sin * aspect, cos]])  # in shares, about the centre
+    turn = np.array([[cos, sin / aspect], [-sin * aspect, cos]])  # in fractions, about the centre
     size = np.array(canvas.shape[1::-1])
     in_pixels, centre = turn * size[:, None] / size, (size - 1) / 2
     warp = np.hstack([in_pixels, (centre - in_pixels @ centre)[:, None]])

@@ -146,29 +146,29 @@ def _own_pixel_limit() -> Iterator[None]:
 def inspect_images(paths: list[str], problems: dict[int, str]) -> np.ndarray:
     """(N,) of FACTS. Unreadable files are added to `problems`."""
     facts = np.zeros(len(paths), FACTS)
-    places = [place for place in range(len(paths)) if place not in problems]
-    sizes = (os.path.getsize(paths[place]) for place in places if os.path.exists(paths[place]))  # noqa: PTH110, PTH202
-    decode = len(places) <= _DECODE_ALL_FILES and sum(sizes) <= _DECODE_ALL_BYTES
+    indices = [index for index in range(len(paths)) if index not in problems]
+    sizes = (os.path.getsize(paths[index]) for index in indices if os.path.exists(paths[index]))  # noqa: PTH110, PTH202
+    decode = len(indices) <= _DECODE_ALL_FILES and sum(sizes) <= _DECODE_ALL_BYTES
 
     def inspect_many(chunk: list[int]) -> None:
-        for place in chunk:
+        for index in chunk:
             try:
-                facts[place] = _inspect(paths[place], decode)
+                facts[index] = _inspect(paths[index], decode)
             except UserError as error:
-                problems[place] = str(error)
+                problems[index] = str(error)
             except FileNotFoundError:
-                problems[place] = f"{paths[place]}: missing"
+                problems[index] = f"{paths[index]}: missing"
             except Exception as error:  # Pillow's parsers fail in many ways
                 reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else f"damaged ({error})"
-                problems[place] = f"{paths[place]}: {reason}"
+                problems[index] = f"{paths[index]}: {reason}"
 
-    # Threads hide a slow disk, but on a fast one they only contend for the interpreter.
+    # Threads hide a slow disk, but on a fast one they only contend for the GIL.
     with (
         _own_pixel_limit(),
         warnings.catch_warnings(action="ignore"),
         ThreadPoolExecutor(max((os.cpu_count() or 1) // 4, 2 if decode else 1)) as pool,
     ):
-        list(pool.map(inspect_many, (places[start : start + 64] for start in range(0, len(places), 64))))
+        list(pool.map(inspect_many, (indices[start : start + 64] for start in range(0, len(indices), 64))))
     return facts
 
 

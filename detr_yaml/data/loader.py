@@ -186,8 +186,8 @@ class Loader:
         )
 
     def make(self, number: int) -> Batch:
-        epoch, place = divmod(number, self.batches_per_epoch)
-        chosen = self.order(epoch).take([place * self.batch + slot for slot in self.slots], mode="wrap").tolist()
+        epoch, position = divmod(number, self.batches_per_epoch)
+        chosen = self.order(epoch).take([position * self.batch + slot for slot in self.slots], mode="wrap").tolist()
         preprocessing = replace(self.preprocessing, imgsz=self._size_of_batch(number))
         seen = np.minimum(self.sizes[chosen], preprocessing.tile) if preprocessing.tile else self.sizes[chosen]
         sizes = [input_size(size, preprocessing) for size in seen.tolist()]
@@ -241,8 +241,8 @@ class Loader:
         count = max(_FEWEST_PARTNERS - len(samples), 0)
         # Tiles come from this batch's images, since another huge one would take too long to decode.
         extra = random.choice(chosen if self.preprocessing.tile else len(self.paths), count).tolist()
-        pool = [*samples, *(self._sample(index, number, self.batch + place) for place, index in enumerate(extra))]
-        return lambda count, random: [pool[place] for place in random.permutation(len(pool))[:count]]
+        pool = [*samples, *(self._sample(index, number, self.batch + position) for position, index in enumerate(extra))]
+        return lambda count, random: [pool[position] for position in random.permutation(len(pool))[:count]]
 
     def _sample(self, index: int, number: int, slot: int) -> Sample:
         own = slice(self.starts[index], self.starts[index + 1])

@@ -21,9 +21,9 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
         boxes *= np.tile(actual[owners], 2)
     for image in np.flatnonzero((stated > 0).all(1) & (actual > 0).all(1) & (stated != actual).any(1)).tolist():
         own = slice(starts[image], starts[image + 1])
-        shares, ratios = boxes[own] / np.tile(stated[image], 2), actual[image] / stated[image]
+        fractions, ratios = boxes[own] / np.tile(stated[image], 2), actual[image] / stated[image]
         if facts["orientation"][image] >= 5 and (stated[image] == actual[image, ::-1]).all():
-            shares = _turn_upright(shares, facts["orientation"][image])
+            fractions = _turn_upright(fractions, facts["orientation"][image])
             repairs["images labelled before their EXIF rotation (boxes turned)"] += 1
         elif abs(ratios[0] / ratios[1] - 1) < 0.02:
             areas[own] *= ratios.prod()
@@ -33,7 +33,7 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
             annotations.problems[image] = (
                 f"{annotations.paths[image]}: its size is {sizes[0]}, but its annotation says {sizes[1]}"
             )
-        boxes[own] = shares * np.tile(actual[image], 2)
+        boxes[own] = fractions * np.tile(actual[image], 2)
     for image in np.flatnonzero(np.diff(starts) > limits.BOXES_IN_IMAGE).tolist():
         annotations.problems[image] = (
             f"{annotations.paths[image]}: more than the limit of {limits.BOXES_IN_IMAGE:,} boxes"
@@ -45,13 +45,13 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
     )
 
 
-def _turn_upright(shares: np.ndarray, orientation: int) -> np.ndarray:
+def _turn_upright(fractions: np.ndarray, orientation: int) -> np.ndarray:
     """EXIF's orientations 5 to 8 all transpose the image; 6 and 7 then mirror x, and 7 and 8 mirror y."""
-    shares = shares[:, [1, 0, 3, 2]]
+    fractions = fractions[:, [1, 0, 3, 2]]
     for axis, mirrored in enumerate((orientation in (6, 7), orientation in (7, 8))):
         if mirrored:
-            shares[:, [axis, axis + 2]] = 1 - shares[:, [axis + 2, axis]]
-    return shares
+            fractions[:, [axis, axis + 2]] = 1 - fractions[:, [axis + 2, axis]]
+    return fractions
 
 
 def repair(samples: Samples, repairs: Counter[str]) -> Samples:

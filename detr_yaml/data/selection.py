@@ -6,7 +6,7 @@ import numpy as np
 
 from detr_yaml.data.table import DataSet, Samples, Split
 from detr_yaml.options.commands import ClassOptions
-from detr_yaml.utils.classes import places_of
+from detr_yaml.utils.classes import indices_of
 
 _SINGLE_CLASS = "object"
 
@@ -14,7 +14,7 @@ _SINGLE_CLASS = "object"
 def new_labels(names: list[str], options: ClassOptions) -> np.ndarray:
     """(C,): what each class becomes; -1 if it is left out."""
     labels = np.full(len(names), -1)
-    kept = places_of(options.classes, names, "the data") if options.classes else list(range(len(names)))
+    kept = indices_of(options.classes, names, "the data") if options.classes else list(range(len(names)))
     labels[kept] = 0 if options.single_cls else np.arange(len(kept))
     return labels
 
@@ -40,7 +40,7 @@ def select_classes(dataset: DataSet, options: ClassOptions) -> DataSet:
         return samples.keep_boxes(samples.labels >= 0)
 
     def selected(split: Split) -> Split:
-        ids = [split.category_ids[place] for place in kept]
+        ids = [split.category_ids[index] for index in kept]
         return replace(split, samples=relabelled(split.samples), truth=relabelled(split.truth), category_ids=ids)
 
     names = chosen_names(dataset.names, options)

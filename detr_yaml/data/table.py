@@ -54,8 +54,8 @@ class Samples:
 
     def keep_images(self, kept: np.ndarray) -> "Samples":
         """`kept` is an (N,) mask."""
-        boxes, places = self.keep_boxes(kept[self.owners]), np.flatnonzero(kept).tolist()
-        paths, ids = [self.paths[i] for i in places], [self.ids[i] for i in places]
+        boxes, indices = self.keep_boxes(kept[self.owners]), np.flatnonzero(kept).tolist()
+        paths, ids = [self.paths[i] for i in indices], [self.ids[i] for i in indices]
         return replace(boxes, paths=paths, ids=ids, sizes=self.sizes[kept], owners=(kept.cumsum() - 1)[boxes.owners])
 
     def digest(self) -> str:

@@ -23,8 +23,8 @@ def visits(sizes: np.ndarray, tile: int, owners: np.ndarray, weights: np.ndarray
     """(N,): the epoch's windows, shared out mostly by the images' objects, and with at least one for each."""
     by_area = windows_in(sizes, tile)
     by_objects = np.bincount(owners, weights, len(sizes)) if len(owners) else by_area
-    shares = _ON_AN_OBJECT * by_objects / by_objects.sum() + (1 - _ON_AN_OBJECT) * by_area / by_area.sum()
-    return 1 + np.diff((shares.cumsum() * (by_area.sum() - len(sizes))).round(), prepend=0).astype(np.int64)
+    fractions = _ON_AN_OBJECT * by_objects / by_objects.sum() + (1 - _ON_AN_OBJECT) * by_area / by_area.sum()
+    return 1 + np.diff((fractions.cumsum() * (by_area.sum() - len(sizes))).round(), prepend=0).astype(np.int64)
 
 
 def grouped_order(counts: np.ndarray, decoded_bytes: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -38,7 +38,7 @@ def grouped_order(counts: np.ndarray, decoded_bytes: np.ndarray, random: np.rand
 def choose_tile(
     boxes: np.ndarray, weights: np.ndarray, size: np.ndarray, tile: int, random: np.random.Generator
 ) -> Window:
-    """In shares of the image. Most hold a box that was drawn at random; the rest lie anywhere."""
+    """In fractions of the image. Most hold a box that was drawn at random; the rest lie anywhere."""
     sides = np.minimum(tile / size, 1)
     low, high = np.zeros(2), 1 - sides
     if len(boxes) and random.random() < _ON_AN_OBJECT:

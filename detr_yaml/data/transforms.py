@@ -13,7 +13,7 @@ from detr_yaml.options.commands import AugmentOptions
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.opencv import cv2
 
-_MIXUP_CONCENTRATION = 32.0  # of the beta distribution: each image's share stays near a half
+_MIXUP_CONCENTRATION = 32.0  # of the beta distribution: each image's weight stays near a half
 _LUMA = (0.299, 0.587, 0.114)
 # (H, W, C) uint8, (N, 4) corners in pixels, (N,) classes, a seeded generator -> the first three.
 Transform = Callable[[np.ndarray, np.ndarray, np.ndarray, np.random.Generator], Any]
@@ -22,7 +22,7 @@ Transform = Callable[[np.ndarray, np.ndarray, np.ndarray, np.random.Generator], 
 class Sample(NamedTuple):
     image: np.ndarray
     labels: np.ndarray
-    boxes: np.ndarray  # corners, in shares of the image
+    boxes: np.ndarray  # corners, in fractions of the image
     view: Window = WHOLE  # the tile that stands for the image; zooming out shows what is around it
 
     @property
@@ -38,7 +38,7 @@ class Sample(NamedTuple):
         return (self.boxes - np.tile(origin, 2)) / np.tile(end - origin, 2)
 
 
-Labelled = tuple[np.ndarray, np.ndarray]  # labels, and corners in shares of the canvas
+Labelled = tuple[np.ndarray, np.ndarray]  # labels, and corners in fractions of the canvas
 Partners = Callable[[int, np.random.Generator], list[Sample]]  # that many other images
 
 
@@ -54,9 +54,9 @@ class Augmenter:
         """Fill a black canvas. With no `partners`, there is neither mosaic nor mixup."""
         labels, boxes = self._picture(sample, canvas, random, partners)
         if partners and random.random() < self.options.mixup:
-            second, share = np.zeros_like(canvas), random.beta(_MIXUP_CONCENTRATION, _MIXUP_CONCENTRATION)
+            second, fraction = np.zeros_like(canvas), random.beta(_MIXUP_CONCENTRATION, _MIXUP_CONCENTRATION)
             more_labels, more_boxes = self._picture(partners(1, random)[0], second, random, partners)
-            cv2.addWeighted(canvas, share, second, 1 - share, 0, dst=canvas)
+            cv2.addWeighted(canvas, fraction, second, 1 - fraction, 0, dst=canvas)
             labels, boxes = np.concatenate([labels, more_labels]), np.concatenate([boxes, more_boxes])
         if self.transform:
             labels, boxes = apply_transform(self.transform, canvas, labels, boxes, self.class_count, random)
@@ -87,7 +87,9 @@ class Augmenter:
     def _mosaic(self, samples: list[Sample], canvas: np.ndarray, random: np.random.Generator) -> Labelled:
         """A part of each of four images, at its usual scale, around a random point. The boxes are in pixels."""
         options, (height, width) = self.options, canvas.shape[:2]
-        x, y = (max(round(side * share), 1) for side, share in zip((width, height), random.uniform(0.25, 0.75, 2)))
+        x, y = (
+            max(round(side * fraction), 1) for side, fraction in zip((width, height), random.uniform(0.25, 0.75, 2))
+        )
         quarters = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
         all_labels, all_boxes = [], []
         for sample, quarter in zip(samples, random.permutation(4).tolist()):
@@ -117,12 +119,12 @@ def distort_colours(rgb: np.ndarray, chance: float, shuffle: float, random: np.r
     angle, gain = 0.05 * 2 * math.pi * amounts[3], brightness * contrast
     offset = (1 - contrast) * brightness * _luma(cv2.mean(rgb[::32, ::32])) if amounts[1] else 0.0
     # Hue is a rotation about the grey axis, which leaves the grey that saturation mixes in as it is. The nine numbers
-    # are worked out in plain Python, since numpy would hold the interpreter for longer.
+    # are worked out in plain Python, since numpy would hold the GIL for longer.
     common, turn = (1 - math.cos(angle)) / 3, math.sin(angle) / math.sqrt(3)
     own, following, preceding = (
         gain * saturation * part for part in (common + math.cos(angle), common - turn, common + turn)
     )
-    red, green, blue = (gain * (1 - saturation) * share for share in _LUMA)
+    red, green, blue = (gain * (1 - saturation) * fraction for fraction in _LUMA)
     affine = [
         [own + red, following + green, preceding + blue, offset],
         [preceding + red, own + green, following + blue, offset],
@@ -132,7 +134,7 @@ def distort_colours(rgb: np.ndarray, chance: float, shuffle: float, random: np.r
 
 
 def _luma(colour: Sequence[float]) -> float:
-    return sum(share * value for share, value in zip(_LUMA, colour))
+    return sum(fraction * value for fraction, value in zip(_LUMA, colour))
 
 
 def apply_transform(
@@ -143,7 +145,7 @@ def apply_transform(
     class_count: int,
     random: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Redraw the canvas. Boxes come and go as corners in shares of it."""
+    """Redraw the canvas. Boxes come and go as corners in fractions of it."""
     result = transform(canvas.copy(), boxes * np.tile(canvas.shape[1::-1], 2), labels.astype(np.int64), random)
     if not isinstance(result, tuple | list) or len(result) != 3:
         raise UserError("a transform must return the image, the boxes and the labels")

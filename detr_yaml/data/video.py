@@ -17,7 +17,7 @@ VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpe
 URL_SCHEMES = ("rtsp://", "rtsps://", "rtmp://", "http://", "https://")
 _TIMEOUT_MS = 10_000
 RETRY_SECONDS = (0.2, 1.0, 2.0, 4.0, 8.0)  # before each further try, after a connection has dropped
-_SPARE_FRAMES, _SPARE_SHARE = 2, 0.02  # containers' counts are a little off
+_SPARE_FRAMES, _SPARE_FRACTION = 2, 0.02  # containers' counts are a little off
 
 Numbered = tuple[int, np.ndarray]
 
@@ -83,7 +83,7 @@ class Video:
             finally:
                 capture.release()
             # Where the frame rate varies, the stated length is only the duration times a rate.
-            is_whole = max(number, seconds * self.rate + 1) >= length - max(_SPARE_FRAMES, _SPARE_SHARE * length)
+            is_whole = max(number, seconds * self.rate + 1) >= length - max(_SPARE_FRAMES, _SPARE_FRACTION * length)
             if number and is_whole and not self.is_live:
                 return
             waits = iter(RETRY_SECONDS) if number > first else waits

@@ -74,8 +74,8 @@ def _joined(by_image: tuple[np.ndarray, ...], labels: np.ndarray) -> Detections:
 
 def _labels_by_class(card: ModelCard, names: list[str], options: ValOptions) -> np.ndarray:
     """(C,): the label that each of the model's classes is scored under; -1 for one that does not count."""
-    places = match_classes(names, card.names, card.is_named)
-    known = {place: label for label, place in enumerate(places) if place is not None}
+    indices = match_classes(names, card.names, card.is_named)
+    known = {index: label for label, index in enumerate(indices) if index is not None}
     labels = np.full(len(card.names), -1)
     if options.single_cls:
         if options.classes and not known and not card.trained_on.single_cls:
@@ -85,7 +85,7 @@ def _labels_by_class(card: ModelCard, names: list[str], options: ValOptions) -> 
     if not known:
         model, data = (", ".join(each[:6]) + (", ..." if len(each) > 6 else "") for each in (card.names, names))
         raise UserError(f"the model's classes ({model}) and the data's ({data}) have no name in common")
-    if missing := [name for name, place in zip(names, places) if place is None]:
+    if missing := [name for name, index in zip(names, indices) if index is None]:
         warn_once(
             f"the model has no class named {', '.join(missing)}; "
             "any such boxes count as missed, unless classes= leaves them out"

@@ -92,9 +92,9 @@ def _f1(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
 
 
 def _ranks(groups: np.ndarray) -> np.ndarray:
-    """Each item's place within its run of equal values."""
-    places = np.arange(len(groups))
-    return places - np.maximum.accumulate(np.where(np.diff(groups, prepend=-1) != 0, places, 0))
+    """Each item's index within its run of equal values."""
+    indices = np.arange(len(groups))
+    return indices - np.maximum.accumulate(np.where(np.diff(groups, prepend=-1) != 0, indices, 0))
 
 
 def to_coco_boxes(corners: np.ndarray) -> np.ndarray:

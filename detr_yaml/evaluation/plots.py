@@ -25,13 +25,13 @@ RESULT_PICTURES = (
 
 def draw_batch(path: Path, batch: Batch, names: list[str]) -> None:
     cells = []
-    for place, image in enumerate(batch.pixels[:16].numpy()):
+    for index, image in enumerate(batch.pixels[:16].numpy()):
         if batch.padding_mask is not None:
-            inside = ~batch.padding_mask[place]
+            inside = ~batch.padding_mask[index]
             image = image[: int(inside[:, 0].sum()), : int(inside[0].sum())]
-        kept = batch.mask[place]
-        corners = to_corners(batch.boxes[place, kept]).numpy() * (image.shape[1::-1] * 2)
-        cells.append(pictures.Cell(viewable(image), corners, batch.labels[place, kept].numpy()))
+        kept = batch.mask[index]
+        corners = to_corners(batch.boxes[index, kept]).numpy() * (image.shape[1::-1] * 2)
+        cells.append(pictures.Cell(viewable(image), corners, batch.labels[index, kept].numpy()))
     pictures.save_sheet(path, cells, names)
 
 

@@ -52,7 +52,7 @@ def read_predictions(path: Path, dataset: DataSet, split: Split, options: ValOpt
         ids = [entry["category_id"] for entry in entries]
         scores = np.array([entry["score"] for entry in entries], float)
         boxes = np.array([entry["bbox"] for entry in entries], float).reshape(len(entries), 4)
-        places, distinct_ids = _image_places(path, list(dict.fromkeys(images)), split), set(ids)
+        indices, distinct_ids = _image_indices(path, list(dict.fromkeys(images)), split), set(ids)
     except KeyError as error:
         raise UserError(f"{path}: a prediction lacks the key {error}") from None
     except (TypeError, ValueError, AttributeError):
@@ -60,7 +60,7 @@ def read_predictions(path: Path, dataset: DataSet, split: Split, options: ValOpt
     if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
         raise UserError(f"{path}: a bbox or a score is not a finite number")
     if len(boxes) > 1 and boxes.max() <= 1.5 < split.samples.sizes.min():
-        raise UserError(f"{path}: its boxes look like shares of the image; COCO's format has them in pixels")
+        raise UserError(f"{path}: its boxes look like fractions of the image; COCO's format has them in pixels")
 
     if categories and not (options.names or options.category_ids):
         classes = dict(zip(categories, match_classes(list(categories.values()), names)))
@@ -72,7 +72,7 @@ def read_predictions(path: Path, dataset: DataSet, split: Split, options: ValOpt
         log.warning(f"leaving out the predictions of classes that the data lacks: category_id {', '.join(foreign)}")
     labels = np.array([-1 if (label := label_of[identifier]) is None else label for identifier in ids], np.int64)
     corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
-    found = Detections(np.array([places[image] for image in images], np.int64), labels, scores, corners)
+    found = Detections(np.array([indices[image] for image in images], np.int64), labels, scores, corners)
     found = found.take(np.argsort(found.images, kind="stable"))
     found = found.take(found.labels >= 0)
     _warn_of_shuffled_classes(split, found, names)
@@ -83,13 +83,13 @@ def _as_id(stem: str) -> str:
     return str(int(stem)) if stem.isdecimal() else stem
 
 
-def _image_places(path: Path, images: list[tuple[Any, str | None]], split: Split) -> dict[Any, int]:
+def _image_indices(path: Path, images: list[tuple[Any, str | None]], split: Split) -> dict[Any, int]:
     """By file name where there is one. Otherwise by the data set's ids or, if those do not all fit, by stem."""
     by_name, by_stem = defaultdict(list), defaultdict(list)
-    for place, image in enumerate(split.samples.paths):
-        by_name[Path(image).name].append(place)
-        by_stem[_as_id(stem_of(image))].append(place)
-    by_id = {id_key(identifier): [place] for place, identifier in enumerate(split.samples.ids)}
+    for index, image in enumerate(split.samples.paths):
+        by_name[Path(image).name].append(index)
+        by_stem[_as_id(stem_of(image))].append(index)
+    by_id = {id_key(identifier): [index] for index, identifier in enumerate(split.samples.ids)}
     keys = {id_key(identifier) for identifier, _ in images}
     unnamed = by_id if keys <= by_id.keys() or len(keys & by_id.keys()) >= len(keys & by_stem.keys()) else by_stem
     bare = {id_key(identifier) for identifier, file in images if not file}
@@ -100,7 +100,7 @@ def _image_places(path: Path, images: list[tuple[Any, str | None]], split: Split
             "a file_name in each prediction would say otherwise"
         )
 
-    places = {}
+    indices = {}
     for identifier, file in images:
         fitting = unnamed.get(id_key(identifier), [])
         if file:  # another tool may have trained on a copy in another format
@@ -110,15 +110,15 @@ def _image_places(path: Path, images: list[tuple[Any, str | None]], split: Split
             tail = parts_of(file)
             fitting = [at for at in fitting if parts_of(split.samples.paths[at])[-len(tail) :] == tail] or fitting
         if len(fitting) > 1:
-            first, second, *_ = (split.samples.paths[place] for place in fitting)
+            first, second, *_ = (split.samples.paths[index] for index in fitting)
             raise UserError(f"{path}: the image {file or identifier!r} could be {first} or {second}")
         if not fitting:
             raise UserError(
                 f"{path} has predictions for the image {file or identifier!r}, which is not in the {split.name} split\n"
                 "hint: name the split that they were made on with split="
             )
-        places[identifier, file] = fitting[0]
-    return places
+        indices[identifier, file] = fitting[0]
+    return indices
 
 
 def _classes(
@@ -129,8 +129,8 @@ def _classes(
     order = match_classes(list(options.names), names) if options.names else list(range(len(names)))
     readings: dict[str, dict[str, int | None]] = {
         "data": {id_key(identifier): label for label, identifier in enumerate(split.category_ids)},
-        "from0": {str(place): label for place, label in enumerate(order)},
-        "from1": {str(place + 1): label for place, label in enumerate(order)},
+        "from0": {str(index): label for index, label in enumerate(order)},
+        "from1": {str(index + 1): label for index, label in enumerate(order)},
     }
     # Ultralytics, which alone writes file names, counts from 1 on any data but COCO.
     preferred = ["from1", "data", "from0"] if by_ultralytics else ["data", "from1", "from0"]

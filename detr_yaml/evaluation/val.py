@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from detr_yaml.config.preprocessing import Preprocessing
-from detr_yaml.data.check import approve, usual_aspect
+from detr_yaml.data.check import usual_aspect, validate_dataset
 from detr_yaml.data.dataset import faults, load_dataset, recorded_images
 from detr_yaml.data.depth import check_channels, preprocessing_for
 from detr_yaml.data.formats.discovery import discover
@@ -172,7 +172,7 @@ def load_split(options: ValOptions, trained_on: TrainedOn | None = None) -> tupl
         raise UserError(f"{options.data} has no {options.split} split; it has {', '.join(layout.readers)}")
     dataset = select_classes(load_dataset(options.data, layout, [name]), options)
     split = dataset.splits[name]
-    approve(dataset, options.skip_bad)
+    validate_dataset(dataset, options.skip_bad)
     has_record = held_out is not None and "val" not in layout.readers and asked in (None, "val")
     if has_record and (recorded := recorded_images(split, held_out)):  # type: ignore[arg-type]
         log.info(f"scoring the {len(recorded.samples)} images that were held out from training")

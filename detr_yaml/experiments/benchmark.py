@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from detr_yaml.export.command import Referee, write_checked
+from detr_yaml.export.command import ScoringData, write_checked
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware, choose_hardware
 from detr_yaml.inference.exported import ExportedRunner, runs_on
@@ -40,14 +40,14 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
     exporting = ExportOptions(
         data=options.data, skip_bad=options.skip_bad, pixel_range=options.pixel_range, queries=options.queries
     )
-    referee = Referee.of(graph, replace(exporting, int8=True)) if options.data else None
+    scoring_data = ScoringData.of(graph, replace(exporting, int8=True)) if options.data else None
     batch = options.batch or (4 if hardware.is_cpu else 32)
 
     rows: list[dict[str, Any]] = []
     for layers in [options.layers] if options.layers else range(graph.head.depth, 0, -1):
         every_kind = not rows  # fp16 and INT8 files are made at the first depth only
         for runtime, precision, runner, size in _runners(
-            graph, hardware, runtimes, replace(exporting, layers=layers), referee, every_kind
+            graph, hardware, runtimes, replace(exporting, layers=layers), scoring_data, every_kind
         ):
             [single] = time_in_turn([forward_call(runner)], fewest=20)
             [batched] = time_in_turn([forward_call(runner, batch)], seconds=1, fewest=2)
@@ -62,8 +62,8 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
                 "images_per_second": 1000 * batch / float(np.median(batched)),
             }
             row |= {"median_ms": float(np.median(single)), "p95_ms": float(np.percentile(single, 95))}
-            if referee:
-                stats = referee.stats_of(runner)
+            if scoring_data:
+                stats = scoring_data.stats_of(runner)
                 row |= {"map": stats["map"], "map50": stats["map50"]}
             log.info(f"{row['runtime']} in {row['precision']}, layers={layers}: {row['median_ms']:.1f} ms")
             rows.append(row)
@@ -82,7 +82,12 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
 
 
 def _runners(
-    graph: Graph, hardware: Hardware, runtimes: Any, options: ExportOptions, referee: Referee | None, every_kind: bool
+    graph: Graph,
+    hardware: Hardware,
+    runtimes: Any,
+    options: ExportOptions,
+    scoring_data: ScoringData | None,
+    every_kind: bool,
 ) -> Iterator[tuple[str, str, Runner, int]]:
     """Each runtime at each of its precisions, with the bytes that its weights take."""
     for runtime in runtimes:
@@ -102,14 +107,14 @@ def _runners(
             kinds.append(replace(plain, half=True))
         if (
             every_kind
-            and referee
+            and scoring_data
             and (runtime == "onnx" or (runtime == "openvino" and importlib.util.find_spec("nncf")))
         ):
             kinds.append(replace(plain, int8=True))
         for kind in kinds:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 path = Path(folder, "model" + EXPORT_SUFFIXES[runtime])
-                write_checked(graph, path, kind, referee if kind.int8 else None)
+                write_checked(graph, path, kind, scoring_data if kind.int8 else None)
                 own = hardware if runs_on(path, hardware.device) else Hardware(torch.device("cpu"))
                 size = sum(file.stat().st_size for file in path.parent.iterdir())
                 for dtype in (

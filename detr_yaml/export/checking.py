@@ -63,7 +63,7 @@ def _gaps(found: Tensor, expected: Tensor, half: bool) -> list[tuple[float, floa
     # fp16 chooses other doubtful queries, so those count only where there is nothing else to go by.
     gaps = [(of_detections, _HALF_DETECTION_TOLERANCE)]
     if expected[..., 4:].max() < _CONFIDENT:
-        gaps.append((query_gap(found, expected, share=0.5), _HALF_QUERY_TOLERANCE))
+        gaps.append((query_gap(found, expected, fraction=0.5), _HALF_QUERY_TOLERANCE))
     return gaps
 
 

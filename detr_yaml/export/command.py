@@ -41,7 +41,7 @@ _UNCHANGED = AugmentOptions(fliplr=0, zoom=0, translate=0, photometric=0)
 
 
 @dataclass(frozen=True)
-class Referee:
+class ScoringData:
     """The data that exports are calibrated and scored on."""
 
     options: ValOptions
@@ -51,7 +51,7 @@ class Referee:
     preprocessing: Preprocessing
 
     @classmethod
-    def of(cls, graph: Graph, options: ExportOptions) -> "Referee":
+    def of(cls, graph: Graph, options: ExportOptions) -> "ScoringData":
         assert options.data is not None
         card = card_for(graph, options)
         scoring = ValOptions(data=options.data, skip_bad=options.skip_bad, pixel_range=card.preprocessing.pixel_range)
@@ -80,7 +80,7 @@ class Referee:
 
 def export(graph: Graph, stem: str, options: ExportOptions) -> Path:
     _check_options(options)
-    referee = Referee.of(graph, options) if options.data else None
+    scoring_data = ScoringData.of(graph, options) if options.data else None
     kinds = [
         kind
         for kind, asked in (("fp16", options.half), ("int8", options.int8), (f"batch{options.batch}", options.batch))
@@ -88,7 +88,7 @@ def export(graph: Graph, stem: str, options: ExportOptions) -> Path:
     ]
     name = "_".join([stem, *kinds]) + EXPORT_SUFFIXES[options.format]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as draft:
-        verdict = write_checked(graph, Path(draft, name), options, referee)
+        verdict = write_checked(graph, Path(draft, name), options, scoring_data)
         folder = _hand_over(sorted(Path(draft).iterdir()), weights_of(graph).digest(), options)
     log.info(f"exported {folder / name}; {verdict}")
     return folder / name
@@ -136,39 +136,40 @@ def _folder_for(names: list[str], digest: str, options: ExportOptions) -> Output
     return options.output_folder("export")
 
 
-def write_checked(graph: Graph, path: Path, options: ExportOptions, referee: Referee | None = None) -> str:
+def write_checked(graph: Graph, path: Path, options: ExportOptions, scoring_data: ScoringData | None = None) -> str:
     """Returns what the check found."""
     if options.int8:
-        assert referee is not None
-        return _write_int8(graph, path, options, referee)
+        assert scoring_data is not None
+        return _write_int8(graph, path, options, scoring_data)
     write(graph, path, options)
     pictures = None
-    if referee and not graph.preprocessing.varies_in_shape:
-        pictures = referee.pictures(referee.val, BATCHES[-1], BATCHES[-1])[0]
+    if scoring_data and not graph.preprocessing.varies_in_shape:
+        pictures = scoring_data.pictures(scoring_data.val, BATCHES[-1], BATCHES[-1])[0]
     gap, detections = check_export(graph, path, options, pictures)
     batches = options.batch or "1, 2 and 5"
     verdict = f"at batch {batches} it matches PyTorch to {gap:.0e}, on pictures with {counted(detections, 'detection')}"
-    if referee and options.half:
-        before = referee.ap_of(TorchRunner(graph, _CPU, options.layers, options.queries))
-        after = referee.ap_of(ExportedRunner(path, _CPU))
+    if scoring_data and options.half:
+        before = scoring_data.ap_of(TorchRunner(graph, _CPU, options.layers, options.queries))
+        after = scoring_data.ap_of(ExportedRunner(path, _CPU))
         if before - after > options.max_loss:
             raise _too_lossy("fp16", before, after, options)
         verdict += f". AP {before:.4f} -> {after:.4f}"
     return verdict
 
 
-def _write_int8(graph: Graph, path: Path, options: ExportOptions, referee: Referee) -> str:
+def _write_int8(graph: Graph, path: Path, options: ExportOptions, scoring_data: ScoringData) -> str:
     batches = [
-        batch.numpy() for batch in referee.pictures(referee.calibration, _CALIBRATION_IMAGES, options.batch or 1)
+        batch.numpy()
+        for batch in scoring_data.pictures(scoring_data.calibration, _CALIBRATION_IMAGES, options.batch or 1)
     ]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        write_checked(graph, in_fp32 := Path(folder, path.name), replace(options, int8=False), referee)
+        write_checked(graph, in_fp32 := Path(folder, path.name), replace(options, int8=False), scoring_data)
         original = ExportedRunner(in_fp32, _CPU)
-        before = referee.ap_of(original)
+        before = scoring_data.ap_of(original)
         for linears, what in ((True, "convolutions and hidden linear layers"), (False, "convolutions alone")):
-            log.info(f"quantising the {what}, on {sum(map(len, batches))} {referee.calibration.name} images")
+            log.info(f"quantising the {what}, on {sum(map(len, batches))} {scoring_data.calibration.name} images")
             quantise(in_fp32, path, batches, linears)
-            after = referee.ap_of(quantised := ExportedRunner(path, _CPU))
+            after = scoring_data.ap_of(quantised := ExportedRunner(path, _CPU))
             if before - after <= options.max_loss:
                 break
             log.info(f"that takes AP from {before:.4f} to {after:.4f}")

@@ -72,7 +72,7 @@ def _metadata(graph: Graph, card: ModelCard, options: ExportOptions) -> dict[str
     channels = "RGB" if card.preprocessing.channels == 3 else "the file's channels"
     return card.to_metadata() | {
         "input": f"float32 (batch, {card.preprocessing.channels}, height, width), {channels} / 255, bilinear, {resize}",
-        "boxes": "x1, y1, x2, y2 as shares of the image's width and height",
+        "boxes": "x1, y1, x2, y2 as fractions of the image's width and height",
         "batch": options.batch,
         "precision": "fp16" if options.half else "fp32",
         "written_by": f"detr-yaml {__version__}",

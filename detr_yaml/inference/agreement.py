@@ -6,8 +6,8 @@ from torch import Tensor
 _AGREEING = 0.9  # of the queries. A near tie in query selection may rightly put another cell in the last places
 
 
-def query_gap(found: Tensor, expected: Tensor, share: float = _AGREEING) -> float:
-    """(B, Q, N) each -> how near that share of the queries are to a query on the other side.
+def query_gap(found: Tensor, expected: Tensor, fraction: float = _AGREEING) -> float:
+    """(B, Q, N) each -> how near that fraction of the queries are to a query on the other side.
 
     Query order is no part of a result. Both sides are asked, or one right query repeated Q times would pass.
     """
@@ -15,7 +15,7 @@ def query_gap(found: Tensor, expected: Tensor, share: float = _AGREEING) -> floa
         return float("inf")
     distances = torch.cdist(found.float(), expected.float(), p=torch.inf).nan_to_num(torch.inf)
     nearest = torch.cat([distances.amin(2), distances.amin(1)])
-    return nearest.quantile(share, dim=1, interpolation="higher").max().item()
+    return nearest.quantile(fraction, dim=1, interpolation="higher").max().item()
 
 
 def detection_gap(found: Tensor, expected: Tensor, confident: float) -> float:

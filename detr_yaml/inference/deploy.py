@@ -30,7 +30,7 @@ _TOLERANCE = 1e-3  # of an output's largest value
 
 
 class Deployed(nn.Module):
-    """(B, 3, H, W) RGB in [0, 1] -> (B, Q, 4) corners in shares of the image, and (B, Q, C) probabilities."""
+    """(B, 3, H, W) RGB in [0, 1] -> (B, Q, 4) corners in fractions of the image, and (B, Q, C) probabilities."""
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ _MOST_HUGE_IMAGES = 2  # that are read ahead for their tiles
 
 
 class Chosen(NamedTuple):
-    corners: Tensor  # (B, Q, 4) in shares of the image
+    corners: Tensor  # (B, Q, 4) in fractions of the image
     scores: Tensor  # (B, Q)
     labels: Tensor  # (B, Q)
 
@@ -132,7 +132,7 @@ class Detector:
             yield Detected(loaded.item, loaded.image, boxes, milliseconds)
 
     def _run(self, crops: list[np.ndarray], choices: Sequence[Choose]) -> np.ndarray:
-        """(crops, choices, Q, 6), with corners in shares of each crop."""
+        """(crops, choices, Q, 6), with corners in fractions of each crop."""
         corners, probabilities = self.runner(batched(crops))
         is_finite = (corners.sum() + probabilities.sum()).isfinite()
         chosen = [choose(corners, probabilities) for choose in choices]

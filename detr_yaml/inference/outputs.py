@@ -78,10 +78,10 @@ class Outputs:
         if options.save_txt:
             self._write_labels(self.folder.file(f"labels/{stem}.txt"), result)
         if options.save_crop:
-            for place, (left, top, right, bottom, _, label) in enumerate(result.boxes.data.round().int().tolist()):
+            for index, (left, top, right, bottom, _, label) in enumerate(result.boxes.data.round().int().tolist()):
                 if (crop := result.orig_img[top:bottom, left:right]).size:
                     write_image(
-                        self.folder.file(f"crops/{self.class_folders[label]}/{stem}_{place}.jpg"), viewable(crop)
+                        self.folder.file(f"crops/{self.class_folders[label]}/{stem}_{index}.jpg"), viewable(crop)
                     )
         if options.save_json:
             self._add_to_json(frame, result)

@@ -17,7 +17,7 @@ from detr_yaml.inference.results import Boxes, Result
 from detr_yaml.inference.runner import Runner
 from detr_yaml.inference.runtimes import is_long, open_runner
 from detr_yaml.options.commands import PredictOptions
-from detr_yaml.utils.classes import places_of
+from detr_yaml.utils.classes import indices_of
 from detr_yaml.utils.errors import UserError, counted, listing
 from detr_yaml.utils.log import log, progress_bar, warn_once
 
@@ -29,7 +29,7 @@ class Prediction:
         self.frames, self.options, self.names = frames, options, runner.card.names
         self.names_by_label = dict(enumerate(self.names))
         self.wanted = np.full(len(self.names), not options.classes)
-        self.wanted[places_of(options.classes, self.names, "the model")] = True
+        self.wanted[indices_of(options.classes, self.names, "the model")] = True
         is_tiled = runner.card.preprocessing.updated({"tile": options.tile}).tile
         batch = 1 if frames.is_live and not is_tiled else runner.default_batch(on_cpu=1, on_gpu=16)
         self.detector = Detector(runner, options, options.batch or batch, _workers(runner, frames, options))

@@ -17,7 +17,7 @@ from detr_yaml.utils.opencv import write_image
 
 @dataclass(frozen=True)
 class Boxes:
-    """Most confident first, on the CPU. Names that end in n are in shares of the image; the others are in pixels."""
+    """Most confident first, on the CPU. Names that end in n are in fractions of the image; the others are in pixels."""
 
     data: Any  # (N, 6): x1, y1, x2, y2, confidence, class. A tensor, or an array after `numpy()`
     orig_shape: tuple[int, int]  # height, width

@@ -101,7 +101,7 @@ class Runner(ABC):
 
     @abstractmethod
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """(B, Q, 4) corners in shares of each image, and (B, Q, C) probabilities."""
+        """(B, Q, 4) corners in fractions of each image, and (B, Q, C) probabilities."""
 
 
 class TorchRunner(Runner):

@@ -9,10 +9,10 @@ from detr_yaml.data.tiles import LARGE
 from detr_yaml.options.commands import DetectionOptions
 
 Region = tuple[int, int, int, int]  # left, top, right, bottom
-_SAME_OBJECT = 0.5  # IoU; or, for a piece cut by a tile's edge, the share of it that lies in another box
+_SAME_OBJECT = 0.5  # IoU; or, for a piece cut by a tile's edge, the fraction of it that lies in another box
 _SAME_IN_ONE_REGION = 0.7  # there the model has seen both, and may have meant two objects
 _EDGE = 0.01  # of a tile's side
-_TRUST_IN_A_PIECE = 0.25  # it gives way to a whole box that has at least this share of its confidence
+_TRUST_IN_A_PIECE = 0.25  # it gives way to a whole box that has at least this fraction of its confidence
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Tiling:
 
 
 def in_pixels(rows: np.ndarray, region: Region) -> np.ndarray:
-    """(..., 6) with corners in shares of a region -> with corners in the image's pixels."""
+    """(..., 6) with corners in fractions of a region -> with corners in the image's pixels."""
     left, top, right, bottom = region
     rows[..., :4] = rows[..., :4] * ((right - left, bottom - top) * 2) + (left, top) * 2
     return rows

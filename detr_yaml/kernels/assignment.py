@@ -10,8 +10,8 @@ from torch import Tensor
 
 
 @triton.jit
-def _at(vector, lanes, place):  # type: ignore[no-untyped-def]
-    return tl.sum(tl.where(lanes == place, vector, 0), 0)
+def _at(vector, lanes, index):  # type: ignore[no-untyped-def]
+    return tl.sum(tl.where(lanes == index, vector, 0), 0)
 
 
 @triton.jit

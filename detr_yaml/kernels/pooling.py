@@ -1,4 +1,4 @@
-"""Max pooling on a CPU as a few elementwise maxima. torch's own kernel also finds each maximum's place."""
+"""Max pooling on a CPU as a few elementwise maxima. torch's own kernel also finds each maximum's index."""
 
 import torch
 from torch import Tensor

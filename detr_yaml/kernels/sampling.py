@@ -40,18 +40,18 @@ def sampling_kernel(  # type: ignore[no-untyped-def]
     for down in tl.static_range(2):
         for across in tl.static_range(2):
             column, row = left.to(tl.int32) + across, top.to(tl.int32) + down
-            x_share = (1 - across) + (2 * across - 1) * (x - left)
-            y_share = (1 - down) + (2 * down - 1) * (y - top)
+            x_weight = (1 - across) + (2 * across - 1) * (x - left)
+            y_weight = (1 - down) + (2 * down - 1) * (y - top)
             inside = near & (column >= 0) & (column < width) & (row >= 0) & (row < height)
-            place = ((image * cells + start + row * width + column) * HEADS + head)[:, None] * DEPTH + channel[None, :]
+            index = ((image * cells + start + row * width + column) * HEADS + head)[:, None] * DEPTH + channel[None, :]
             readable = inside[:, None] & is_channel[None, :]
-            corner = tl.load(values + place, readable, 0.0).to(tl.float32)
-            total += corner * (x_share * y_share)[:, None]
+            corner = tl.load(values + index, readable, 0.0).to(tl.float32)
+            total += corner * (x_weight * y_weight)[:, None]
             if BACKWARD:
-                along_x += corner * ((2 * across - 1) * y_share)[:, None]
-                along_y += corner * ((2 * down - 1) * x_share)[:, None]
+                along_x += corner * ((2 * across - 1) * y_weight)[:, None]
+                along_y += corner * ((2 * down - 1) * x_weight)[:, None]
                 tl.atomic_add(
-                    to_values + place, gradient * (weight * x_share * y_share)[:, None], readable, sem="relaxed"
+                    to_values + index, gradient * (weight * x_weight * y_weight)[:, None], readable, sem="relaxed"
                 )
 
     if BACKWARD:

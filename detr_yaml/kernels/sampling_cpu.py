@@ -37,20 +37,24 @@ class _Sample(torch.autograd.Function):
         queries, points = weights.shape[1], weights.shape[3]
         height, width, start = levels.float().repeat(1, heads)
         x, y = locations.view(batch, queries, heads * points, 2).movedim(3, 0).contiguous()
-        columns, x_shares, x_inside = _neighbours(x, width)
-        rows, y_shares, y_inside = _neighbours(y, height)
+        columns, x_weights, x_inside = _neighbours(x, width)
+        rows, y_weights, y_inside = _neighbours(y, height)
         weights = weights.view_as(x)
 
         head = torch.arange(heads).repeat_interleave(points)
         first = (torch.arange(batch)[:, None, None] * (cells * heads) + head + start.long() * heads).int()
         index = (rows.mul_(width * heads).int() + first)[:, None] + columns.mul_(heads).int()  # (2, 2, B, Q, heads P)
-        shares = (y_shares * weights)[:, None] * x_shares
-        index, shares = (part.view(4, -1, points).transpose(0, 1).reshape(-1, 4 * points) for part in (index, shares))
+        proportions = (y_weights * weights)[:, None] * x_weights
+        index, proportions = (
+            part.view(4, -1, points).transpose(0, 1).reshape(-1, 4 * points) for part in (index, proportions)
+        )
 
         table = values.reshape(-1, depth)
-        ctx.save_for_backward(table, index, shares, weights, x_shares, y_shares, x_inside, y_inside, width, height)
+        ctx.save_for_backward(
+            table, index, proportions, weights, x_weights, y_weights, x_inside, y_inside, width, height
+        )
         ctx.shape = values.shape
-        return F.embedding_bag(index, table, mode="sum", per_sample_weights=shares.to(table.dtype)).view(
+        return F.embedding_bag(index, table, mode="sum", per_sample_weights=proportions.to(table.dtype)).view(
             batch, queries, -1
         )
 
@@ -58,14 +62,14 @@ class _Sample(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         from scipy.sparse import csc_array
 
-        table, index, shares, weights, x_shares, y_shares, x_inside, y_inside, width, height = ctx.saved_tensors
+        table, index, proportions, weights, x_weights, y_weights, x_inside, y_inside, width, height = ctx.saved_tensors
         bags, entries = index.shape
         gradient = gradient.reshape(bags, -1).contiguous()
         index, starts = index.flatten(), torch.arange(0, (bags + 1) * entries, entries, dtype=torch.int32)
 
         # The values' gradient is the transposed matrix times this one. scipy transposes by counting; torch would sort.
         transposed = csc_array(
-            (shares.flatten().numpy(), index.numpy(), starts.numpy()), shape=(len(table), bags)
+            (proportions.flatten().numpy(), index.numpy(), starts.numpy()), shape=(len(table), bags)
         ).tocsr()
         readers, firsts, amounts = map(torch.from_numpy, (transposed.indices, transposed.indptr[:-1], transposed.data))
         to_values = F.embedding_bag(
@@ -74,9 +78,9 @@ class _Sample(torch.autograd.Function):
 
         dots = bag_dot_products(gradient.float(), table.float(), index.view(bags, entries))
         dots = dots.view(bags, 4, -1).transpose(0, 1).reshape(2, 2, *weights.shape)  # (y, x, B, Q, heads P)
-        by_row = torch.addcmul(dots[:, 0] * x_shares[0], dots[:, 1], x_shares[1])
-        by_column = torch.addcmul(dots[0] * y_shares[0], dots[1], y_shares[1])
-        to_weights = torch.addcmul(by_row[0] * y_shares[0], by_row[1], y_shares[1])
+        by_row = torch.addcmul(dots[:, 0] * x_weights[0], dots[:, 1], x_weights[1])
+        by_column = torch.addcmul(dots[0] * y_weights[0], dots[1], y_weights[1])
+        to_weights = torch.addcmul(by_row[0] * y_weights[0], by_row[1], y_weights[1])
         to_x = by_column.mul_(x_inside).diff(dim=0)[0].mul_(weights).mul_(width)
         to_y = by_row.mul_(y_inside).diff(dim=0)[0].mul_(weights).mul_(height)
         shape = (*weights.shape[:2], ctx.shape[2], -1)

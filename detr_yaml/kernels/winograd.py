@@ -60,8 +60,8 @@ def _transforms(height: int, width: int, above: int, below: int) -> tuple[_Spars
     forth = _SparseMatrix.of(cells.expand(-1, _PATCH**2, -1).flatten(0, 1), values)
 
     y, x = torch.arange(height)[:, None], torch.arange(width)
-    tiles, places = (y // _TILE * len(across) + x // _TILE).flatten(), (y % _TILE * _TILE + x % _TILE).flatten()
-    values = torch.kron(to_output.contiguous(), to_output.contiguous())[places]
+    tiles, indices = (y // _TILE * len(across) + x // _TILE).flatten(), (y % _TILE * _TILE + x % _TILE).flatten()
+    values = torch.kron(to_output.contiguous(), to_output.contiguous())[indices]
     return forth, _SparseMatrix.of(tiles[:, None] * _PATCH**2 + torch.arange(_PATCH**2), values)
 
 

@@ -20,7 +20,7 @@ def _hull_sides(predicted: Tensor, target: Tensor) -> Tensor:
 
 
 def _centre_distance(predicted: Tensor, target: Tensor, hull: Tensor) -> Tensor:
-    """Squared, as a share of the hull's squared diagonal."""
+    """Squared, as a fraction of the hull's squared diagonal."""
     return (predicted - target)[..., :2].square().sum(-1) / hull.square().sum(-1)
 
 

@@ -104,19 +104,19 @@ class QualityCriterion:
     def class_term(
         self, logits: Tensor, matches: Matches, iou: Tensor, targets: Targets, live: Tensor | None
     ) -> Tensor:
-        loss, places = self.class_loss, matches.queries * logits.shape[-1] + targets.labels
+        loss, indices = self.class_loss, matches.queries * logits.shape[-1] + targets.labels
 
         def total(losses: Tensor) -> Tensor:
             return (losses.sum(-1) if live is None else losses.sum(-1) * live).sum((1, 2))
 
         if not isinstance(loss, SigmoidLoss):
             quality, positive = (
-                torch.zeros_like(logits).flatten(2).scatter_add(2, places, values).view_as(logits)
+                torch.zeros_like(logits).flatten(2).scatter_add(2, indices, values).view_as(logits)
                 for values in (iou * matches.found, matches.found.to(logits.dtype))
             )
             return total(loss(logits, quality, positive)) / targets.normalizer
         # Score every logit as background, then exchange that for the positive term at the few matched ones.
-        background, matched = total(loss.background(logits)), logits.flatten(2).gather(2, places)
+        background, matched = total(loss.background(logits)), logits.flatten(2).gather(2, indices)
         exchange = matches.total(loss.positive(matched, iou) - loss.background(matched))
         return (background + exchange) / targets.normalizer
 

@@ -77,9 +77,9 @@ class DistributionCriterion(QualityCriterion):
         iou = iou[:depth] * targets.mask
 
         # Fine-grained localisation: cross-entropy on the two bins around each true edge.
-        bins, shares = bins_around(targets.boxes, edges.reference, edges.offsets)
+        bins, proportions = bins_around(targets.boxes, edges.reference, edges.offsets)
         likelihood = edges.logits.log_softmax(-1).gather(-1, bins.expand(depth, -1, -1, -1, -1))
-        fgl = -((likelihood * shares).sum((3, 4)) * iou).sum((1, 2)) / targets.normalizer
+        fgl = -((likelihood * proportions).sum((3, 4)) * iou).sum((1, 2)) / targets.normalizer
 
         # Decoupled distillation: earlier layers learn the last one's distributions.
         softened = (edges.logits / _TEMPERATURE).log_softmax(-1)

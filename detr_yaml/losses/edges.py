@@ -13,7 +13,7 @@ BINS = 33
 class EdgeDistributions(NamedTuple):
     logits: Tensor  # (decoder layers, B, Q, 4, BINS); the edges are left, top, right and bottom
     reference: Tensor  # (B, Q, 4)
-    offsets: Tensor  # (BINS,) what each bin stands for, outwards, as a share of the reference's side
+    offsets: Tensor  # (BINS,) what each bin stands for, outwards, as a fraction of the reference's side
 
 
 def bin_offsets(up: Tensor, reg_scale: Tensor) -> Tensor:
@@ -38,5 +38,5 @@ def bins_around(boxes: Tensor, reference: Tensor, offsets: Tensor) -> tuple[Tens
     """(..., 4, 2) each: the two bins around each edge of `boxes`, and the shares of them whose mean is that edge."""
     wanted = ((to_corners(boxes) - to_corners(reference)) / _outwards(reference)).nan_to_num()
     lower = ((offsets <= wanted[..., None]).sum(-1) - 1).clamp(0, BINS - 2)
-    share = ((wanted - offsets[lower]) / (offsets[lower + 1] - offsets[lower])).clamp(0, 1)
-    return torch.stack([lower, lower + 1], -1), torch.stack([1 - share, share], -1)
+    fraction = ((wanted - offsets[lower]) / (offsets[lower + 1] - offsets[lower])).clamp(0, 1)
+    return torch.stack([lower, lower + 1], -1), torch.stack([1 - fraction, fraction], -1)

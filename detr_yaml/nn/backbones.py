@@ -65,9 +65,9 @@ class Timm(nn.Module):
         fetched = self._create(pretrained=True).state_dict()
         self.m.load_state_dict({key: fetched[key] for key in self.m.state_dict()})
 
-    def inherit(self, tensors: dict[str, Tensor], heritage: Any) -> dict[str, Tensor]:
+    def inherit(self, tensors: dict[str, Tensor], index_map: Any) -> dict[str, Tensor]:
         mean, std = self.input_mean, self.input_std
-        if heritage.raw_input:
+        if index_map.raw_input:
             mean, std = torch.zeros_like(mean), torch.ones_like(std)
         statistics = {"input_mean": mean, "input_std": std}
         return statistics | {

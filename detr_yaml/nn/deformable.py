@@ -25,7 +25,7 @@ def point_levels(device: torch.device, shapes: Shapes, points: tuple[int, ...]) 
 
 @shape_constant
 def _reach(device: torch.device, points: tuple[int, ...]) -> Tensor:
-    """(P, 1): the share of a box's size that a unit offset moves each point."""
+    """(P, 1): the fraction of a box's size that a unit offset moves each point."""
     return torch.tensor([[0.5 / count] for count in points for _ in range(count)], device=device)
 
 
@@ -45,12 +45,12 @@ def sample_by_grid(
         levels = values.mT.split([height * width for height, width in shapes], 2)
         values = [level.unflatten(2, shape) for level, shape in zip(levels, shapes)]
     grids = (2 * locations - 1).permute(0, 2, 3, 1, 4).flatten(0, 1).split(list(points), 1)  # (B heads, P_i, Q, 2)
-    shares = weights.permute(0, 2, 3, 1).flatten(0, 1)[:, None].split(list(points), 2)
+    fractions = weights.permute(0, 2, 3, 1).flatten(0, 1)[:, None].split(list(points), 2)
     first, *others = (
         F.grid_sample(level.unflatten(1, (heads, -1)).flatten(0, 1).float(), grid, align_corners=False)
-        .mul(share)
+        .mul(fraction)
         .sum(2)
-        for level, grid, share in zip(values, grids, shares)
+        for level, grid, fraction in zip(values, grids, fractions)
     )
     return sum(others, first).unflatten(0, (-1, heads)).flatten(1, 2).mT
 
@@ -63,7 +63,7 @@ def sample_by_index(values: Tensor, locations: Tensor, weights: Tensor, levels: 
     x, y = locations[..., :1] * width - 0.5, locations[..., 1:] * height - 0.5  # (B, Q, heads, P, 1)
     columns, rows = x.detach().floor() + corner % 2, y.detach().floor() + corner // 2  # (B, Q, heads, P, 4)
     inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
-    x_shares, y_shares = (
+    x_weights, y_weights = (
         torch.where(corner % 2 > 0, x - columns + 1, columns + 1 - x),
         torch.where(corner > 1, y - rows + 1, rows + 1 - y),
     )
@@ -71,8 +71,8 @@ def sample_by_index(values: Tensor, locations: Tensor, weights: Tensor, levels: 
     image, head = torch.arange(batch, device=values.device), torch.arange(heads, device=values.device)
     index = (image.view(-1, 1, 1, 1, 1) * cells + cell) * heads + head.view(-1, 1, 1)
     corners = F.embedding(index.flatten(3), values.reshape(-1, depth).float())  # (B, Q, heads, 4 P, D)
-    shares = (weights[..., None] * x_shares * y_shares * inside).flatten(3)
-    return (corners * shares[..., None]).sum(3).flatten(2)
+    fractions = (weights[..., None] * x_weights * y_weights * inside).flatten(3)
+    return (corners * fractions[..., None]).sum(3).flatten(2)
 
 
 class DeformableAttention(nn.Module):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from detr_yaml.losses.criteria import SoftmaxCriterion
 from detr_yaml.losses.structures import LossSettings, Output, Targets, TrainingOutput
-from detr_yaml.nn.head import Criterion, Heritage, check_cut, inherit_classes
+from detr_yaml.nn.head import Criterion, IndexMap, check_cut, inherit_classes
 from detr_yaml.nn.transformer import MLP, Attention, DecoderLayer, EncoderLayer, PreciseLinear, to_map, to_tokens
 
 
@@ -146,6 +146,6 @@ class DETRDecoder(nn.Module):
         check_cut("layers", layers, self.depth)
         self.eval_layers = layers or self.eval_layers
 
-    def inherit(self, tensors: dict[str, Tensor], heritage: Heritage) -> dict[str, Tensor]:
+    def inherit(self, tensors: dict[str, Tensor], index_map: IndexMap) -> dict[str, Tensor]:
         """Carry classes over by name."""
-        return tensors | inherit_classes(tensors, self.class_head.state_dict(prefix="class_head."), heritage)
+        return tensors | inherit_classes(tensors, self.class_head.state_dict(prefix="class_head."), index_map)

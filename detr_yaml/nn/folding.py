@@ -68,10 +68,10 @@ def absorb_concat(
 
     for (name, entry), (weight, bias) in zip(entries.items(), filter(None, linears)):
         weights = list(weight.split(widths, 1))
-        for place, part in enumerate(inner):
+        for index, part in enumerate(inner):
             if part:
-                weights[place], bias = weights[place] @ part[0], bias + weights[place] @ part[1]
-        parts: list[nn.Module] = [pointwise(own, None if place else bias) for place, own in enumerate(weights)]
+                weights[index], bias = weights[index] @ part[0], bias + weights[index] @ part[1]
+        parts: list[nn.Module] = [pointwise(own, None if index else bias) for index, own in enumerate(weights)]
         parts = [
             nn.Sequential(part, feeder) if feeder and moved else part
             for part, feeder, moved in zip(parts, feeders, copies)

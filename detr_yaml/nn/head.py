@@ -32,34 +32,34 @@ class Head(Protocol):
 
 
 @dataclass(frozen=True)
-class Heritage:
+class IndexMap:
     """How stored weights relate to the row that they go into; the argument of a module's optional `inherit`."""
 
-    classes: list[int | None]  # for each of the model's classes, its place among the stored ones
+    classes: list[int | None]  # for each of the model's classes, its index among the stored ones
     stored_classes: int
-    inputs: list[int | None]  # for each of the row's inputs, its place among the stored row's
+    inputs: list[int | None]  # for each of the row's inputs, its index among the stored row's
     stored_inputs: int
     raw_input: bool  # trained on images that no row normalised
 
 
-def pick(stored: Tensor, fresh: Tensor, places: list[int | None], dim: int = 0) -> Tensor:
-    """`fresh`, with each slice along `dim` that has a place in `stored` taken from there."""
+def pick(stored: Tensor, fresh: Tensor, indices: list[int | None], dim: int = 0) -> Tensor:
+    """`fresh`, with each slice along `dim` that has an index in `stored` taken from there."""
     mixed = fresh.detach().clone()
-    pairs = [(here, there) for here, there in enumerate(places) if there is not None]
+    pairs = [(here, there) for here, there in enumerate(indices) if there is not None]
     if pairs:
         here, there = torch.tensor(pairs).T
         mixed.index_copy_(dim, here, stored.index_select(dim, there).to(mixed.dtype))
     return mixed
 
 
-def inherit_classes(tensors: dict[str, Tensor], fresh: dict[str, Tensor], heritage: Heritage) -> dict[str, Tensor]:
+def inherit_classes(tensors: dict[str, Tensor], fresh: dict[str, Tensor], index_map: IndexMap) -> dict[str, Tensor]:
     """Rearrange the tensors named in `fresh`, which have a row for each class and perhaps a last one for none."""
     result = {}
     for key, start in fresh.items():
         stored = tensors.get(key)
         if stored is not None and stored.shape[1:] == start.shape[1:]:
-            spare = heritage.stored_classes if len(stored) > heritage.stored_classes else None
-            result[key] = pick(stored, start, [*heritage.classes, spare][: len(start)])
+            spare = index_map.stored_classes if len(stored) > index_map.stored_classes else None
+            result[key] = pick(stored, start, [*index_map.classes, spare][: len(start)])
     return result
 
 

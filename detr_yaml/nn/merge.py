@@ -57,13 +57,13 @@ class Fusion(nn.Module):
         if self.mode == "concat":
             return torch.cat(maps, 1)
         if self.mode == "bifpn":
-            shares = self.fusion_weight.relu()
-            return _total([share * x for share, x in zip(shares / (shares.sum() + 1e-4), maps)])
+            fractions = self.fusion_weight.relu()
+            return _total([fraction * x for fraction, x in zip(fractions / (fractions.sum() + 1e-4), maps)])
         maps = [conv(x) for conv, x in zip(self.fusion_conv, maps)]
         if self.mode == "weight":
             return _total(maps)
-        shares = self.fusion_adaptive(torch.cat(maps, 1)).softmax(1)
-        return _total([share * x for share, x in zip(shares.split(1, 1), maps)])
+        fractions = self.fusion_adaptive(torch.cat(maps, 1)).softmax(1)
+        return _total([fraction * x for fraction, x in zip(fractions.split(1, 1), maps)])
 
 
 class Index(nn.Module):

@@ -17,7 +17,7 @@ from detr_yaml.nn.conv import Conv
 from detr_yaml.nn.deformable import DeformableAttention, Memory, Shapes, as_tokens
 from detr_yaml.nn.denoising import noised_queries
 from detr_yaml.nn.folding import PerLevel, linear_part
-from detr_yaml.nn.head import Criterion, Heritage, check_cut, inherit_classes, pick
+from detr_yaml.nn.head import Criterion, IndexMap, check_cut, inherit_classes, pick
 from detr_yaml.nn.transformer import MLP, DecoderLayer, PreciseLinear
 
 _FAR = 1e4  # stands for an infinite logit: its sigmoid is exactly 1, and every runtime can add to it
@@ -30,7 +30,7 @@ def _elongation(device: torch.device, height: int, width: int) -> Tensor:
 
 
 def as_on_a_square(boxes: Tensor, shapes: Shapes) -> Tensor:
-    """With their sizes as shares of the image's shorter side, so that a square object has a square box."""
+    """With their sizes as fractions of the image's shorter side, so that a square object has a square box."""
     if shapes[0][0] == shapes[0][1]:
         return boxes
     return torch.cat([boxes[..., :2], boxes[..., 2:] * _elongation(boxes, *shapes[0])], -1)
@@ -249,14 +249,14 @@ class RTDETRDecoder(nn.Module):
             self.input_proj = nn.ModuleList(nn.Identity() for _ in projections)
         return self
 
-    def inherit(self, tensors: dict[str, Tensor], heritage: Heritage) -> dict[str, Tensor]:
+    def inherit(self, tensors: dict[str, Tensor], index_map: IndexMap) -> dict[str, Tensor]:
         """Carry classes over by name and levels by stride."""
         own = self.state_dict()
         by_class = {key: value for key, value in own.items() if "score_head" in key or "class_embed" in key}
         result = {key: value for key, value in tensors.items() if not key.startswith("input_proj.")}
-        result |= inherit_classes(tensors, by_class, heritage)
-        for level, place in enumerate(heritage.inputs):
-            prefix = f"input_proj.{place}."
+        result |= inherit_classes(tensors, by_class, index_map)
+        for level, index in enumerate(index_map.inputs):
+            prefix = f"input_proj.{index}."
             result |= {
                 f"input_proj.{level}.{k.removeprefix(prefix)}": v for k, v in tensors.items() if k.startswith(prefix)
             }
@@ -267,7 +267,7 @@ class RTDETRDecoder(nn.Module):
         for key, fresh in own.items():
             if key in tensors and ("sampling_offsets" in key or "attention_weights" in key):
                 by_level = fresh.view(self.heads, len(self.points), -1)
-                if tensors[key].numel() == by_level[:, 0].numel() * heritage.stored_inputs:
-                    stored = tensors[key].reshape(self.heads, heritage.stored_inputs, -1)
-                    result[key] = pick(stored, by_level, heritage.inputs, dim=1).view_as(fresh)
+                if tensors[key].numel() == by_level[:, 0].numel() * index_map.stored_inputs:
+                    stored = tensors[key].reshape(self.heads, index_map.stored_inputs, -1)
+                    result[key] = pick(stored, by_level, index_map.inputs, dim=1).view_as(fresh)
         return result

@@ -38,7 +38,7 @@ def _windows(device: torch.device, height: int, width: int, largest: int) -> Ten
 
 
 @shape_constant
-def _places_in_windows(device: torch.device, height: int, width: int, largest: int) -> Tensor:
+def _indices_in_windows(device: torch.device, height: int, width: int, largest: int) -> Tensor:
     """(height * width,): where each cell is among the windows' cells, laid end to end."""
     axes = []
     for side in (height, width):
@@ -142,7 +142,7 @@ class ViT(Timm):
         # Rotary positions are relative, so the first window's serve for all.
         inside = _run(block, inside.flatten(0, 1), None if rope is None else rope[..., windows[0], :])
         inside = inside.unflatten(0, (-1, len(windows)))
-        cells = inside[:, :, count:].flatten(1, 2)[:, _places_in_windows(tokens, *grid, self.window)]
+        cells = inside[:, :, count:].flatten(1, 2)[:, _indices_in_windows(tokens, *grid, self.window)]
         return torch.cat([inside[:, :, :count].mean(1), cells], 1)
 
 

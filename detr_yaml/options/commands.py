@@ -99,7 +99,7 @@ class TileOptions(Options):
 
 @dataclass(frozen=True)
 class TrainingDataOptions(DataOptions, ClassOptions):
-    fraction: float = option(1.0, "the share of the training images to use", 1e-9, 1)
+    fraction: float = option(1.0, "the fraction of the training images to use", 1e-9, 1)
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class LoadingOptions(Options):
 
 @dataclass(frozen=True)
 class DetectionOptions(PixelOptions, TileOptions, LoadingOptions):
-    overlap: float = option(0.2, "the share by which tiles overlap", 0, 0.9)
+    overlap: float = option(0.2, "the fraction by which tiles overlap", 0, 0.9)
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class OptimizerOptions(Options):
         None, "the peak learning rate, for every row (default: by where each row's values came from)", 0, 10
     )
     backbone_lr: float | None = option(
-        None, "the backbone's rate, as a share of lr0 (default: by where its values came from)", 0, 100
+        None, "the backbone's rate, as a fraction of lr0 (default: by where its values came from)", 0, 100
     )
     weight_decay: float = option(0.05, "on matrices; never on norms and biases", 0, 10)
     muon_block: int = option(64, "Muon orthogonalises a matrix this many rows at a time; 0 takes it whole", 0)
@@ -196,16 +196,16 @@ class StepOptions(OptimizerOptions, LossOptions):
         None, "leave the backbone's batch norms untrained (default: in rows that come from a trained detector)"
     )
     teacher_gain: float = option(
-        20.0, "the weight of imitating the teacher's feature maps; 0 takes only its boxes", 0, 1e4
+        20.0, "the weight of distilling the teacher's feature maps; 0 takes only its boxes", 0, 1e4
     )
     clip: float = option(0.1, "the largest gradient norm", 1e-9)
 
 
 @dataclass(frozen=True)
 class ScheduleOptions(Options):
-    lrf: float = option(0.0, "the final rate, as a share of the peak", 0, 1)
-    warmup: float = option(0.05, "the share of the run over which the rate rises; at most 2,000 steps", 0, 1)
-    decay: float = option(0.5, "the closing share of the run over which the rate falls", 0, 1)
+    lrf: float = option(0.0, "the final rate, as a fraction of the peak", 0, 1)
+    warmup: float = option(0.05, "the fraction of the run over which the rate rises; at most 2,000 steps", 0, 1)
+    decay: float = option(0.5, "the closing fraction of the run over which the rate falls", 0, 1)
     cos_lr: bool = option(False, "fall along a cosine, not a line; over the whole run unless `decay` is given")
     ema: float = option(
         0.9999, "the highest decay of the averaged weights, which are the ones validated and saved", 0, 1
@@ -219,8 +219,8 @@ class ScheduleOptions(Options):
 class AugmentOptions(Options):
     fliplr: float = option(0.5, "the chance of a left-right flip", 0, 1)
     flipud: float = option(0.0, "the chance of an up-down flip", 0, 1)
-    zoom: float = option(0.25, "zoom in or out by up to this share", 0, 0.9)
-    translate: float = option(0.1, "shift by up to this share of the image", 0, 0.9)
+    zoom: float = option(0.25, "zoom in or out by up to this fraction", 0, 0.9)
+    translate: float = option(0.1, "shift by up to this fraction of the image", 0, 0.9)
     photometric: float = option(0.5, "the chance of each change: brightness, contrast, saturation, hue", 0, 1)
     channel_shuffle: float = option(0.0, "the chance of permuting the colour channels", 0, 1)
     zoom_out: float = option(0.0, "the chance of placing the image on a canvas up to 4 times as wide", 0, 1)
@@ -299,7 +299,7 @@ class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectO
     plots: bool = option(True, "draw curves, confusion matrices, predictions and the worst images")
     save_json: bool = option(True, "write predictions.json in the data set's own ids")
     category_ids: Literal["data", "from0", "from1"] | None = option(
-        None, "what a predictions file's category_id is: the data set's own id, or a class's place from 0 or from 1"
+        None, "what a predictions file's category_id is: the data set's own id, or a class's index from 0 or from 1"
     )
     names: tuple[str, ...] = option((), "the classes of the model that wrote a predictions file, in its order")
 

@@ -6,7 +6,7 @@ _ANSWERS = {
     "nc": "the class count comes from the data, the weights or the model file",
     "nbs": "use accumulate=",
     "momentum": 'give it to the optimiser, as in optimizer="[SGD, {momentum: 0.937}]"',
-    "warmup_epochs": "use warmup=, a share of the run",
+    "warmup_epochs": "use warmup=, a fraction of the run",
     "warmup_momentum warmup_bias_lr": "warm-up raises every learning rate from 0, and changes nothing else",
     "box": "use box_gain= and l1_gain=",
     "cls": "use cls_gain=",

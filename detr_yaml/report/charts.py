@@ -39,16 +39,16 @@ def save_history(path: Path, history: list[dict[str, float]], losses: list[str])
     ]
     lines = math.ceil(len(columns) / 4)
     figure = new_figure(12, 2.75 * lines)
-    for place, column in enumerate(columns, start=1):
-        axes = figure.add_subplot(lines, 4, place)
+    for index, column in enumerate(columns, start=1):
+        axes = figure.add_subplot(lines, 4, index)
         axes.plot(*zip(*((row["epoch"], row[column]) for row in history if column in row)), marker=".")
         axes.xaxis.get_major_locator().set_params(integer=True)
         style(axes, column.replace("$", r"\$"), "epoch")
     figure.savefig(path)
 
 
-def _ink(place: int) -> np.ndarray:
-    return np.array(class_colour(place)[::-1]) / 255 * 0.85
+def _ink(index: int) -> np.ndarray:
+    return np.array(class_colour(index)[::-1]) / 255 * 0.85
 
 
 def _save_with_legend(path: Path, figure: Any, entries: list[tuple[str, Any]]) -> None:
@@ -97,13 +97,13 @@ def save_curves(path: Path, variants: list[dict[str, Any]]) -> None:
     """Every run's AP by epoch, coloured by its model."""
     figure = new_figure(5.5, 4.2)
     axes = figure.subplots()
-    for place, variant in enumerate(variants):
+    for index, variant in enumerate(variants):
         for curve in variant["curves"]:
-            axes.plot(*np.array(curve).T, color=_ink(place), marker=".", linewidth=1.2, alpha=0.8)
+            axes.plot(*np.array(curve).T, color=_ink(index), marker=".", linewidth=1.2, alpha=0.8)
     axes.xaxis.get_major_locator().set_params(integer=True)
     style(axes, "Each run", "epoch", "AP on val")
     _save_with_legend(
-        path, figure, [(variant["name"], _ink(place)) for place, variant in enumerate(variants) if variant["curves"]]
+        path, figure, [(variant["name"], _ink(index)) for index, variant in enumerate(variants) if variant["curves"]]
     )
 
 
@@ -112,8 +112,8 @@ def save_trade_off(path: Path, variants: list[dict[str, Any]]) -> None:
     cost = "latency_ms" if any(variant["latency_ms"] for variant in variants) else "gflops"
     figure, entries = new_figure(5.5, 4.2), []
     axes = figure.subplots()
-    for place, variant in enumerate(variants):
-        ap, ink = variant["map"], _ink(place)
+    for index, variant in enumerate(variants):
+        ap, ink = variant["map"], _ink(index)
         if variant[cost]:
             axes.errorbar(variant[cost], ap["mean"], ap["deviation"] or 0, color=ink, marker="o", capsize=4)
             axes.scatter([variant[cost]] * len(ap["values"]), ap["values"], 14, color=ink, marker="x", alpha=0.6)
@@ -132,16 +132,16 @@ def save_benchmark(path: Path, result: dict[str, Any]) -> None:
     figure, height = new_figure(6.5, 4.5), "map" if "map" in result["rows"][0] else "layers"
     axes = figure.subplots()
     setups = list(dict.fromkeys((row["runtime"], row["precision"]) for row in result["rows"]))
-    for place, setup in enumerate(setups):
+    for index, setup in enumerate(setups):
         rows = [row for row in result["rows"] if (row["runtime"], row["precision"]) == setup]
-        axes.plot([row["median_ms"] for row in rows], [row[height] for row in rows], color=_ink(place), marker="o")
+        axes.plot([row["median_ms"] for row in rows], [row[height] for row in rows], color=_ink(index), marker="o")
         for row in rows if height == "map" else []:
             axes.annotate(row["layers"], (row["median_ms"], row["map"]), (4, -10), textcoords="offset points", size=8)
     axes.set_xlim(left=0)
     axes.yaxis.get_major_locator().set_params(integer=height == "layers")
     title, label = ("Numbers are decoder layers", "AP") if height == "map" else ("", "decoder layers")
     style(axes, title, f"median milliseconds for one image at {size_text(result['imgsz'])} px", label)
-    _save_with_legend(path, figure, [(" ".join(setup), _ink(place)) for place, setup in enumerate(setups)])
+    _save_with_legend(path, figure, [(" ".join(setup), _ink(index)) for index, setup in enumerate(setups)])
 
 
 def save_confusion(path: Path, matrix: np.ndarray, names: list[str], normalised: bool = False) -> None:
@@ -154,20 +154,20 @@ def save_confusion(path: Path, matrix: np.ndarray, names: list[str], normalised:
 
     def axis(title: str) -> np.ndarray:
         strip = np.full((side, margin, 3), 255, np.uint8)
-        for place, label in enumerate(labels):
-            put_text(strip, label, margin - 8 - text_width(label, size), place * cell + (cell + size) // 2 - 2, size)
+        for position, label in enumerate(labels):
+            put_text(strip, label, margin - 8 - text_width(label, size), position * cell + (cell + size) // 2 - 2, size)
         heading = np.full((30, side, 3), 255, np.uint8)
         put_text(heading, title, (side - text_width(title, 17)) // 2, 22, 17)
         strip[:, :30] = np.rot90(heading, 1 if title == "true" else -1)
         return strip
 
-    shares = matrix / np.maximum(matrix.sum(1, keepdims=True), 1)
-    shades = (250 - shares[..., None] * np.array([110, 180, 235])).astype(np.uint8)
+    fractions = matrix / np.maximum(matrix.sum(1, keepdims=True), 1)
+    shades = (250 - fractions[..., None] * np.array([110, 180, 235])).astype(np.uint8)
     grid = np.ascontiguousarray(shades.repeat(cell, 0).repeat(cell, 1))
     for row, column in zip(*np.nonzero(matrix)):
-        text = f"{shares[row, column]:.2f}".removeprefix("0") if normalised else str(matrix[row, column])
+        text = f"{fractions[row, column]:.2f}".removeprefix("0") if normalised else str(matrix[row, column])
         x, y = column * cell + (cell - text_width(text, size)) // 2, row * cell + (cell + size) // 2 - 2
-        put_text(grid, text, int(x), int(y), size, WHITE if shares[row, column] > 0.5 else BLACK)
+        put_text(grid, text, int(x), int(y), size, WHITE if fractions[row, column] > 0.5 else BLACK)
     corner = np.full((margin, margin, 3), 255, np.uint8)
     picture = np.vstack([np.hstack([axis("true"), grid]), np.hstack([corner, np.rot90(axis("predicted"))])])
     write_image(path, np.pad(picture, ((10, 0), (0, 10), (0, 0)), constant_values=255))

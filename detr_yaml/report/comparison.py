@@ -83,8 +83,8 @@ def _by_class(comparison: dict[str, Any]) -> list[list[str]]:
 def _settings(comparison: dict[str, Any]) -> list[list[str]]:
     settings = comparison["settings"]
     lines = (
-        [variant["name"], *(plain_text(values[place]) for values in settings.values())]
-        for place, variant in enumerate(comparison["variants"])
+        [variant["name"], *(plain_text(values[index]) for values in settings.values())]
+        for index, variant in enumerate(comparison["variants"])
     )
     return [["model", *settings], *lines]
 
@@ -99,7 +99,7 @@ def _method(comparison: dict[str, Any]) -> str:
 
 
 def _alignments(heading: list[str], left: str, right: str) -> list[str]:
-    return [left if place == 0 or title == "verdict" else right for place, title in enumerate(heading)]
+    return [left if index == 0 or title == "verdict" else right for index, title in enumerate(heading)]
 
 
 def comparison_text(comparison: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ _LEVEL_COLOURS = [(255, 70, 70), (255, 215, 0), (0, 225, 255), (255, 90, 255)]  
 
 
 class Found(NamedTuple):
-    corners: np.ndarray  # (N, 4) in shares of the image
+    corners: np.ndarray  # (N, 4) in fractions of the image
     labels: np.ndarray
     scores: np.ndarray
     names: list[str]
@@ -47,17 +47,19 @@ def save_sampling_points(
 ) -> Path:
     """A close-up of each detection's (heads, P, 2) locations. A point's area is its weight, its colour its level."""
     size, cells = np.array(bgr.shape[1::-1]), []
-    for place, (corners, points, shares) in enumerate(zip(found.corners * np.tile(size, 2), locations * size, weights)):
+    for index, (corners, points, fractions) in enumerate(
+        zip(found.corners * np.tile(size, 2), locations * size, weights)
+    ):
         side = max(2 * (corners[2:] - corners[:2]).max(), size.max() / 16)
         scale, origin = 480 / side, (corners[:2] + corners[2:] - side) / 2
         warp = np.array([[scale, 0, -origin[0] * scale], [0, scale, -origin[1] * scale]])
         panel = (cv2.warpAffine(bgr, warp, (480, 480))[..., ::-1] * 0.75).astype(np.uint8, order="C")
-        for head, point in zip(*np.unravel_index(np.argsort(-shares, axis=None), shares.shape)):
+        for head, point in zip(*np.unravel_index(np.argsort(-fractions, axis=None), fractions.shape)):
             centre = ((points[head, point] - origin) * scale).clip(-1e4, 1e4).round().astype(int).tolist()
-            radius = max(round(16 * shares[head, point] ** 0.5), 2)
+            radius = max(round(16 * fractions[head, point] ** 0.5), 2)
             cv2.circle(panel, centre, radius + 1, WHITE, -1, cv2.LINE_AA)
             cv2.circle(panel, centre, radius, _LEVEL_COLOURS[levels[point] % len(_LEVEL_COLOURS)], -1, cv2.LINE_AA)
-        own = slice(place, place + 1)
+        own = slice(index, index + 1)
         cells.append(Cell(panel, ((corners - np.tile(origin, 2)) * scale)[None], found.labels[own], found.scores[own]))
     for sheet, start in enumerate(range(0, len(cells), _MOST_PANELS)):
         save_sheet(

@@ -69,8 +69,8 @@ def _ink(text: str, size: int) -> np.ndarray:
         runs.append((font, runs.pop()[1] + letter if runs and runs[-1][0] == font else letter))
     widths = [_sized(font, size).getlength(run) for font, run in runs]
     mask = Image.new("L", (round(sum(widths)) + 1, round(1.3 * size)))
-    for place, (font, run) in enumerate(runs):
-        ImageDraw.Draw(mask).text((sum(widths[:place]), size), run, 255, _sized(font, size), anchor="ls")
+    for index, (font, run) in enumerate(runs):
+        ImageDraw.Draw(mask).text((sum(widths[:index]), size), run, 255, _sized(font, size), anchor="ls")
     return np.asarray(mask, np.float32)[..., None] / 255
 
 

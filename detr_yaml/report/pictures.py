@@ -62,9 +62,9 @@ def draw_boxes(
     for (left, top, right, bottom), colour in zip(boxes.tolist()[::-1], colours[::-1]):
         cv2.rectangle(image, (left, top), (right, bottom), colour, thickness)
     taken = np.add(boxes, (0, 0, 1, 1))  # so that even a box of no area can be hidden
-    for place in [place for place, caption in enumerate(captions) if caption][:_MOST_CAPTIONS]:
-        if (plate := _free_place(boxes[place], _plate_size(captions[place], size), taken, image)) is not None:
-            _plate(image, captions[place], int(plate[0]), int(plate[1]), size, colours[place])
+    for index in [index for index, caption in enumerate(captions) if caption][:_MOST_CAPTIONS]:
+        if (plate := _free_place(boxes[index], _plate_size(captions[index], size), taken, image)) is not None:
+            _plate(image, captions[index], int(plate[0]), int(plate[1]), size, colours[index])
             taken = np.vstack([taken, plate])
     return image
 
@@ -110,8 +110,8 @@ def save_sheet(path: Path, cells: list[Cell], names: list[str], columns: int | N
     across = max(image.shape[1] for image in images) + _GAP
     down = max(len(image) for image in images) + heading + _GAP
     sheet = np.full((math.ceil(len(cells) / columns) * down + _GAP, columns * across + _GAP, 3), 255, np.uint8)
-    for place, (cell, image) in enumerate(zip(cells, images)):
-        top, left = place // columns * down + _GAP, place % columns * across + _GAP
+    for index, (cell, image) in enumerate(zip(cells, images)):
+        top, left = index // columns * down + _GAP, index % columns * across + _GAP
         if cell.title:
             put_text(sheet[top : top + heading, left : left + across - _GAP], cell.title, 0, _TEXT + 2, _TEXT)
         sheet[top + heading : top + heading + len(image), left : left + image.shape[1]] = image

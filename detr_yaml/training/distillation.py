@@ -44,14 +44,14 @@ class _CannotLabel(Exception):
 class Teacher:
     source: ModelSource
     digest: str  # of its weights, and of the unlabelled images
-    taught: Samples  # the training images and the unlabelled ones, with its boxes added
+    samples: Samples  # the training images and the unlabelled ones, with its boxes added
 
     def graph(self) -> Graph:
         with torch.random.fork_rng([]), verbosity(False):
             return self.source.build_for_inference()
 
 
-def consult(
+def pseudo_label(
     options: TrainOptions, student: Graph, train: Split, names: list[str], withheld: np.ndarray, hardware: Hardware
 ) -> Teacher | None:
     """`names` are the data's, before any merging. `withheld` has the fingerprints of images that are only scored on."""
@@ -95,12 +95,12 @@ def _detections(
     """With the student's labels. Images are read as the teacher was trained to, or else as the student is."""
     card = runner.card
     names = student.names if card.names == student.names else names
-    places = match_classes(names, card.names, card.is_named)
-    known = [label for label, place in enumerate(places) if place is not None]
+    indices = match_classes(names, card.names, card.is_named)
+    known = [label for label, index in enumerate(indices) if index is not None]
     if not known:
         raise _CannotLabel("has none of the data's classes")
     if options.unlabelled and len(known) < len(names):
-        raise _CannotLabel(f"has no class {', '.join(name for name, place in zip(names, places) if place is None)}")
+        raise _CannotLabel(f"has no class {', '.join(name for name, index in zip(names, indices) if index is None)}")
     scoring = ValOptions(
         workers=options.workers,
         tile=card.preprocessing.tile or student.preprocessing.tile,
@@ -178,9 +178,9 @@ def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Sa
 
 
 def _levels(graph: Graph) -> dict[int, tuple[int, int]]:
-    """By stride: the place among the head's inputs, and the channels, of the first map of that stride."""
+    """By stride: the index among the head's inputs, and the channels, of the first map of that stride."""
     shapes = reversed(list(enumerate(graph.traces[-1].inputs)))
-    return {shape.stride: (place, shape.size[0]) for place, shape in shapes if shape.stride}
+    return {shape.stride: (index, shape.size[0]) for index, shape in shapes if shape.stride}
 
 
 def _standardised(x: Tensor) -> Tensor:
@@ -188,7 +188,7 @@ def _standardised(x: Tensor) -> Tensor:
     return F.batch_norm(x.float(), None, None, training=True)
 
 
-class Imitation:
+class FeatureDistillation:
     """`adapters` take the student's channels to the teacher's. They are trained, and are no part of either model."""
 
     def __init__(self, student: Graph, teacher: Graph, gain: float, hardware: Hardware) -> None:
@@ -205,7 +205,7 @@ class Imitation:
         self.teacher = deployed.graph
         try:
             with hardware.autocast():
-                self._taught(
+                self._teacher_maps(
                     torch.zeros(
                         1,
                         student.preprocessing.channels,
@@ -220,15 +220,15 @@ class Imitation:
             ) from error
 
     @torch.no_grad()
-    def _taught(self, images: Tensor, padding_mask: Tensor | None) -> list[Tensor]:
+    def _teacher_maps(self, images: Tensor, padding_mask: Tensor | None) -> list[Tensor]:
         return tensors_in(
             self.teacher.head_inputs(as_channels(images, self.teacher.preprocessing.ch), None, padding_mask)
         )
 
     def __call__(self, maps: list[Tensor], images: Tensor, padding_mask: Tensor | None) -> Tensor:
-        taught, losses = self._taught(images, padding_mask), []
+        teacher_maps, losses = self._teacher_maps(images, padding_mask), []
         for adapter, (own, theirs) in zip(self.adapters, self.pairs):
-            adapted, wanted = adapter(maps[own]), taught[theirs]
+            adapted, wanted = adapter(maps[own]), teacher_maps[theirs]
             if wanted.shape != adapted.shape:
                 wanted = F.interpolate(wanted, adapted.shape[2:], mode="bilinear")
             losses.append(F.mse_loss(_standardised(adapted), _standardised(wanted)) / 2)

@@ -11,7 +11,7 @@ import torch
 
 from detr_yaml.config.code import code_digest
 from detr_yaml.config.preprocessing import Preprocessing
-from detr_yaml.data.check import approve, crowding, usual_aspect
+from detr_yaml.data.check import crowding, usual_aspect, validate_dataset
 from detr_yaml.data.dataset import hold_out, load_dataset, record_of
 from detr_yaml.data.depth import check_channels, measure_range, range_text
 from detr_yaml.data.formats.discovery import discover
@@ -37,7 +37,7 @@ from detr_yaml.options.commands import (
 )
 from detr_yaml.training import optim, trial
 from detr_yaml.training.batch_size import largest_batch
-from detr_yaml.training.distillation import Teacher, consult
+from detr_yaml.training.distillation import Teacher, pseudo_label
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.request import DATA_PATHS, Request, cannot_resume
 from detr_yaml.training.step import criterion_of
@@ -105,7 +105,7 @@ class Job:
     @property
     def samples(self) -> Samples:
         """What it learns from."""
-        return self.teacher.taught if self.teacher else self.data.train.samples
+        return self.teacher.samples if self.teacher else self.data.train.samples
 
     def input_files(self) -> Iterator[str | Path]:
         for source in (self.source, self.teacher.source) if self.teacher else (self.source,):
@@ -123,7 +123,7 @@ def load_data(options: TrainingDataOptions) -> TrainingData:
         raise UserError(f"{options.data} has no training split, only {', '.join(layout.readers)}")
     whole = load_dataset(options.data, layout, {learnt, "val"})
     dataset = select_classes(whole, options)
-    approve(dataset, options.skip_bad)
+    validate_dataset(dataset, options.skip_bad)
     train, val, held_out = dataset.splits[learnt], dataset.splits.get("val"), None
     if val is None or val is train:
         train, val = hold_out(train)
@@ -189,7 +189,7 @@ def settle(
     graph.spec = replace(
         graph.spec, train={name: arguments[name] for name in graph.spec.train if name not in _NOT_KEPT}
     )
-    teacher = consult(options, graph, data.train, data.unmerged_names, _scored_images(options, data), hardware)
+    teacher = pseudo_label(options, graph, data.train, data.unmerged_names, _scored_images(options, data), hardware)
     identity = _identity_of(graph, source, options, data, teacher)
     if resumed:
         stored = Identity(**source.checkpoint["identity"])
@@ -198,7 +198,7 @@ def settle(
         if differences := identity.differences(stored):
             raise cannot_resume(differences)
 
-    processes, samples = ranks.local_count * neighbours, teacher.taught if teacher else data.train.samples
+    processes, samples = ranks.local_count * neighbours, teacher.samples if teacher else data.train.samples
     fits = cached_bytes(samples.sizes, preprocessing).sum() * processes < memory_bytes() / 4
     job = Job(
         source,
@@ -294,7 +294,7 @@ def _check_parts(graph: Graph, options: TrainOptions) -> None:
     criterion_of(graph, parts.loss_settings(options.part(LossOptions)))
     parts.transform(options.transform)
     if options.optimizer not in OWN_OPTIMIZERS:
-        optim.rehearse(options, parts)
+        optim.dry_run(options, parts)
     for note in parts.notes(options):
         log.info(note)
 

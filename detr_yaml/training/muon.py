@@ -70,12 +70,12 @@ class GramBatch:
         scales = [member.lr * member.scale for member in members]
         self.scales = torch.cat([like.new_full((count, 1, 1), scale) for count, scale in zip(counts, scales)])
 
-    def step(self, lr_share: Tensor) -> None:
+    def step(self, lr_factor: Tensor) -> None:
         for member, transposed, gram in zip(self.members, self.transposed, self.parts):
             torch.bmm(member.directions, transposed, out=gram)
         squared_norm = self.gram.diagonal(dim1=1, dim2=2).sum(1).view(-1, 1, 1) + 1e-30
         preconditioners = _iterated(self.gram / squared_norm, _ITERATIONS).mul_(squared_norm.rsqrt())
-        torch.mul(preconditioners, self.scales * lr_share, out=self.gram)
+        torch.mul(preconditioners, self.scales * lr_factor, out=self.gram)
         for member, preconditioner in zip(self.members, self.parts):
             member.weights.baddbmm_(preconditioner, member.directions)
 

@@ -22,14 +22,14 @@ from detr_yaml.training.groups import Group, peak_lr, uses_muon
 from detr_yaml.training.parts import Parts
 
 _LONGEST_WARMUP = 2000  # steps
-_AVERAGED_SHARE = 0.1
+_AVERAGED_FRACTION = 0.1
 _LIKE_ADAM = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam")  # their steps are the size of our AdamW's
 _SGD = {"lr0": 0.01, "weight_decay": 1e-4, "clip": 10.0}  # its steps shrink with the gradient, so 0.1 would stall it
 _SGD_MOMENTUM = 0.9
 
 
-def lr_share(options: ScheduleOptions, step: int, progress: float) -> float:
-    """A share of the peak rate, for the `step`-th step (from 1), which falls at `progress` (from 0 to 1) of the run."""
+def lr_factor(options: ScheduleOptions, step: int, progress: float) -> float:
+    """Of the peak rate, for the `step`-th step (from 1), which falls at `progress` (from 0 to 1) of the run."""
     rising = max(progress / options.warmup, step / _LONGEST_WARMUP) if options.warmup else 1.0
     remaining = min((1 - progress) / options.decay, 1.0) if options.decay else 1.0
     remaining = max(remaining, 0.0)
@@ -38,12 +38,12 @@ def lr_share(options: ScheduleOptions, step: int, progress: float) -> float:
     return min(rising, options.lrf + (1 - options.lrf) * remaining)
 
 
-def ema_share(options: ScheduleOptions, step: int) -> float:
-    """The share of the newest weights in the average."""
+def ema_weight(options: ScheduleOptions, step: int) -> float:
+    """The weight of the newest values in the average."""
     if options.ema_ramp:
         return 1 - options.ema * (1 - math.exp(-step / options.ema_ramp))
     # A window that grows with the run needs no knowledge of its length.
-    return max(1 / (1 + _AVERAGED_SHARE * (step - 1)), 1 - options.ema)
+    return max(1 / (1 + _AVERAGED_FRACTION * (step - 1)), 1 - options.ema)
 
 
 @dataclass(frozen=True)
@@ -106,24 +106,24 @@ class Optimizer:
         for steps in self.steps:
             steps.copy_(state["steps"])
 
-    def step(self, lr_share: Tensor, finite: Tensor) -> None:
+    def step(self, lr_factor: Tensor, finite: Tensor) -> None:
         """`finite` is 1, or 0 to change nothing. The gradient must be finite either way, and is overwritten."""
-        lr_share, skip = lr_share * finite, 1 - finite
+        lr_factor, skip = lr_factor * finite, 1 - finite
         for span, variance, steps in zip(self.adam_spans, self.variances, self.steps):
             adamw(
                 [span.weights], [span.gradient], [span.momentum], [variance], [], [steps],
                 fused=True, amsgrad=False, maximize=False, beta1=0.9, beta2=0.999, eps=1e-8,
-                lr=lr_share * span.lr, weight_decay=span.weight_decay,
+                lr=lr_factor * span.lr, weight_decay=span.weight_decay,
                 found_inf=None if skip.is_mps else skip,  # MPS lacks it; there the zero rate must do
             )  # fmt: skip
-        gradient_share = (1 - muon.MOMENTUM) * finite
+        gradient_weight = (1 - muon.MOMENTUM) * finite
         for span in self.muon_spans:
-            span.momentum.lerp_(span.gradient, gradient_share)
+            span.momentum.lerp_(span.gradient, gradient_weight)
             span.gradient.lerp_(span.momentum, muon.MOMENTUM)  # Nesterov's look ahead
-            span.weights.mul_(1 - lr_share * span.lr * span.weight_decay)
+            span.weights.mul_(1 - lr_factor * span.lr * span.weight_decay)
         with true_fp32():
             for batch in self.muon_batches:
-                batch.step(lr_share)
+                batch.step(lr_factor)
 
 
 def defaults_for(choice: Choice, parts: Parts) -> dict[str, Any]:
@@ -170,12 +170,12 @@ class OtherOptimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(copy.deepcopy(state))
 
-    def step(self, lr_share: Tensor, finite: Tensor) -> None:
-        share, is_finite = torch.stack([lr_share, finite]).tolist()
+    def step(self, lr_factor: Tensor, finite: Tensor) -> None:
+        fraction, is_finite = torch.stack([lr_factor, finite]).tolist()
         if not is_finite:
             return
         for group, lr in zip(self.optimizer.param_groups, self.peak_lrs):
-            group["lr"] = share * lr
+            group["lr"] = fraction * lr
         for name, parameter in self.parameters.items():
             parameter.grad = self.gradients[name]
         self.optimizer.step()
@@ -189,13 +189,13 @@ def _make(groups: list[dict[str, Any]], choice: Choice, parts: Parts) -> torch.o
     return factory(groups, **arguments)
 
 
-def rehearse(options: OptimizerOptions, parts: Parts) -> None:
+def dry_run(options: OptimizerOptions, parts: Parts) -> None:
     """A step on small stand-ins, so that a class which cannot serve says so before the run begins."""
     with parts.blaming("optimizer", options.optimizer):
-        _rehearse(options, parts)
+        _dry_run(options, parts)
 
 
-def _rehearse(options: OptimizerOptions, parts: Parts) -> None:
+def _dry_run(options: OptimizerOptions, parts: Parts) -> None:
     parameters = [torch.ones((2,) * rank, requires_grad=True) for rank in (1, 2, 4)]
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)

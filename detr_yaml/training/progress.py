@@ -15,7 +15,7 @@ class Progress:
     complete: bool = False  # the last step has been taken
     # An epoch is saved before it is validated. Until then, this holds its line of results.csv.
     unvalidated: dict[str, float] | None = None
-    share_of_time: float = 0.0
+    time_fraction: float = 0.0
     seconds: float = 0.0
     overhead: float = 0.0  # the seconds spent validating and saving
     last_overhead: float = 0.0
@@ -31,8 +31,8 @@ class Budget:
     swallow the warm-up.
     """
 
-    def __init__(self, deadline: float, share_done: float, settling_steps: int) -> None:
-        self.deadline, self.share_done, self.settling_steps = deadline, share_done, settling_steps
+    def __init__(self, deadline: float, fraction_done: float, settling_steps: int) -> None:
+        self.deadline, self.fraction_done, self.settling_steps = deadline, fraction_done, settling_steps
         self.start: float | None = None
         self.step_seconds = 0.0
 
@@ -43,14 +43,14 @@ class Budget:
         elif self.settling_steps < 0:
             self.step_seconds += (seconds - self.step_seconds) / min(-self.settling_steps, 20)
 
-    def shares(self, reserve: float) -> tuple[float, float]:
+    def fractions(self, reserve: float) -> tuple[float, float]:
         """At the middle of the coming step; and at least 1 if no other step would end `reserve` before the deadline."""
         now, end = time.time(), self.deadline - reserve
         last = float(now + 1.5 * self.step_seconds >= end)
         if self.start is None or end <= self.start:
-            return self.share_done, last
+            return self.fraction_done, last
         gone = min((now + self.step_seconds / 2 - self.start) / (end - self.start), 1.0)
-        return self.share_done + (1 - self.share_done) * gone, last
+        return self.fraction_done + (1 - self.fraction_done) * gone, last
 
 
 class Pace:

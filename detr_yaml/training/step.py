@@ -18,7 +18,7 @@ from detr_yaml.losses.structures import LossSettings, Targets
 from detr_yaml.nn.head import Criterion
 from detr_yaml.nn.protocol import optional_method
 from detr_yaml.options.commands import LossOptions, OptimizerOptions, StepOptions
-from detr_yaml.training.distillation import Imitation
+from detr_yaml.training.distillation import FeatureDistillation
 from detr_yaml.training.flat import FlatModel
 from detr_yaml.training.groups import freeze, origins_after_training
 from detr_yaml.training.loss_state import LossState
@@ -68,10 +68,12 @@ class Step:
         parts = Parts(graph.spec.imports)
         settings = parts.loss_settings(options.part(LossOptions), hardware.kernels)
         self.criterion = criterion_of(graph, settings)
-        self.imitation = (
-            Imitation(graph, teacher, options.teacher_gain, hardware) if teacher and options.teacher_gain else None
+        self.distillation = (
+            FeatureDistillation(graph, teacher, options.teacher_gain, hardware)
+            if teacher and options.teacher_gain
+            else None
         )
-        adapters = self.imitation and self.imitation.adapters
+        adapters = self.distillation and self.distillation.adapters
         losses = _modules_among(
             box=settings.box_loss, cls=settings.class_loss, criterion=self.criterion, adapters=adapters
         )
@@ -110,14 +112,18 @@ class Step:
             images = images.contiguous()
         with self.hardware.autocast():
             maps = self.graph.head_inputs(as_channels(images, self.graph.preprocessing.ch), targets, batch.padding_mask)
-            taught = {"teacher": self.imitation(tensors_in(maps), images, batch.padding_mask)} if self.imitation else {}
+            distilled = (
+                {"teacher": self.distillation(tensors_in(maps), images, batch.padding_mask)}
+                if self.distillation
+                else {}
+            )
             output = self.graph.last_row(maps, targets, batch.padding_mask)
         terms = self.criterion(output, targets)
         if not (isinstance(terms, dict) and terms and all(isinstance(term, Tensor) for term in terms.values())):
             raise self.graph.spec.rows[-1].error(
                 "its criterion must return a dict of tensors, with a name for each term"
             )
-        return {name: term.sum() for name, term in terms.items()} | taught
+        return {name: term.sum() for name, term in terms.items()} | distilled
 
     def accumulate(self, batch: Batch) -> None:
         self.backward(self.loss_terms(batch))
@@ -152,20 +158,20 @@ class Step:
 
     @torch.no_grad()
     def update(self, schedule: Tensor) -> None:
-        """`schedule` holds the learning rate as a share of its peak, and the share of the new weights in the EMA."""
-        lr_share, ema_share = schedule
+        """`schedule` holds the learning rate as a fraction of its peak, and the weight of the new values in the EMA."""
+        lr_factor, ema_weight = schedule
         flat = self.flat
         norm = torch.linalg.vector_norm(self.gradient) / self.loss_scale
         is_finite = (norm + flat.statistics.sum() + self.terms.sum()).isfinite()
         finite = is_finite.float()  # an `if` would make the host wait for the device, so this scales each change
         clipping = (self.options.clip / (norm + 1e-6)).clamp(max=1)
         self.gradient.mul_(clipping / self.loss_scale).nan_to_num_(0.0, 0.0, 0.0)
-        self.optimizer.step(lr_share, finite)
+        self.optimizer.step(lr_factor, finite)
         for current, kept in ((flat.statistics, self._finite_statistics), (flat.counters, self._finite_counters)):
             current.copy_(torch.where(is_finite, current, kept, out=kept))
         self.loss_state.end_step(is_finite)
-        self.ema.weights.lerp_(flat.weights, ema_share * finite)
-        self.ema.statistics.lerp_(flat.statistics, ema_share * finite)
+        self.ema.weights.lerp_(flat.weights, ema_weight * finite)
+        self.ema.statistics.lerp_(flat.statistics, ema_weight * finite)
 
         self.totals += torch.cat([self.terms.nan_to_num(0.0, 0.0, 0.0) * finite, finite[None]])
         self.skipped += 1 - finite
@@ -238,8 +244,8 @@ class Accelerated:
         else:
             self._accumulate(batch.to(self.hardware.device))
 
-    def update(self, lr_share: float, ema_share: float) -> None:
-        schedule = torch.tensor([lr_share, ema_share], pin_memory=self.hardware.is_cuda)
+    def update(self, lr_factor: float, ema_weight: float) -> None:
+        schedule = torch.tensor([lr_factor, ema_weight], pin_memory=self.hardware.is_cuda)
         if self.captured_update:
             self.captured_update(schedule)
         else:

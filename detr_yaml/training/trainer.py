@@ -43,9 +43,9 @@ from detr_yaml.weights.source import ModelSource
 _LOOK_EVERY = 10  # steps between reads of the loss, each of which waits for the device
 _MOST_SKIPPED = 20  # in a row; an fp16 scale needs a few to come down
 _SAVE_WITHIN_EPOCH, _SAVE_BETWEEN_EPOCHS = 600, 60  # seconds
-_OVERHEAD_SHARE = 0.05  # of a time budget, for validating and saving
+_OVERHEAD_FRACTION = 0.05  # of a time budget, for validating and saving
 _PLOTTING_SECONDS = 3
-_REHEARSED_BATCHES = 3
+_DRY_RUN_BATCHES = 3
 
 
 class Trainer:
@@ -72,7 +72,7 @@ class Trainer:
         if job.augment.close_mosaic:
             self.loader.mixes_until = job.epochs - job.augment.close_mosaic
         if job.augment.transform:
-            self._rehearse_transform()
+            self._dry_run_transform()
         self.steps_per_epoch = self.loader.batches_per_epoch // job.step.accumulate
         self.images_per_step = job.batch * job.step.accumulate
 
@@ -83,12 +83,12 @@ class Trainer:
             self.step.load_state_dict(state)
         ranks.all_reduce_sum([0.0])  # NCCL would wait for ever for a rank that has died before its first use
         ranks.broadcast(self.step.tensors())
-        self._rehearse_validation()
+        self._dry_run_validation()
 
         self.began = started - self.progress.seconds  # when the run would have begun, had it never paused
         deadline = self.began + 3600 * job.hours
-        self.budget = Budget(deadline, self.progress.share_of_time, settling_steps=3 if hardware.cuda_graph else 1)
-        self.lr_share, self.saved_at, self.stopping = 0.0, time.time(), False
+        self.budget = Budget(deadline, self.progress.time_fraction, settling_steps=3 if hardware.cuda_graph else 1)
+        self.lr_factor, self.saved_at, self.stopping = 0.0, time.time(), False
         self.agreed_terms = 0
         self.best_scores: Scores | None = None
         self.recorder = Recorder(job, self.step, self.progress) if ranks.leads else None
@@ -146,7 +146,7 @@ class Trainer:
         progress.unvalidated = {
             "epoch": epoch + 1,
             **self._mean_losses(batches[-1], whole_epoch=True),
-            "lr/pg0": self.lr_share * self.step.optimizer.highest_lr,
+            "lr/pg0": self.lr_factor * self.step.optimizer.highest_lr,
             "train/images_per_second": pace.steps * self.images_per_step / pace.seconds,
             "train/skipped_steps": self.step.skipped[0].item(),
         }
@@ -168,9 +168,9 @@ class Trainer:
         if progress.step == 0 and job.run.plots and self.recorder:
             draw_batch(self.recorder.folder.output.file("train_batch0.jpg"), batches[0], self.job.data.names)
         # Ranks must agree on the clock and on signals; one exchange settles both, with the box counts.
-        clock = self.budget.shares(self._closing_seconds()) if ranks.leads and job.hours < math.inf else (0.0, 0.0)
+        clock = self.budget.fractions(self._closing_seconds()) if ranks.leads and job.hours < math.inf else (0.0, 0.0)
         box_count = sum(float(batch.mask.sum()) for batch in batches)
-        box_count, progress.share_of_time, out_of_time, signals = ranks.all_reduce_sum(
+        box_count, progress.time_fraction, out_of_time, signals = ranks.all_reduce_sum(
             [box_count, *clock, float(self.stop_request.signal is not None)]
         )
         # Accumulated batches act as one large one, so all are divided by their mean count of boxes.
@@ -185,9 +185,9 @@ class Trainer:
         ranks.all_reduce_mean(self.step.shared())
         progress.step += 1
         steps = job.epochs * self.steps_per_epoch
-        share_done = max(progress.share_of_time, (progress.step - 0.5) / steps)
-        self.lr_share = optim.lr_share(job.schedule, progress.step, share_done)
-        self.fast.update(self.lr_share, optim.ema_share(job.schedule, progress.step))
+        fraction_done = max(progress.time_fraction, (progress.step - 0.5) / steps)
+        self.lr_factor = optim.lr_factor(job.schedule, progress.step, fraction_done)
+        self.fast.update(self.lr_factor, optim.ema_weight(job.schedule, progress.step))
         progress.complete, self.stopping = out_of_time > 0 or progress.step >= steps, signals > 0
         for callback in self.callbacks:
             callback.on_step_end(progress.step)
@@ -268,14 +268,14 @@ class Trainer:
             return True
         if job.val_period:
             return epoch % job.val_period == 0
-        affordable = progress.overhead + progress.last_overhead <= _OVERHEAD_SHARE * (time.time() - self.began)
+        affordable = progress.overhead + progress.last_overhead <= _OVERHEAD_FRACTION * (time.time() - self.began)
         return self.ranks.all_gather(affordable)[0]
 
     def _runner(self, graph: Graph) -> TorchRunner:
         return TorchRunner(graph, replace(self.hardware, cuda_graph=False))
 
-    def _rehearse_transform(self) -> None:
-        for number in range(_REHEARSED_BATCHES):
+    def _dry_run_transform(self) -> None:
+        for number in range(_DRY_RUN_BATCHES):
             first, second = self.loader.make(number), self.loader.make(number)
             if not all(map(torch.equal, tensors_in(first), tensors_in(second))):
                 log.warning(
@@ -284,7 +284,7 @@ class Trainer:
                 )
                 return
 
-    def _rehearse_validation(self) -> None:
+    def _dry_run_validation(self) -> None:
         """Whatever it would trip on shows now, and not after an epoch."""
         graph = self.step.ema_model()
         try:

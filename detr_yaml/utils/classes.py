@@ -42,15 +42,15 @@ def pairs_in_order(wanted: list[str], offered: list[str], offered_are_named: boo
 
 
 def match_classes(wanted: list[str], offered: list[str], offered_are_named: bool = True) -> list[int | None]:
-    """Each wanted class's place among the offered ones."""
+    """Each wanted class's index among the offered ones."""
     if wanted == offered or pairs_in_order(wanted, offered, offered_are_named):
         return list(range(len(wanted)))
-    exact = {name: place for place, name in enumerate(offered)}
-    loose = {_loosely(name): place for place, name in enumerate(offered) if name not in wanted}
+    exact = {name: index for index, name in enumerate(offered)}
+    loose = {_loosely(name): index for index, name in enumerate(offered) if name not in wanted}
     return [exact.get(name, loose.get(_loosely(name))) for name in wanted]
 
 
-def places_of(chosen: tuple[str, ...], names: list[str], owner: str) -> list[int]:
+def indices_of(chosen: tuple[str, ...], names: list[str], owner: str) -> list[int]:
     """Of the classes that a user has given by name or by number, in the owner's order."""
     for name in chosen:
         if name not in names and not (name.isdecimal() and int(name) < len(names)):

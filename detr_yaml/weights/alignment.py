@@ -11,7 +11,7 @@ from torch import Tensor
 from detr_yaml.weights.stored import StoredRow
 
 _MOST_STEM_CHANNELS = 64
-_LEAST_FIT = 0.05  # below this share of a row's values, a match of keys and shapes is chance
+_LEAST_FIT = 0.05  # below this fraction of a row's values, a match of keys and shapes is chance
 
 
 def pair_streams(own: list[StoredRow], stored: list[StoredRow]) -> dict[int, StoredRow]:

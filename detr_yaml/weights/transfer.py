@@ -6,7 +6,7 @@ import torch
 
 from detr_yaml.config import Row
 from detr_yaml.graph import Graph
-from detr_yaml.nn.head import Heritage
+from detr_yaml.nn.head import IndexMap
 from detr_yaml.nn.protocol import optional_method
 from detr_yaml.utils.classes import match_classes
 from detr_yaml.utils.errors import UserError
@@ -35,11 +35,13 @@ class TransferReport:
         return all(row.status in ("loaded", "moved") for row in self.rows)
 
     @property
-    def share(self) -> float:
+    def fraction(self) -> float:
         return sum(row.loaded for row in self.rows) / sum(row.values for row in self.rows)
 
     def __str__(self) -> str:
-        lines = [f"weights from {self.origin}: {'all' if self.complete else f'{self.share:.1%}'} of the model's values"]
+        lines = [
+            f"weights from {self.origin}: {'all' if self.complete else f'{self.fraction:.1%}'} of the model's values"
+        ]
         if any(row.status != "loaded" for row in self.rows):
             for report in self.rows:
                 moved = f"from row {report.source}" if report.source not in (None, report.row.index) else ""
@@ -96,7 +98,7 @@ def load_weights(graph: Graph, readings: list[Weights], *, same_rows: bool, back
     return TransferReport(weights.origin, reports, unused)
 
 
-def _heritage(graph: Graph, target: StoredRow, weights: Weights, stored: StoredRow) -> Heritage:
+def _index_map(graph: Graph, target: StoredRow, weights: Weights, stored: StoredRow) -> IndexMap:
     stored_names = weights.trained_on.names or [str(index) for index in range(weights.nc or 0)]
     classes = (
         match_classes(graph.names, stored_names, bool(weights.trained_on.names and graph.trained_on.names))
@@ -109,20 +111,20 @@ def _heritage(graph: Graph, target: StoredRow, weights: Weights, stored: StoredR
         inputs: list[int | None] = list(range(count))
     else:
         inputs = [stored.input_strides.index(s) if s in stored.input_strides else None for s in strides]
-    return Heritage(classes, len(stored_names), inputs, count, weights.raw_input)
+    return IndexMap(classes, len(stored_names), inputs, count, weights.raw_input)
 
 
 @torch.no_grad()
 def _load_row(graph: Graph, position: int, target: StoredRow, weights: Weights, stored: StoredRow) -> RowReport:
-    row, module, heritage = graph.spec.rows[position], graph.rows[position], _heritage(graph, target, weights, stored)
-    inherit = optional_method(module, "inherit", stored.tensors, heritage)
+    row, module, index_map = graph.spec.rows[position], graph.rows[position], _index_map(graph, target, weights, stored)
+    inherit = optional_method(module, "inherit", stored.tensors, index_map)
     tensors = inherit() if inherit else stored.tensors
     fitting = {key for key, own in target.tensors.items() if key in tensors and tensors[key].shape == own.shape}
-    has_new_classes = hasattr(module, "nc") and None in heritage.classes
+    has_new_classes = hasattr(module, "nc") and None in index_map.classes
     for key in fitting:
         target.tensors[key].copy_(tensors[key])
         origin = stored.origins.get(key, "backbone" if weights.nc is None else "detector")
-        is_by_class = tensors[key] is not stored.tensors.get(key) and tensors[key].shape[:1] in _class_sizes(heritage)
+        is_by_class = tensors[key] is not stored.tensors.get(key) and tensors[key].shape[:1] in _class_sizes(index_map)
         graph.origins[f"rows.{position}.{key}"] = (
             "new" if (has_new_classes and is_by_class) or key == stored.widened else origin
         )
@@ -135,14 +137,14 @@ def _load_row(graph: Graph, position: int, target: StoredRow, weights: Weights, 
     if stored.widened in fitting:
         notes.append("its further input channels start at zero")
     if has_new_classes:
-        notes.append(f"{heritage.classes.count(None)} of {len(heritage.classes)} classes are new")
-    if inherit and None in heritage.inputs:
-        notes.append(f"{heritage.inputs.count(None)} of {len(heritage.inputs)} levels are new")
+        notes.append(f"{index_map.classes.count(None)} of {len(index_map.classes)} classes are new")
+    if inherit and None in index_map.inputs:
+        notes.append(f"{index_map.inputs.count(None)} of {len(index_map.inputs)} levels are new")
     status = "partial" if notes else "loaded" if stored.index == row.index else "moved"
     loaded = sum(size for key, size in sizes.items() if key in fitting)
     return RowReport(row, status, stored.index, loaded, sum(sizes.values()), "; ".join(notes))
 
 
-def _class_sizes(heritage: Heritage) -> list[tuple[int]]:
+def _class_sizes(index_map: IndexMap) -> list[tuple[int]]:
     """The lengths of a tensor with an entry for each class, and perhaps one for none."""
-    return [(len(heritage.classes),), (len(heritage.classes) + 1,)]
+    return [(len(index_map.classes),), (len(index_map.classes) + 1,)]

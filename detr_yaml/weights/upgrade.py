@@ -93,4 +93,6 @@ def _from_format_3(checkpoint: Checkpoint, path: Path) -> None:
         checkpoint["given"] = options
         checkpoint["saved_as"] = "last" if "training" in checkpoint else path.stem if "epoch" in path.stem else "best"
         checkpoint["identity"]["parts"].setdefault("teacher or its unlabelled images", None)
-    checkpoint.get("training", {}).get("progress", {}).pop("normalise_each_batch", None)
+    if progress := checkpoint.get("training", {}).get("progress"):
+        progress["time_fraction"] = progress.pop("share_of_time")
+        progress.pop("normalise_each_batch", None)

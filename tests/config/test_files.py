@@ -107,11 +107,11 @@ def test_the_flat_file_is_the_same_model(path):
 JUNK = st.sampled_from([-1, -3, 0, 1, 2, 5, 40, 0.5, -0.5, None, True, "nc", "relu", "Conv", "C2f", "Add", "nn.Flatten", "$in", "", [], [1, 2], [[0]], {}, {"k": 3}, {1: 2}, 10**12, float("nan")])  # fmt: skip
 
 
-def _places(value, path=()):
+def _indices(value, path=()):
     yield path
     if isinstance(value, list | dict):
         for key in value if isinstance(value, dict) else range(len(value)):
-            yield from _places(value[key], (*path, key))
+            yield from _indices(value[key], (*path, key))
 
 
 EDITING = {"extends": "base.yaml", "swap": {"RepC3": "C2f"}, "replace": {1: [-1, 1, "SPDConv", [32]]}, "remove": [4], "insert_after": {3: [[-1, 1, "CBAM", []]]}}  # fmt: skip
@@ -123,7 +123,7 @@ def test_a_mutated_file_runs_or_gives_a_located_error(data, document):
     write("base.yaml", TINY)
     document = copy.deepcopy(document)
     for _ in range(data.draw(st.integers(1, 2))):
-        *path, last = data.draw(st.sampled_from(list(_places(document))[1:]))
+        *path, last = data.draw(st.sampled_from(list(_indices(document))[1:]))
         parent = document
         for key in path:
             parent = parent[key]

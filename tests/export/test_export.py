@@ -14,7 +14,7 @@ import torch
 
 from detr_yaml import DETR, UserError
 from detr_yaml.export.checking import check_export
-from detr_yaml.export.command import Referee
+from detr_yaml.export.command import ScoringData
 from detr_yaml.graph.flops import FlopCounter
 from detr_yaml.inference import exported as runtimes
 from detr_yaml.inference.agreement import query_gap
@@ -199,7 +199,7 @@ def test_int8(cli, trained, format):
 def test_a_lossy_export_is_refused_and_leaves_nothing(cli, trained, monkeypatch):
     run, data = trained
     assert "needs data=" in cli("export", run.best, "int8=true", status=2).err
-    monkeypatch.setattr(Referee, "pictures", lambda self, split, count, batch: [torch.zeros(batch, 3, 96, 96)])
+    monkeypatch.setattr(ScoringData, "pictures", lambda self, split, count, batch: [torch.zeros(batch, 3, 96, 96)])
     message = cli("export", run.best, "int8=true", f"data={data}", status=2).err
     assert "convolutions alone" in message and "loses more than max_loss=0.01" in message
     assert not Path("runs").exists()

@@ -11,7 +11,7 @@ import yaml
 from detr_yaml import DETR, UserError
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.options.commands import ScheduleOptions, TrainOptions
-from detr_yaml.training.optim import lr_share
+from detr_yaml.training.optim import lr_factor
 from detr_yaml.training.step import Step
 from detr_yaml.training.trial import random_batch, step_capture_obstacle
 from detr_yaml.utils.tensors import map_tensors, tensors_in
@@ -200,4 +200,4 @@ def test_a_fourth_term_reaches_the_results(train):
 def test_the_cosine_schedule():
     options = ScheduleOptions(cos_lr=True, decay=1, warmup=0, lrf=0.1)
     for progress in (0, 0.2, 0.5, 1):
-        assert lr_share(options, 1, progress) == pytest.approx(0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
+        assert lr_factor(options, 1, progress) == pytest.approx(0.1 + 0.45 * (1 + math.cos(math.pi * progress)))

@@ -217,8 +217,8 @@ def test_frozen_rows_stay_as_they_are(tiny, freeze, frozen):
 
 def test_the_schedule_scales_with_the_run():
     options = TrainOptions(warmup=0.05, decay=0.5)
-    rates = [optim.lr_share(options, step, step / 200) for step in (5, 10, 100, 150, 200)]
+    rates = [optim.lr_factor(options, step, step / 200) for step in (5, 10, 100, 150, 200)]
     assert rates == pytest.approx([0.5, 1, 1, 0.5, 0])
-    assert optim.lr_share(options, 2000, 0.001) == 1
-    assert [optim.ema_share(options, step) for step in (1, 201, 10**7)] == pytest.approx([1, 1 / 21, 1e-4])
-    assert optim.ema_share(TrainOptions(ema_ramp=2000), 2000) == pytest.approx(1 - 0.9999 * (1 - 1 / torch.e))
+    assert optim.lr_factor(options, 2000, 0.001) == 1
+    assert [optim.ema_weight(options, step) for step in (1, 201, 10**7)] == pytest.approx([1, 1 / 21, 1e-4])
+    assert optim.ema_weight(TrainOptions(ema_ramp=2000), 2000) == pytest.approx(1 - 0.9999 * (1 - 1 / torch.e))

@@ -96,14 +96,14 @@ class CocoReader:
         finder = ImageFinder(
             root, [root / tag, root / "images" / tag, self.file.parent, self.file.parent / "images", root], split
         )
-        for place, image in enumerate(document["images"]):
+        for index, image in enumerate(document["images"]):
             try:
                 result.paths.append(finder.find(str(image["file_name"])))
             except KeyError:
                 raise
             except LookupError as error:
                 result.paths.append(str(root / str(image["file_name"])))
-                result.problems[place] = str(error)
+                result.problems[index] = str(error)
             result.ids.append(image["id"])
             result.sizes.append((float(image.get("width") or 0), float(image.get("height") or 0)))
 
@@ -111,7 +111,7 @@ class CocoReader:
         if nameless := [category["id"] for category in categories if category.get("name") in (None, "")]:
             raise UserError(f"{self.file}: category {nameless[0]!r} has no name")
         result.categories = [(category["id"], str(category["name"]).strip()) for category in categories]
-        images, labels = self._places("image", result.ids), self._places("category", [c["id"] for c in categories])
+        images, labels = self._indices("image", result.ids), self._indices("category", [c["id"] for c in categories])
         values = array("d")
         for entry in document["annotations"]:
             if not isinstance(entry, tuple):
@@ -147,12 +147,12 @@ class CocoReader:
         ]
         return sorted(kept, key=lambda category: (len(id_key(category["id"])), id_key(category["id"])))
 
-    def _places(self, kind: str, identifiers: list[Any]) -> dict[str, int]:
-        places: dict[str, int] = {}
-        for place, identifier in enumerate(identifiers):
-            if places.setdefault(id_key(identifier), place) != place:
+    def _indices(self, kind: str, identifiers: list[Any]) -> dict[str, int]:
+        indices: dict[str, int] = {}
+        for index, identifier in enumerate(identifiers):
+            if indices.setdefault(id_key(identifier), index) != index:
                 raise UserError(f"{self.file}: the {kind} id {identifier!r} is given twice")
-        return places
+        return indices
 
 
 def _outline_box(polygons: Any) -> list[float] | None:

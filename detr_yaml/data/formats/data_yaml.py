@@ -15,7 +15,7 @@ _ABSENT = ("", "null", "None", "~")
 @dataclass(frozen=True)
 class Description:
     root: Path
-    places: dict[str, list[Path]]  # by split: folders, lists of images, or a COCO file
+    splits: dict[str, list[Path]]  # folders, lists of images, or a COCO file
     names: dict[int, str] | None
     boxes_first: bool | None  # whether long lines are a box and keypoints, or outlines; None if it does not say
     channels: int | None
@@ -34,7 +34,7 @@ def description_in(folder: Path) -> Path | None:
 
 def read_description(file: Path, notes: list[str]) -> Description:
     document = read_yaml(file, as_text=True)
-    names, places = _names(document), dict[str, list[Path]]()
+    names, sources = _names(document), dict[str, list[Path]]()
     keys = {key: split for key in document if key.isalpha() and (split := split_named(key))}
     if "train" not in keys.values() and "default" in document:  # CVAT's unnamed subset
         keys["default"] = "train"
@@ -42,21 +42,21 @@ def read_description(file: Path, notes: list[str]) -> Description:
         value, location = document[key], document.locations[key]
         if not value or value in _ABSENT:
             continue
-        if split in places:
+        if split in sources:
             raise location.error(f"`{key}` gives the {split} split a second time")
         try:
             entries = value if isinstance(value, list) else [value]
-            places[split] = [_locate(file, document, entry, location, notes) for entry in entries]
+            sources[split] = [_locate(file, document, entry, location, notes) for entry in entries]
         except LookupError as error:
             # Roboflow lists all three splits, whichever it holds, and puts a set that has none under export/.
             by_roboflow = str(value) in ("../train/images", "../valid/images")
             if by_roboflow and split == "train" and (file.parent / "export").is_dir():
-                places[split] = [file.parent / "export"]
+                sources[split] = [file.parent / "export"]
             elif split == "test" or (by_roboflow and split == "val"):
                 notes.append(f"{file} lists a {split} split that is not there")
             else:
                 raise location.error(f"cannot find the {split} split; tried:", *error.args) from None
-    if not places:
+    if not sources:
         raise document.location.error("a data.yaml needs `train:` or `val:`, and this has neither")
     channels = document.get("channels", "")
     if channels not in _ABSENT and not (isinstance(channels, str) and channels.isdecimal() and len(channels) < 4):
@@ -64,7 +64,7 @@ def read_description(file: Path, notes: list[str]) -> Description:
     boxes_first = (
         True if "kpt_shape" in document else False if str(document.get("outlines")).lower() == "true" else None
     )
-    return Description(file.parent, places, names, boxes_first, None if channels in _ABSENT else int(channels))
+    return Description(file.parent, sources, names, boxes_first, None if channels in _ABSENT else int(channels))
 
 
 def _names(document: Mapping) -> dict[int, str] | None:

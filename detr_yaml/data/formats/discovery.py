@@ -54,9 +54,9 @@ def discover(data: str | Path) -> Layout:
 
 def _described(description: Description, layout: Layout) -> None:
     root, layout.channels = description.root, description.channels
-    listed = {split: listed_images(places, root, split) for split, places in description.places.items()}
+    listed = {split: listed_images(sources, root, split) for split, sources in description.splits.items()}
     _yolo(listed, dict.fromkeys(listed, description.names), layout, description.boxes_first)
-    for split, (first, *others) in description.places.items():
+    for split, (first, *others) in description.splits.items():
         if first.suffix.lower() == ".json":
             _coco(root, {split: first}, layout)
         elif first.is_dir() and not others and not layout.readers[split].files() and _has_other_labels(first):
@@ -65,7 +65,7 @@ def _described(description: Description, layout: Layout) -> None:
         elif not layout.readers[split].files() and (paired := pair_labels(listed[split][0], ".xml").labels):
             entries = [Entry(paired.get(image), image, stem_of(image)) for image in listed[split][0]]
             layout.readers[split] = VocReader(entries, root, split)
-        for folder in {each for place in (first, *others) for each in (place, *mirrors(place, ".txt"))}:
+        for folder in {each for source in (first, *others) for each in (source, *mirrors(source, ".txt"))}:
             for file in files_under(folder, (*IMAGE_SUFFIXES, ".txt")):
                 if not _is_note(file):
                     layout.seen.setdefault(file, _UNTAKEN if file.lower().endswith(".txt") else _UNLISTED)

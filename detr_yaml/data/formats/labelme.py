@@ -40,20 +40,20 @@ class LabelMeReader(FileForEachImage):
 def _labels(document: dict[str, Any]) -> Labels:
     objects: dict[Any, tuple[str, list[list[float]]]] = {}
     skipped: Counter[str] = Counter()
-    for place, shape in enumerate(document["shapes"]):
+    for index, shape in enumerate(document["shapes"]):
         kind, name = shape.get("shape_type") or "polygon", str(shape["label"] or "").strip()
         points = [[float(x), float(y)] for x, y in shape["points"]]
         if kind in _WITHOUT_AREA:
             skipped[f"shapes of the kind {kind} skipped"] += 1
             continue
         if not (name and points and math.isfinite(sum(map(sum, points)))):
-            raise ValueError(f"shape {place} needs a label and finite points")
+            raise ValueError(f"shape {index} needs a label and finite points")
         if kind == "circle":
             (x, y), radius = points[0], math.dist(*points)
             points = [[x - radius, y - radius], [x + radius, y + radius]]
         # Outlines of one label and group are the visible parts of one object.
         is_part = kind == "polygon" and shape.get("group_id") is not None
-        objects.setdefault((name, shape["group_id"]) if is_part else place, (name, []))[1].extend(points)
+        objects.setdefault((name, shape["group_id"]) if is_part else index, (name, []))[1].extend(points)
     boxes = [(name, (*map(min, zip(*points)), *map(max, zip(*points)))) for name, points in objects.values()]
     size = (float(document.get("imageWidth") or 0), float(document.get("imageHeight") or 0))
     return Labels(document.get("imagePath"), size, boxes, skipped)

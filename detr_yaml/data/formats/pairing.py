@@ -27,24 +27,24 @@ def pair_labels(images: list[str], suffix: str) -> Pairing:
     """In the `labels` folder that mirrors an image's own, or beside it; failing both, in another folder nearby."""
     listings: dict[Path, dict[str, str]] = {}
 
-    def found_in(places: list[Path], inside: list[str]) -> dict[str, str]:
+    def found_in(sources: list[Path], inside: list[str]) -> dict[str, str]:
         found: dict[str, str] = {}
-        for place in reversed(places):  # so that the first has the last word
-            if place not in listings:
-                listings[place] = _listing(place, suffix)
-            if files := listings[place]:
+        for source in reversed(sources):  # so that the first has the last word
+            if source not in listings:
+                listings[source] = _listing(source, suffix)
+            if files := listings[source]:
                 found |= {image: files[stem] for image in inside if (stem := stem_of(image)) in files}
         return found
 
     pairing, elsewhere = Pairing(), dict[str, dict[str, str]]()
     for folder, inside in by_folder(images).items():
         own = Path(folder)
-        places = [*mirrors(own, suffix), own]
-        if found := found_in(places, inside):
+        sources = [*mirrors(own, suffix), own]
+        if found := found_in(sources, inside):
             pairing.labels |= found
         else:
             elsewhere[folder] = found_in([base / name for base in (own, own.parent) for name in _OTHER_FOLDERS], inside)
-        pairing.seen.update(file for place in places for file in listings[place].values())
+        pairing.seen.update(file for source in sources for file in listings[source].values())
 
     taken = set(pairing.labels.values())
     owners: dict[str, str] = {}
@@ -87,8 +87,8 @@ def copies_among(images: list[str], labelled: set[str], root: Path) -> set[str]:
 
 def mirrors(folder: Path, suffix: str) -> list[Path]:
     parts, names = folder.parts, _MIRROR_FOLDERS.get(suffix, _MIRROR_FOLDERS[".xml"])
-    places = [at for at in reversed(range(len(parts))) if parts[at].lower() in _IMAGE_FOLDERS]
-    return [Path(*parts[:at], name, *parts[at + 1 :]) for at in places for name in names]
+    indices = [at for at in reversed(range(len(parts))) if parts[at].lower() in _IMAGE_FOLDERS]
+    return [Path(*parts[:at], name, *parts[at + 1 :]) for at in indices for name in names]
 
 
 def _listing(folder: Path, suffix: str) -> dict[str, str]:

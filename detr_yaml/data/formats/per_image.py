@@ -49,19 +49,19 @@ class FileForEachImage(ABC):
         for file, image, name in self.entries:
             if not file and image in taken:  # no background after all: a file of another name has claimed it
                 continue
-            place, labels = len(result.paths), self.parse(file) if file else Labels(None, (0, 0), [])
+            index, labels = len(result.paths), self.parse(file) if file else Labels(None, (0, 0), [])
             try:
                 if not image and (image := find_image(finder, name, labels.image)) in taken:
                     raise LookupError(f"{image} has another label file too")
             except LookupError as error:
-                result.problems[place] = f"the image of {file or name}: {error}"
+                result.problems[index] = f"the image of {file or name}: {error}"
             taken.add(image or "")
             result.paths.append(image or str(self.root / f"{name}.jpg"))
             result.sizes.append(labels.size)
             for what, count in labels.skipped.items():
                 result.skipped[what] += count
             for label, corners in labels.boxes:
-                values.extend((place, classes.setdefault(label, len(classes)), *corners, 0, math.nan))
+                values.extend((index, classes.setdefault(label, len(classes)), *corners, 0, math.nan))
         names = sorted(classes)
         result.categories = [(None, name) for name in names]
         result.ids = image_ids(result.paths)

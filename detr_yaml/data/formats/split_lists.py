@@ -39,22 +39,22 @@ def listed_names(lists: dict[str, list[Path]], known: set[str]) -> dict[str, lis
 
 
 def listed_images(
-    places: list[Path], root: Path, split: str, excluding: Sequence[Path] = ()
+    sources: list[Path], root: Path, split: str, excluding: Sequence[Path] = ()
 ) -> tuple[list[str], list[str]]:
     """From folders, text files of paths, and single images. Also returns a problem for each that was not found."""
     images, missing = [], []
     excluded = {line.strip() for file in excluding for line in read_lines(file)}
-    for place in places:
-        if place.is_dir():
-            images += images_under(place / "images" if (place / "images").is_dir() else place)
-        elif place.suffix.lower() == ".txt":
-            finder = ImageFinder(root, [place.parent, root], split)
-            for line in read_lines(place):
+    for source in sources:
+        if source.is_dir():
+            images += images_under(source / "images" if (source / "images").is_dir() else source)
+        elif source.suffix.lower() == ".txt":
+            finder = ImageFinder(root, [source.parent, root], split)
+            for line in read_lines(source):
                 try:
                     if line.strip() and line.strip() not in excluded:
                         images.append(finder.find(line))
                 except LookupError as error:
                     missing.append(str(error))
-        elif place.suffix.lower() != ".json":
-            images.append(str(place))
+        elif source.suffix.lower() != ".json":
+            images.append(str(source))
     return list(dict.fromkeys(images)), missing

@@ -13,7 +13,7 @@ from detr_yaml.data.table import Annotations
 from detr_yaml.utils import limits
 from detr_yaml.utils.errors import Location
 
-_OVERHANG = 1.5  # a share of the image past which a value is no overhanging box but a count of pixels
+_OVERHANG = 1.5  # a fraction of the image past which a value is no overhanging box but a count of pixels
 _FILES_TO_JUDGE_BY, _MOSTLY, _NEARLY_ALL = 300, 0.8, 0.95
 
 
@@ -34,10 +34,10 @@ class YoloReader:
         result = Annotations(paths=list(self.images), ids=image_ids(self.images), normalised=True)
         boxes_first = self._judge_long_lines() if self.boxes_first is None else self.boxes_first
         values = array("d")
-        for place, file in enumerate(self.labels):
+        for position, file in enumerate(self.labels):
             for number, line, words in _lines_of(file):
                 try:
-                    values.extend((place, *self._parse(words, boxes_first), 0, math.nan))
+                    values.extend((position, *self._parse(words, boxes_first), 0, math.nan))
                 except ValueError as error:
                     raise Location(str(file), number, line).error(str(error)) from None
                 if len(words) == 6 or (len(words) > 6 and boxes_first):
@@ -94,7 +94,7 @@ class YoloReader:
         if not math.isfinite(sum(numbers)):
             raise ValueError("a coordinate is not a finite number")
         if max(numbers) > _OVERHANG:
-            raise ValueError("these look like pixels; YOLO coordinates are shares of the image, from 0 to 1")
+            raise ValueError("these look like pixels; YOLO coordinates are fractions of the image, from 0 to 1")
         if self.names is not None and label not in self.names:
             raise ValueError(
                 f"class {words[0]} is not in `names`, which run from {min(self.names)} to {max(self.names)}"

@@ -44,7 +44,7 @@ class Captured:
             if self.gave_up or self.calls[key] < _REAL_CALLS_FIRST:
                 return self._call_aside(placed)
             if self.calls[key] == _REAL_CALLS_FIRST:
-                return self._rehearse(placed)
+                return self._dry_run(placed)
             if not self._capture(key, placed):
                 return self._call_aside(placed)
         graph, static, output = self.graphs[key]
@@ -68,7 +68,7 @@ class Captured:
         torch.cuda.current_stream().wait_stream(self.stream)
         return output
 
-    def _rehearse(self, inputs: Any) -> Any:
+    def _dry_run(self, inputs: Any) -> Any:
         """A real call, watched for waits on the device: a capture that fails may leave CUDA in a poor state."""
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as caught:
