@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from detr_yaml.api import DETR, ablate, check, compare, val
     from detr_yaml.training.callbacks import Callback
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["DETR", "Callback", "UserError", "ablate", "check", "compare", "val"]
 
 
