@@ -13,8 +13,7 @@ from detr_yaml.config.assembly import SECTIONS, Assembler
 from detr_yaml.config.lineage import BUNDLED, ModelFile, find_config, last_words, read_lineage
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.config.recipes import train_options
-from detr_yaml.config.rows import Row
-from detr_yaml.config.scaling import Scale, choose_scale, is_positive
+from detr_yaml.config.rows import Row, Scale, choose_scale, is_positive
 from detr_yaml.options.commands import TrainOptions
 from detr_yaml.utils import limits
 from detr_yaml.utils.document import Mapping, parse_yaml

@@ -1,4 +1,4 @@
-"""A whole data set: its splits under one list of classes, the checks before using it, and a hold-out."""
+"""A whole data set: its splits under one list of classes, the checks before using it, and choosing from it."""
 
 import filecmp
 import os
@@ -15,13 +15,15 @@ from detr_yaml.data.formats.coco import CocoReader
 from detr_yaml.data.formats.discovery import Layout, left_out
 from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.repair import place_boxes, repair
-from detr_yaml.data.table import Annotations, DataSet, Split
+from detr_yaml.data.table import Annotations, DataSet, Samples, Split
+from detr_yaml.options.commands import ClassOptions
 from detr_yaml.utils import limits
-from detr_yaml.utils.classes import clean_name
+from detr_yaml.utils.classes import clean_name, indices_of
 from detr_yaml.utils.errors import UserError, counted, listing
 
 _ORDER = ("train", UNSPLIT, "val", "test")
 _FRACTION, _MOST = 0.2, 5_000
+_SINGLE_CLASS = "object"
 
 
 def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) -> DataSet:
@@ -122,3 +124,41 @@ def recorded_images(split: Split, record: list[int] | str) -> Split | None:
         return hold_out(split)[1] if record == split.samples.digest() else None
     held = np.isin(record_of(split), record)
     return split.keep_images("val", held) if held.any() else None
+
+
+def new_labels(names: list[str], options: ClassOptions) -> np.ndarray:
+    """(C,): what each class becomes; -1 if it is left out."""
+    labels = np.full(len(names), -1)
+    kept = indices_of(options.classes, names, "the data") if options.classes else list(range(len(names)))
+    labels[kept] = 0 if options.single_cls else np.arange(len(kept))
+    return labels
+
+
+def chosen_names(names: list[str], options: ClassOptions) -> list[str]:
+    return [name for name, label in zip(names, new_labels(names, options)) if label >= 0]
+
+
+def single_name(chosen: list[str], options: ClassOptions) -> str:
+    """Of the class that stands for several."""
+    return "+".join(chosen) if options.classes else _SINGLE_CLASS
+
+
+def select_classes(dataset: DataSet, options: ClassOptions) -> DataSet:
+    """An image that is left with no box stays, as a background."""
+    if not (options.classes or options.single_cls):
+        return dataset
+    labels = new_labels(dataset.names, options)
+    kept = np.flatnonzero(labels >= 0)[: 1 if options.single_cls else None]
+
+    def relabelled(samples: Samples) -> Samples:
+        samples = replace(samples, labels=labels[samples.labels].astype(np.int32))
+        return samples.keep_boxes(samples.labels >= 0)
+
+    def selected(split: Split) -> Split:
+        ids = [split.category_ids[index] for index in kept]
+        return replace(split, samples=relabelled(split.samples), truth=relabelled(split.truth), category_ids=ids)
+
+    names = chosen_names(dataset.names, options)
+    if options.single_cls:
+        names = [single_name(names, options)]
+    return replace(dataset, names=names, splits={name: selected(split) for name, split in dataset.splits.items()})

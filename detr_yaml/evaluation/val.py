@@ -13,11 +13,18 @@ import numpy as np
 
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.check import usual_aspect, validate_dataset
-from detr_yaml.data.dataset import faults, load_dataset, recorded_images
+from detr_yaml.data.dataset import (
+    chosen_names,
+    faults,
+    load_dataset,
+    new_labels,
+    recorded_images,
+    select_classes,
+    single_name,
+)
 from detr_yaml.data.depth import check_channels, preprocessing_for
 from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.paths import split_named
-from detr_yaml.data.selection import chosen_names, new_labels, select_classes, single_name
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.evaluation.detecting import SplitDetections, detect_split
 from detr_yaml.evaluation.error_analysis import Errors

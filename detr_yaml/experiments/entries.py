@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from detr_yaml.config import spec_from_dict
-from detr_yaml.config.code import code_digest
 from detr_yaml.evaluation.val import validate_file
 from detr_yaml.graph import Graph, build
+from detr_yaml.graph.registry import code_digest
 from detr_yaml.options.commands import CompareOptions, ValOptions
 from detr_yaml.training.run_folder import RunFolder
 from detr_yaml.utils.document import plain, read_yaml

@@ -16,7 +16,7 @@ from typing import Any
 from torch import nn
 
 from detr_yaml.config import Row
-from detr_yaml.config.scaling import Scale
+from detr_yaml.config.rows import Scale
 from detr_yaml.graph import dialect
 from detr_yaml.graph.dialect import (
     INPUT_MARK,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from detr_yaml.config import Row
-from detr_yaml.config.scaling import Scale
+from detr_yaml.config.rows import Scale
 from detr_yaml.nn import SPPF, Blocks, C3k2, ResNetLayer, RTDETRDecoder, protocol
 from detr_yaml.nn.protocol import OUTPUT_NAMES, Factory, parameters_of
 

@@ -1,5 +1,6 @@
 """The network that a list of rows describes."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
 
 from detr_yaml.config import IMAGE, ModelSpec, Row
 from detr_yaml.config.preprocessing import Preprocessing
@@ -16,6 +18,7 @@ from detr_yaml.losses.structures import Targets
 from detr_yaml.nn.head import Head
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.tensors import map_tensors
+from detr_yaml.utils.torch_private import has_forward_hooks
 
 # Where a tensor's values came from: nowhere, a backbone trained for another task, a trained detector, or a
 # detector that was trained here at Muon's high rates.
@@ -98,8 +101,8 @@ class Repeated(nn.Sequential):
         self.call = call
 
     def forward(self, input: Any, targets: Targets | None = None, padding_mask: Tensor | None = None) -> Any:
-        for copy in self:
-            input = self.call(copy, input, {"targets": targets, "padding_mask": padding_mask})
+        for module in self:
+            input = self.call(module, input, {"targets": targets, "padding_mask": padding_mask})
         return input
 
 
@@ -231,3 +234,28 @@ class Graph(nn.Module):
             if row == candidate.name or row in candidate.numbers:
                 return position
         raise UserError(f"the model has no row {row!r}; its rows are 0 to {self.spec.rows[-1].index}")
+
+
+def copy_of(graph: Graph) -> Graph:
+    """A deep copy in fp32, in which pruning has become zeros in the weights."""
+    # Pruning and weight norm leave computed tensors among a module's attributes, which deepcopy refuses.
+    values = (value for module in graph.modules() for value in vars(module).values())
+    computed = {
+        id(value): value.detach().clone() for value in values if isinstance(value, Tensor) and not value.is_leaf
+    }
+    copied = copy.deepcopy(graph, computed)
+    for module in copied.modules():
+        for name in pruned_tensors(module):
+            prune.remove(module, name)
+    return copied.float()
+
+
+def pruned_tensors(module: nn.Module) -> list[str]:
+    """Of this module alone."""
+    names = [name.removesuffix("_orig") for name, _ in module.named_parameters(recurse=False) if name.endswith("_orig")]
+    return [name for name in names if hasattr(module, f"{name}_mask")]
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a hook or a parametrisation may make this module compute something other than its `forward` says."""
+    return has_forward_hooks(module) or parametrize.is_parametrized(module) or "forward" in vars(module)

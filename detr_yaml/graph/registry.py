@@ -1,7 +1,9 @@
-"""What a module's name means."""
+"""What a module's name means, and loading the drop-in files that define some."""
 
+import ast
 import contextlib
 import functools
+import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -15,7 +17,6 @@ from typing import Any
 from torch import nn
 
 import detr_yaml.nn as built_in
-from detr_yaml.config.code import code_digest
 from detr_yaml.config.rows import Row, names_a_pyramid
 from detr_yaml.nn.backbones import Timm
 from detr_yaml.nn.protocol import Factory, is_drop_in
@@ -147,3 +148,33 @@ def _importing_neighbours_of(path: Path) -> Iterator[None]:
             for file in (Path(f"{stem}.py"), stem / "__init__.py"):
                 if getattr(sys.modules[name], "__file__", None) == str(file):
                     _neighbours[name] = folder, file, file.read_bytes()
+
+
+def code_digest(path: Path) -> str:
+    """Of a Python file and the files beside it that it imports. Comments, layout and location do not count."""
+    digest, files = hashlib.sha256(), [path]
+    for file in files:
+        try:
+            tree = ast.parse(file.read_bytes())
+        except (SyntaxError, ValueError):  # importing it will say what is wrong
+            digest.update(file.read_bytes())
+            continue
+        digest.update(ast.unparse(tree).encode())
+        files += [found for found in _imported_files(tree, file, path.parent) if found not in files]
+    return digest.hexdigest()[:16]
+
+
+def _imported_files(tree: ast.AST, file: Path, root: Path) -> list[Path]:
+    modules = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            modules += [root.joinpath(*alias.name.split(".")) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            package = file.absolute().parents[node.level - 1] if node.level else root
+            module = package.joinpath(*(node.module or "").split("."))
+            modules += [module, *(module / alias.name for alias in node.names)]
+    candidates = [file for module in modules for file in (Path(f"{module}.py"), module / "__init__.py")]
+    # A model file may lie in a clone's root, but the product's own code is no drop-in.
+    return [
+        file for file in dict.fromkeys(candidates) if file.is_file() and not file.is_relative_to(root / "detr_yaml")
+    ]

@@ -12,14 +12,13 @@ from torch import Tensor, nn
 
 from detr_yaml.data.pixels import as_channels
 from detr_yaml.graph import Graph
-from detr_yaml.graph.copying import copy_of, is_intercepted
+from detr_yaml.graph.model import copy_of, is_intercepted
 from detr_yaml.graph.probing import runs_channels_last
 from detr_yaml.graph.reference import smooth_images
 from detr_yaml.hardware.device import Hardware, true_fp32
 from detr_yaml.inference.agreement import query_gap
 from detr_yaml.losses.boxes import to_corners
-from detr_yaml.nn.folding import absorb_concat
-from detr_yaml.nn.packing import pack
+from detr_yaml.nn.folding import absorb_concat, pack
 from detr_yaml.nn.protocol import is_drop_in, optional_method
 from detr_yaml.utils.errors import UserError, first_line
 from detr_yaml.utils.log import warn_once

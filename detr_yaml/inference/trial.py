@@ -5,8 +5,7 @@ import torch
 from detr_yaml.graph import Graph
 from detr_yaml.graph.reference import reference_model, smooth_images
 from detr_yaml.hardware.cuda import fast_path
-from detr_yaml.hardware.cuda.fast_path import Measurement, Trial, milliseconds_of
-from detr_yaml.hardware.cuda.kernel_check import kernels_are_right
+from detr_yaml.hardware.cuda.fast_path import Measurement, Trial, kernels_are_right, milliseconds_of
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.agreement import query_gap
 from detr_yaml.inference.runner import Inputs, TorchRunner

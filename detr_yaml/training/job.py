@@ -9,18 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from detr_yaml.config.code import code_digest
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.check import crowding, usual_aspect, validate_dataset
-from detr_yaml.data.dataset import hold_out, load_dataset, record_of
+from detr_yaml.data.dataset import chosen_names, hold_out, load_dataset, record_of, select_classes
 from detr_yaml.data.depth import check_channels, measure_range, range_text
 from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.loader import Loader, cached_bytes, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.paths import UNSPLIT
-from detr_yaml.data.selection import chosen_names, select_classes
 from detr_yaml.data.table import Samples, Split
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.model import TrainedOn
+from detr_yaml.graph.registry import code_digest
 from detr_yaml.hardware.cuda import fast_path
 from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton
 from detr_yaml.hardware.memory import memory_bytes

@@ -11,8 +11,7 @@ from detr_yaml.data.loader import Batch
 from detr_yaml.graph import Graph
 from detr_yaml.graph.reference import reference_model
 from detr_yaml.hardware.cuda.capture import capture_obstacle
-from detr_yaml.hardware.cuda.fast_path import Measurement, Trial, milliseconds_of
-from detr_yaml.hardware.cuda.kernel_check import kernels_are_right
+from detr_yaml.hardware.cuda.fast_path import Measurement, Trial, kernels_are_right, milliseconds_of
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import StepOptions

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from detr_yaml.graph import Graph, build
-from detr_yaml.graph.copying import copy_of, is_intercepted, pruned_tensors
+from detr_yaml.graph.model import copy_of, is_intercepted, pruned_tensors
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.sizes import Size
 from detr_yaml.utils.tensors import tensors_in

@@ -14,7 +14,7 @@ from detr_yaml.kernels.sampling_cpu import sample_by_gather
 from detr_yaml.losses.matcher import assign
 from detr_yaml.nn import Conv
 from detr_yaml.nn.deformable import point_levels, sample_by_grid, sample_by_index
-from detr_yaml.nn.packing import pack
+from detr_yaml.nn.folding import pack
 from tests.helpers import randomised
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")

@@ -9,11 +9,17 @@ from urllib.parse import unquote
 
 from detr_yaml.data.formats import coco
 from detr_yaml.data.formats.coco import CocoReader
-from detr_yaml.data.formats.data_yaml import Description, description_in, read_description
 from detr_yaml.data.formats.labelme import LabelMeReader, looks_like_labelme
 from detr_yaml.data.formats.pairing import NAME_FILES, by_folder, copies_among, mirrors, pair_labels
 from detr_yaml.data.formats.per_image import Entry, FileForEachImage, find_image
-from detr_yaml.data.formats.split_lists import listed_images, listed_names, lists_in
+from detr_yaml.data.formats.split_lists import (
+    Description,
+    description_in,
+    listed_images,
+    listed_names,
+    lists_in,
+    read_description,
+)
 from detr_yaml.data.formats.voc import VocReader
 from detr_yaml.data.formats.yolo import YoloReader
 from detr_yaml.data.image_io import IMAGE_SUFFIXES
