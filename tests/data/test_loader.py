@@ -72,6 +72,35 @@ def test_boxes_stay_on_their_objects(samples, settings, keep_aspect):
     assert seen > 30
 
 
+@pytest.mark.parametrize("imgsz", [48, 200], ids=["reduced", "enlarged"])
+@pytest.mark.parametrize("settings", [{}, {"mosaic": 1}, {"zoom_out": 0.5, "iou_crop": 0.8}], ids=str)
+def test_boxes_stay_on_their_objects_in_tiles(samples, settings, imgsz, monkeypatch):
+    monkeypatch.setattr(geometry, "_LEAST_VISIBLE", 0)
+    options = AugmentOptions(photometric=0, **settings)
+    loader, seen = Loader(samples, options, Preprocessing(imgsz=imgsz, tile=100), 3), 0
+    for batch in map(loader.make, range(12)):
+        for pixels, labels, boxes, mask in zip(batch.pixels, batch.labels, batch.boxes, batch.mask):
+            lit, covered = pixels > 127, torch.zeros(pixels.shape, dtype=torch.bool)
+            for label, box in zip(labels[mask], to_corners(boxes[mask]) * imgsz):
+                left, top, right, bottom = box.round().int().tolist()
+                inner = lit[top + 2 : max(bottom - 2, 0), left + 2 : max(right - 2, 0), label]
+                assert inner.all()
+                covered[max(top - 2, 0) : bottom + 2, max(left - 2, 0) : right + 2, label] = True
+                seen += inner.numel() > 0
+            # A crop drops the boxes whose centres it leaves out.
+            classes = labels[mask] if options.iou_crop else [0, 1]
+            assert (lit & ~covered)[..., classes].sum() <= imgsz  # an edge's blur may show where its box does not
+    assert seen > 25
+
+
+def test_a_tile_shows_an_object_whole_at_the_tiles_scale(samples):
+    options = AugmentOptions(photometric=0, zoom=0, translate=0)
+    loader = Loader(samples.keep_boxes(samples.labels == 0), options, Preprocessing(imgsz=200, tile=110), 4)
+    sizes = torch.cat([batch.boxes[batch.mask][:, 2:] * 110 for batch in map(loader.make, range(15))])
+    assert (sizes < torch.tensor([51, 31])).all()
+    assert ((sizes - torch.tensor([50, 30])).abs() < 1).all(1).sum() > 0.75 * 60
+
+
 def test_batches_depend_on_nothing_but_their_number(samples):
     options, shape = TrainOptions(), Preprocessing(imgsz=64)
     whole = [Loader(samples, options, shape, 4).make(number) for number in range(5)]
@@ -141,6 +170,26 @@ def test_boxes_follow_pixels_through_mosaic_and_mixup(samples, mosaic, mixup, se
         assert lit[top + 2 : max(bottom - 2, 0), left + 2 : max(right - 2, 0), label].all()
         covered[max(top - 2, 0) : bottom + 2, max(left - 2, 0) : right + 2, label] = True
     assert (lit & ~covered).sum() <= 160  # an edge's blur may show where its box does not
+
+
+@pytest.mark.parametrize("settings", [{}, {"mosaic": 1}, {"iou_crop": 1}, {"degrees": 30}], ids=str)
+def test_a_tile_is_augmented_as_if_it_had_been_cut_out(settings):
+    """Boxes and pixels go through one window, so they would agree with each other even if it were the wrong one."""
+    whole = painted([(0.3, 0.45, 0.4, 0.6), (0.45, 0.6, 0.6, 0.75), (0.05, 0.1, 0.2, 0.3)], (400, 200))
+    tile = whole._replace(view=(0.25, 0.4, 0.55, 0.9))
+    boxes = (whole.boxes * (400, 200, 400, 200) - (100, 80, 100, 80)) / (120, 100, 120, 100)
+    cut_out = Sample(whole.image[80:180, 100:220], whole.labels, boxes)
+    augmenter = Augmenter(AugmentOptions(photometric=0, zoom=0, translate=0, **settings))
+
+    def drawn(sample, seed):
+        canvas = np.zeros((96, 96, 3), np.uint8)
+        return canvas, *augmenter.draw(sample, canvas, np.random.default_rng(seed), lambda n, _: [sample] * n)
+
+    for seed in range(20):
+        found, expected = drawn(tile, seed), drawn(cut_out, seed)
+        assert len(expected[1])
+        for part, expected_part in zip(found, expected):
+            np.testing.assert_allclose(part, expected_part, atol=1e-6)
 
 
 @given(st.floats(-180, 180), st.floats(0.7, 1.5), st.tuples(*[st.floats(0.33, 0.45)] * 2, *[st.floats(0.55, 0.67)] * 2))
