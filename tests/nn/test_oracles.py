@@ -1,5 +1,6 @@
 """Against transformers and timm, with weights in the layouts that they save."""
 
+import itertools
 import runpy
 
 import pytest
@@ -7,13 +8,15 @@ import timm
 import torch
 import transformers
 from safetensors.torch import save_file
+from torchvision.ops import box_iou
 
 from detr_yaml import DETR
+from detr_yaml.losses.boxes import to_corners
 from detr_yaml.losses.class_losses import Varifocal
 from detr_yaml.losses.criteria import QualityCriterion
 from detr_yaml.losses.structures import LossSettings, Output, TrainingOutput
 from detr_yaml.nn import ViT
-from tests.helpers import ROOT, built, distance, random_targets, randomised, write
+from tests.helpers import ROOT, TINY, built, built_from, distance, random_targets, randomised, write
 
 
 @pytest.mark.parametrize(
@@ -145,6 +148,74 @@ def test_rtdetrs_losses_match_transformers():
     torch.testing.assert_close(
         *(torch.autograd.grad(loss.sum(), layers) for loss in (ours, theirs)), rtol=1e-3, atol=1e-6
     )
+
+
+def test_dfines_denoising_losses_match_transformers_and_a_plain_loop():
+    """The loop is for ddf: transformers balances it by the denoising queries, and D-FINE by the matching ones."""
+    from transformers.loss.loss_d_fine import DFineLoss
+
+    counts, groups = [3, 0, 2], 6  # of the 20 positive slots and the 20 negative ones, the last two are left over
+    text = TINY.replace("RTDETRDecoder, [nc, 64, 20, 4, 4, 2,", "DFINEDecoder, [nc, 64, 20, 4, 4, 3,")
+    model, targets = randomised(built_from(text)).train(), random_targets(counts)
+    model.head.up.data.fill_(0.5), model.head.reg_scale.data.fill_(4)
+    for head in model.head.dec_score_head:  # at its start value, the background would cost next to nothing
+        head.bias.data.zero_()
+    output = model(torch.rand(3, 3, 96, 96), targets)
+    ours = model.head.criterion(LossSettings(class_loss=Varifocal()))(output, targets)
+
+    oracle = DFineLoss(transformers.DFineConfig(num_labels=3))
+    labels = [{"class_labels": targets.labels[i, :n], "boxes": targets.boxes[i, :n]} for i, n in enumerate(counts)]
+    positives = [torch.tensor([3 * g + box for g in range(groups) for box in range(n)]).long() for n in counts]
+    pairs, live = [(slots, slots % 3) for slots in positives], [*range(18), *range(20, 38)]
+    inputs = (*output.denoised, output.denoised_edges.logits)
+    logits, boxes, edges = (part[:, :, live] for part in inputs)
+    expected = {name: [] for name in ("giou", "cls", "l1", "fgl", "ddf")}
+    for layer in range(4):  # the last set is the first layer's plain box, which has no distributions
+        own = {"logits": logits[layer], "pred_boxes": boxes[layer]}
+        if layer < 3:
+            own |= {"pred_corners": edges[layer], "ref_points": output.denoised_edges.reference[:, live]}
+            own |= {"teacher_corners": edges[2], "teacher_logits": logits[2].detach()}
+        terms = {}
+        for kind in oracle.losses:
+            terms |= oracle.get_loss(kind, own, labels, pairs, sum(counts) * groups)
+        for name, theirs, gain in (("giou", "giou", 2), ("cls", "vfl", 1), ("l1", "bbox", 5), ("fgl", "fgl", 0.15)):
+            if f"loss_{theirs}" in terms:
+                expected[name].append(gain * terms[f"loss_{theirs}"])
+
+    matched = {
+        (image, query)
+        for own_logits, own_boxes in zip(*output.layers)
+        for image, (queries, _) in enumerate(oracle.matcher({"logits": own_logits, "pred_boxes": own_boxes}, labels))
+        for query in queries.tolist()
+    }
+    roots = torch.tensor([len(matched), 3 * 20 - len(matched)]).sqrt()
+    for layer in range(2):
+        teacher, student = (edges[2].detach() / 5).softmax(-1), (edges[layer] / 5).softmax(-1)
+        divergence, with_box, without = 25 * (teacher * (teacher / student).log()).sum(-1).mean(-1), [], []
+        for image, slot in itertools.product(range(3), range(36)):
+            if slot in positives[image]:
+                pair = torch.stack([boxes[layer, image, slot], targets.boxes[image, slot % 3]]).detach()
+                with_box.append(box_iou(*to_corners(pair)[:, None]).item() * divergence[image, slot])
+            else:
+                without.append(logits[2, image, slot].sigmoid().max().item() * divergence[image, slot])
+        means = torch.stack([torch.stack(with_box).mean(), torch.stack(without).mean()])
+        expected["ddf"].append(1.5 * means @ roots / roots.sum())
+
+    assert [len(ours[name]) for name in expected] == [5 + 4, 5 + 4, 5 + 4, 3 + 3, 2 + 2]
+    for name, values in expected.items():
+        both = ours[name][-len(values) :], torch.stack(values)
+        assert both[1].min() > 0, name
+        torch.testing.assert_close(*both, rtol=1e-3, atol=0, msg=lambda text, name=name: f"{name}: {text}")
+        found, wanted = (
+            torch.cat(
+                [
+                    part.flatten()
+                    for part in torch.autograd.grad(loss.sum(), inputs, retain_graph=True, materialize_grads=True)
+                ]
+            )
+            for loss in both
+        )
+        assert (found - wanted).norm() < 1e-3 * wanted.norm(), name
 
 
 @pytest.mark.parametrize(("name", "parameters"), [("n", 3_782_693), ("s", 10_321_877), ("m", 19_590_064)])
