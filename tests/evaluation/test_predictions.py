@@ -67,9 +67,9 @@ def test_other_ways_of_numbering_give_the_same_score(scene, capsys):
     ambiguous = [entry for entry in renumbered(IDS, 0) if entry["category_id"]]
     with pytest.raises(UserError, match="category_ids=from1 or category_ids=from0"):
         scored(ambiguous)
-    assert scored(ambiguous, category_ids="from0")["classes"][1] == scored(scene)["classes"][1] | {
-        key: pytest.approx(0.5, abs=0.5) for key in ("precision", "recall")
-    }
+    classes = scored(ambiguous, category_ids="from0")["classes"]
+    assert classes == scored([entry for entry in scene if entry["category_id"] != IDS[0]])["classes"]
+    assert [min(entry[key] for key in ("map", "precision", "recall")) > 0.1 for entry in classes] == [False, True, True]
 
 
 def test_classes_in_another_order_are_noticed(scene, capsys):
@@ -106,6 +106,7 @@ def test_our_own_files_score_as_the_model_does(trained, cli):
     lines = list(csv.DictReader((metrics.save_dir / "images.csv").read_text().splitlines()))
     wrong = [sum(int(line[kind]) for kind in KINDS) for line in lines]
     assert (len(lines), wrong) == (24, sorted(wrong, reverse=True))
+    assert wrong[0] > wrong[-1]
     pictures = ("val_worst.jpg", "F1_curve.png", "confusion_matrix_normalized.png")
     assert all((metrics.save_dir / name).is_file() for name in pictures)
 
