@@ -12,7 +12,7 @@ from detr_yaml.data.demo import write_demo
 from tests.helpers import write
 
 
-def test_combinations_on_the_test_split_beside_another_tool(cli, tiny):
+def test_combinations_on_the_test_split_beside_another_tool(cli, tiny, trained):
     data = write_demo(Path("set"), train=8, val=3)
     shutil.copytree(write_demo(Path("other"), train=20, val=4) / "val", data / "test")
     write(data / "data.yaml", (data / "data.yaml").read_text() + "test: test/images")
@@ -22,6 +22,7 @@ def test_combinations_on_the_test_split_beside_another_tool(cli, tiny):
         json.dumps([{"image_id": 3, "file_name": "0003.jpg", "category_id": 3, "bbox": [9, 9, 30, 30], "score": 1}]),
     )
     settings = ["data=set", "epochs=1", "seeds=1", "split=test", "combine=true", "plots=false"]
+    settings += [f"pretrained={trained[0].best}", "backbone_only=false"]
     printed = cli("ablate", tiny, "a.yaml", "b.yaml", "yolo/predictions.json", *settings).out
     result = json.loads(Path("runs/ablate/compare.json").read_text())
     assert [(each["name"], each["ideas"], each["split"]) for each in result["variants"]] == [
@@ -35,7 +36,9 @@ def test_combinations_on_the_test_split_beside_another_tool(cli, tiny):
     assert (printed.count("✓"), "other images" in printed) == (4, False)
     both = DETR("runs/ablate/a+b/seed0/weights/best.pt")
     assert len(both.model.rows) == 8
-    assert result["variants"][3]["recall"]["mean"] == both.val("set", split="test", plots=False)["recall"]
+    on_test, on_val = (both.val("set", split=split, plots=False)["map"] for split in ("test", "val"))
+    assert on_val != result["variants"][3]["map"]["mean"] == on_test > 0.3
+    assert result["variants"][0]["map"]["mean"] != on_test
 
 
 @pytest.mark.parametrize(
@@ -71,8 +74,8 @@ def test_one_runs_best_and_last_weights_are_two_rows(train, shapes):
     assert [each["name"] for each in detr_yaml.compare(*folders)["variants"]] == ["tiny", "tiny-last"]
 
 
-def test_val_folders_are_rows_and_group_by_seed(train, shapes):
-    runs = [train(seed=seed, epochs=1) for seed in (0, 1)]
+def test_val_folders_are_rows_and_group_by_seed(train, shapes, trained):
+    runs = [train(seed=seed, epochs=1, pretrained=trained[0].best) for seed in (0, 1)]
     ours = [DETR(run.best).val(shapes, plots=False).save_dir for run in runs]
     theirs = [detr_yaml.val(folder / "predictions.json", shapes, name="yolo", plots=False).save_dir for folder in ours]
     elsewhere = DETR(runs[0].best).val(shapes, split="train", plots=False).save_dir
@@ -83,6 +86,7 @@ def test_val_folders_are_rows_and_group_by_seed(train, shapes):
         ("yolo", [None, None]),
         ("tiny-3", [0]),
     ]
-    assert variants[1]["map"] == variants[2]["map"]
+    assert variants[0]["map"] == variants[1]["map"] == variants[2]["map"] != variants[3]["map"]
+    assert 0.3 < min(variants[1]["map"]["values"]) < max(variants[1]["map"]["values"])
     assert [each["verdict"] for each in variants[2:]] == ["no clear difference", "no verdict: scored on other images"]
     assert variants[0]["fps"] == 1000 / variants[0]["latency_ms"]

@@ -84,6 +84,7 @@ def test_the_documented_example_runs_without_torch(trained, exported):
     )
     result = DETR(trained[0].best).predict("image.jpg", amp=False)[0]
     assert len(code.strip().splitlines()) <= 10
+    assert len(result)
     assert sorted(line.split()[0] for line in done.stdout.splitlines()) == sorted(
         box["name"] for box in result.summary()
     ), done.stderr
@@ -129,9 +130,14 @@ def test_added_levels_train_validate_and_export(tiny, shapes):
     detector = DETR(model)
     assert [shape.stride for shape in detector.model.traces[-1].inputs] == [4, 8, 16, 32]
     run = detector.train(data=shapes, epochs=1, plots=False, amp=False)
-    assert DETR(detector.export(format="torch")).val(data=shapes, plots=False)["map"] == pytest.approx(
-        run.metrics["map"], abs=1e-3
+    copy = DETR(detector.export(format="torch"))
+    assert copy.val(data=shapes, plots=False)["images"] == 6
+    found, expected = (  # boxes, since any two APs would be alike after so little training
+        model.predict(shapes / "val/images/0001.jpg", conf=0, amp=False)[0].boxes.data
+        for model in (copy, DETR(run.best))
     )
+    assert found.shape == (20, 6)
+    assert distance([found], [expected]) < 1e-2
 
 
 def test_one_right_query_repeated_is_no_match():

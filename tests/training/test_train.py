@@ -243,16 +243,17 @@ def test_validation_takes_no_larger_batch_than_training(train, monkeypatch):
     assert max(sizes) == 2
 
 
-def test_a_failure_in_validation_loses_no_epoch(train):
+def test_a_failure_in_validation_loses_no_epoch(train, trained):
     with (
         mock.patch("detr_yaml.training.trainer.detect_split", side_effect=RuntimeError("lost")),
         pytest.raises(RuntimeError),
     ):
-        train()
+        train(trained[0].best)
     assert torch.load("runs/train/weights/last.pt")["step"] == 4
-    resumed, whole = DETR("runs/train/weights/last.pt").train(resume=True), train()
+    resumed, whole = DETR("runs/train/weights/last.pt").train(resume=True), train(trained[0].best)
     assert identical(tensors_of(resumed.best), tensors_of(whole.best))
     assert [row["metrics/mAP50(B)"] for row in history(resumed)] == [row["metrics/mAP50(B)"] for row in history(whole)]
+    assert [float(row["metrics/mAP50(B)"]) > 0.3 for row in history(resumed)] == [True, True]
 
 
 def test_what_validation_would_trip_on_shows_before_the_first_step(train):
