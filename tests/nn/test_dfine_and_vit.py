@@ -1,6 +1,7 @@
 """D-FINE and ViT models in every command. test_reference.py and test_oracles.py hold them to their originals."""
 
 import pytest
+import timm
 import torch
 
 from detr_yaml import DETR
@@ -13,7 +14,7 @@ from detr_yaml.options.commands import StepOptions
 from detr_yaml.training.flat import Role
 from detr_yaml.training.groups import peak_lr
 from detr_yaml.training.step import Step
-from tests.helpers import built, identical, padded, random_targets, randomised, stopped_and_resumed, tensors_of, write
+from tests.helpers import identical, padded, random_targets, randomised, stopped_and_resumed, tensors_of, write
 
 
 @pytest.mark.parametrize(("name", "row"), [("dfine-n", 6), ("rtdetr-dinov2-s", 2)])
@@ -80,8 +81,8 @@ def test_hard_batches_are_finite_and_distributions_are_fp32(tiny, boxes):
 
 
 def test_a_vits_rates_fall_towards_its_input_and_its_embeddings_do_not_decay():
-    graph = built(write("m.yaml", "extends: rtdetr-dinov2-s.yaml\nfrozen: 0"), imgsz=128)
-    graph.origins = dict.fromkeys(graph.rows[0].state_dict(prefix="rows.0."), "backbone")
+    torch.save(timm.create_model("vit_small_patch14_dinov2").state_dict(), "vit.pth")
+    graph = DETR(write("m.yaml", "extends: rtdetr-dinov2-s.yaml\nfrozen: 0"), imgsz=128, pretrained="vit.pth").model
     kinds = Step(graph, StepOptions(), Hardware(torch.device("cpu"))).flat.kinds
     keys = ("blocks.8.attn.qkv.weight", "blocks.7.attn.qkv.weight", "pos_embed")
     rates = [peak_lr(kinds[f"rows.0.m.{key}"].group, StepOptions()) for key in keys]
