@@ -211,6 +211,6 @@ def test_advice(size, side, count, expected):
 )
 def test_the_shared_inputs(shared, name):
     report, dataset = check(shared / "inputs" / name), load(shared / "inputs" / name)
-    assert all(box == [16, 12, 48, 36] for split in dataset.splits for _, box in boxes_of(dataset, split))
+    assert {tuple(box) for split in dataset.splits for _, box in boxes_of(dataset, split)} == {(16, 12, 48, 36)}
     assert not report["faults"]
     assert not any(split["nearly_blank"]["images"] for split in report["splits"].values())

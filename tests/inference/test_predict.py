@@ -190,6 +190,7 @@ def test_a_camera_streams(detector, monkeypatch):
     monkeypatch.setattr(cv2, "VideoCapture", lambda number: capture({0: video}[number]))
     numbers = [result.frame for result in itertools.islice(detector.predict(0, stream=True), 3)]
     assert numbers == sorted(set(numbers))
+    assert len(numbers) == 3
     with pytest.raises(UserError, match="stream=True"):
         detector.predict(0)
 
@@ -275,7 +276,8 @@ def test_large_photographs_are_not_held_by_the_batch(detector, monkeypatch):
     monkeypatch.setattr("detr_yaml.inference.detection._HELD_BYTES", 500_000)
     most.clear(), threads.clear()
     assert sum(1 for _ in detector.predict("set/val/images", batch=12, workers=0, stream=True)) == 12
-    assert (max(most), threads) <= (5, {False})
+    assert max(most) <= 5
+    assert threads == {False}
 
 
 def test_a_batch_that_does_not_fit_is_run_in_parts(detector, trained, monkeypatch):
