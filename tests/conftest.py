@@ -11,6 +11,7 @@ from detr_yaml.utils.log import warn_once
 from tests.helpers import ROOT, TINY
 
 os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported; `detr-yaml doctor` covers real GPUs
+os.environ["HF_HUB_OFFLINE"] = "1"  # a test that forgets pretrained=False fails, and downloads nothing
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

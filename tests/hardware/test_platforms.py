@@ -14,6 +14,7 @@ from detr_yaml import DETR, UserError
 from detr_yaml.hardware.cuda import problems
 from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
 from detr_yaml.hardware.memory import memory_bytes
+from detr_yaml.inference.detection import choose_detections
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import HardwareOptions, StepOptions
 from detr_yaml.training.step import Step
@@ -153,7 +154,8 @@ def test_everything_works_without_torchs_private_parts(tiny, train, monkeypatch)
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
     assert DETR(tiny).info()["gflops"] == pytest.approx(expected[1], rel=0.1)
     runner = TorchRunner(built(tiny), Hardware(torch.device("cpu"), torch.bfloat16))
-    assert runner.detect(runner.prepare([torch.zeros(9, 9, 3, dtype=torch.uint8).numpy()])).scores.shape == (1, 20)
+    found = choose_detections(*runner(runner.prepare([torch.zeros(9, 9, 3, dtype=torch.uint8).numpy()])))
+    assert found.scores.shape == (1, 20)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="is about glibc's allocator")

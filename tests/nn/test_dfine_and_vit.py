@@ -47,7 +47,8 @@ def test_swapping_heads_keeps_what_means_the_same(tiny):
     back = DETR(swapped.save("b.pt"), swap="DFINEDecoder:RTDETRDecoder").model.rows[-1]
     assert torch.equal(back.dec_score_head[1].weight, before.dec_score_head[1].weight)
     assert torch.equal(back.layers[0].cross_attn.value_proj.weight, torch.eye(64))
-    assert DETR("dfine-s", imgsz=128, swap="DFINEDecoder:RTDETRDecoder").model.head.points == (3, 6, 3)
+    bundled = DETR("dfine-s", imgsz=128, swap="DFINEDecoder:RTDETRDecoder", pretrained=False)
+    assert bundled.model.head.points == (3, 6, 3)
 
 
 def test_the_bins_around_an_edge_average_to_it():
