@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from detr_yaml.graph.reference import reference_model
+from detr_yaml.graph.reference import query_gap, reference_model
 from detr_yaml.hardware import children
 from detr_yaml.hardware.cuda import fast_path, problems
 from detr_yaml.hardware.cuda.fast_path import Measurement
 from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton, parse_devices
 from detr_yaml.hardware.memory import memory_bytes
 from detr_yaml.inference import trial as prediction
-from detr_yaml.inference.agreement import query_gap
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import DoctorOptions, HardwareOptions, StepOptions
 from detr_yaml.training import trial as training

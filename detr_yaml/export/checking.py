@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from detr_yaml.graph import Graph
-from detr_yaml.graph.reference import smooth_images
+from detr_yaml.graph.reference import detection_gap, query_gap, smooth_images
 from detr_yaml.hardware.device import Hardware
-from detr_yaml.inference.agreement import detection_gap, query_gap
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.exported import ExportedRunner
 from detr_yaml.options.commands import ExportOptions

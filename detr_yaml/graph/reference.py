@@ -1,4 +1,4 @@
-"""The model and the images on which the hardware is tried."""
+"""Trying a faster form of a network against the plain one: a model, images, and how far two outputs are apart."""
 
 from dataclasses import replace
 
@@ -9,6 +9,8 @@ from detr_yaml.config import ModelSpec, load_spec
 from detr_yaml.graph.build import build
 from detr_yaml.graph.model import Graph
 from detr_yaml.utils.sizes import sides
+
+_AGREEING = 0.9  # of the queries. A near tie in query selection may rightly put another cell in the last places
 
 
 def reference_model(name: str, imgsz: int) -> Graph:
@@ -37,3 +39,24 @@ def smooth_images(count: int, height: int, width: int, channels: int = 3) -> Ten
     """(count, channels, height, width), the same every time, and with more variety from cell to cell than noise has."""
     coarse = torch.rand(count, channels, 12, 12, generator=torch.Generator().manual_seed(0))
     return torch.nn.functional.interpolate(coarse, (height, width), mode="bicubic").clamp(0, 1)
+
+
+def query_gap(found: Tensor, expected: Tensor, fraction: float = _AGREEING) -> float:
+    """(B, Q, N) each -> how near that fraction of the queries are to a query on the other side.
+
+    Query order is no part of a result. Both sides are asked, or one right query repeated Q times would pass.
+    """
+    if found.shape != expected.shape:
+        return float("inf")
+    distances = torch.cdist(found.float(), expected.float(), p=torch.inf).nan_to_num(torch.inf)
+    nearest = torch.cat([distances.amin(2), distances.amin(1)])
+    return nearest.quantile(fraction, dim=1, interpolation="higher").max().item()
+
+
+def detection_gap(found: Tensor, expected: Tensor, confident: float) -> float:
+    """(B, Q, 4 + C) each -> how far any confident query, on either side, is from its nearest on the other."""
+    if found.shape != expected.shape or not found.isfinite().all():
+        return float("inf")
+    distances = torch.cdist(found.float(), expected.float(), p=torch.inf)
+    nearest, scores = torch.cat([distances.amin(2), distances.amin(1)]), torch.cat([found, expected])[..., 4:].amax(2)
+    return torch.where(scores >= confident, nearest, 0).max().item()

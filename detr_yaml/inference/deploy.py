@@ -14,9 +14,8 @@ from detr_yaml.data.pixels import as_channels
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import copy_of, is_intercepted
 from detr_yaml.graph.probing import runs_channels_last
-from detr_yaml.graph.reference import smooth_images
+from detr_yaml.graph.reference import query_gap, smooth_images
 from detr_yaml.hardware.device import Hardware, true_fp32
-from detr_yaml.inference.agreement import query_gap
 from detr_yaml.losses.boxes import to_corners
 from detr_yaml.nn.folding import absorb_concat, pack
 from detr_yaml.nn.protocol import is_drop_in, optional_method

@@ -3,11 +3,10 @@
 import torch
 
 from detr_yaml.graph import Graph
-from detr_yaml.graph.reference import reference_model, smooth_images
+from detr_yaml.graph.reference import query_gap, reference_model, smooth_images
 from detr_yaml.hardware.cuda import fast_path
 from detr_yaml.hardware.cuda.fast_path import Measurement, Trial, kernels_are_right, milliseconds_of
 from detr_yaml.hardware.device import Hardware
-from detr_yaml.inference.agreement import query_gap
 from detr_yaml.inference.runner import Inputs, TorchRunner
 from detr_yaml.options.commands import HardwareOptions
 

@@ -16,8 +16,8 @@ from detr_yaml import DETR, UserError
 from detr_yaml.export.checking import check_export
 from detr_yaml.export.command import ScoringData
 from detr_yaml.graph.flops import FlopCounter
+from detr_yaml.graph.reference import query_gap
 from detr_yaml.inference import exported as runtimes
-from detr_yaml.inference.agreement import query_gap
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.exported import ExportedRunner
 from detr_yaml.options.commands import ExportOptions
