@@ -9,9 +9,15 @@ from urllib.parse import unquote
 
 from detr_yaml.data.formats import coco
 from detr_yaml.data.formats.coco import CocoReader
-from detr_yaml.data.formats.labelme import LabelMeReader, looks_like_labelme
 from detr_yaml.data.formats.pairing import NAME_FILES, by_folder, copies_among, mirrors, pair_labels
-from detr_yaml.data.formats.per_image import Entry, FileForEachImage, find_image
+from detr_yaml.data.formats.per_image import (
+    Entry,
+    FileForEachImage,
+    LabelMeReader,
+    VocReader,
+    find_image,
+    looks_like_labelme,
+)
 from detr_yaml.data.formats.split_lists import (
     Description,
     description_in,
@@ -20,7 +26,6 @@ from detr_yaml.data.formats.split_lists import (
     lists_in,
     read_description,
 )
-from detr_yaml.data.formats.voc import VocReader
 from detr_yaml.data.formats.yolo import YoloReader
 from detr_yaml.data.image_io import IMAGE_SUFFIXES
 from detr_yaml.data.paths import UNSPLIT, ImageFinder, files_under, read_lines, split_named, split_of, stem_of

@@ -1,18 +1,27 @@
-"""What Pascal VOC and LabelMe share: a file for each image, which names its classes and perhaps its image."""
+"""Pascal VOC's XML, and LabelMe's and X-AnyLabeling's JSON.
+
+Each has a file for each image, which names its classes and perhaps its image.
+"""
 
 import math
+import mmap
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 
+from detr_yaml.data.formats.coco import read_json
 from detr_yaml.data.paths import ImageFinder, image_ids, stem_of
-from detr_yaml.data.table import Annotations
+from detr_yaml.data.table import Annotations, turned
+from detr_yaml.utils.errors import Location, UserError
+
+_WITHOUT_AREA = ("point", "points", "line", "linestrip")  # of LabelMe's shapes
 
 
 class Entry(NamedTuple):
@@ -78,3 +87,95 @@ def find_image(finder: ImageFinder, name: str, stated: str | None) -> str:
         if not stated:
             raise
     return finder.find(stated if stem_of(stated) else f"{stated}.jpg", any_suffix=not stem_of(stated))
+
+
+class VocReader(FileForEachImage):
+    format = "Pascal VOC"
+
+    @staticmethod
+    def parse(file: str) -> Labels:
+        annotation, boxes = _xml_root(file), []
+        for item in annotation.findall("object"):
+            if not (label := (item.findtext("name") or "").strip()):
+                raise UserError(f"{file}: an object has no <name>")
+            box = item.find("bndbox")
+            left, top, right, bottom = (_number(file, box, side) for side in ("xmin", "ymin", "xmax", "ymax"))
+            angle = _number(file, item.find("attributes/attribute[name='rotation']"), "value", 0.0)
+            boxes.append((label, turned(left, top, right, bottom, angle)))
+        width, height = (_number(file, annotation.find("size"), side, 0.0) for side in ("width", "height"))
+        return Labels(annotation.findtext("filename"), (width, height), boxes)
+
+
+def _xml_root(file: str) -> ElementTree.Element:
+    try:
+        annotation = ElementTree.parse(file).getroot()
+    except ElementTree.ParseError as error:
+        raise Location(file, error.position[0]).error(f"not valid XML: {str(error).partition(':')[0]}") from None
+    except (ValueError, LookupError) as error:
+        raise UserError(f"{file}: {error}; save it as UTF-8") from None
+    if annotation.tag.startswith("{"):  # a default namespace says nothing here
+        for element in annotation.iter():
+            element.tag = element.tag.rpartition("}")[2]
+    if annotation.tag != "annotation":
+        raise UserError(f"{file} is not a Pascal VOC file: it starts with <{annotation.tag}>, not <annotation>")
+    return annotation
+
+
+def _number(file: str, parent: ElementTree.Element | None, tag: str, default: float | None = None) -> float:
+    text = (parent.findtext(tag) or "").strip() if parent is not None else ""
+    if not text and default is not None:
+        return default
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise UserError(
+        f"{file}: <{tag}> must be a number, not {text!r}" if text else f"{file}: an object has no <bndbox> with <{tag}>"
+    )
+
+
+def looks_like_labelme(file: str) -> bool:
+    if not Path(file).stat().st_size:
+        return False
+    with Path(file).open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        return any(
+            text.find('"shapes"'.encode(encoding), 0, 4096) >= 0 or text.rfind('"imagePath"'.encode(encoding)) >= 0
+            for encoding in ("utf-8", "utf-16-le")
+        )
+
+
+class LabelMeReader(FileForEachImage):
+    format = "LabelMe"
+
+    @staticmethod
+    def parse(file: str) -> Labels:
+        document = read_json(Path(file))
+        try:
+            return _labelme_labels(document)
+        except KeyError as error:
+            raise UserError(f"{file} is not as LabelMe writes it: it lacks the key {error}") from None
+        except (TypeError, ValueError, AttributeError) as error:
+            raise UserError(f"{file} is not as LabelMe writes it: {error}") from None
+
+
+def _labelme_labels(document: dict[str, Any]) -> Labels:
+    objects: dict[Any, tuple[str, list[list[float]]]] = {}
+    skipped: Counter[str] = Counter()
+    for index, shape in enumerate(document["shapes"]):
+        kind, name = shape.get("shape_type") or "polygon", str(shape["label"] or "").strip()
+        points = [[float(x), float(y)] for x, y in shape["points"]]
+        if kind in _WITHOUT_AREA:
+            skipped[f"shapes of the kind {kind} skipped"] += 1
+            continue
+        if not (name and points and math.isfinite(sum(map(sum, points)))):
+            raise ValueError(f"shape {index} needs a label and finite points")
+        if kind == "circle":
+            (x, y), radius = points[0], math.dist(*points)
+            points = [[x - radius, y - radius], [x + radius, y + radius]]
+        # Outlines of one label and group are the visible parts of one object.
+        is_part = kind == "polygon" and shape.get("group_id") is not None
+        objects.setdefault((name, shape["group_id"]) if is_part else index, (name, []))[1].extend(points)
+    boxes = [(name, (*map(min, zip(*points)), *map(max, zip(*points)))) for name, points in objects.values()]
+    size = (float(document.get("imageWidth") or 0), float(document.get("imageHeight") or 0))
+    return Labels(document.get("imagePath"), size, boxes, skipped)
