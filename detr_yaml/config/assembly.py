@@ -126,13 +126,10 @@ class Assembler:
     def _apply(self, file: ModelFile, own: list[Row], rows: list[Row], ledger: Ledger) -> list[Row]:
         """`own` is the base that the file was written for. `rows` is the same, unless other branches have edited it."""
         document = file.document
-        written = {
-            key: [
-                replace(row, section=key) for row in parse_rows(document[key], document.locations[key], self.variables)
-            ]
-            for key in SECTIONS
-            if document.get(key)
-        }
+        written = {}
+        for key in filter(document.get, SECTIONS):
+            parsed = parse_rows(document[key], document.locations[key], self.variables)
+            written[key] = [replace(row, section=key) for row in parsed]
         if not written and not own:
             raise document.location.error("a model file needs rows under `backbone:` and `head:`, or `extends:`")
         if written:

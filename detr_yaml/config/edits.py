@@ -33,16 +33,12 @@ def swap(rows: list[Row], pairs: Any, location: Location) -> list[Row]:
     def exchanged(value: Any) -> Any:
         return pairs.get(value, value) if isinstance(value, str) else value
 
-    return [
-        replace(
-            row,
-            module=exchanged(row.module),
-            args=tuple(map(exchanged, row.args)),
-            kwargs={key: exchanged(value) for key, value in row.kwargs.items()},
-            written_for=row.written_for or (row.module if row.module in pairs else None),
-        )
-        for row in rows
-    ]
+    def swapped(row: Row) -> Row:
+        args, kwargs = tuple(map(exchanged, row.args)), {key: exchanged(value) for key, value in row.kwargs.items()}
+        written_for = row.written_for or (row.module if row.module in pairs else None)
+        return replace(row, module=exchanged(row.module), args=args, kwargs=kwargs, written_for=written_for)
+
+    return list(map(swapped, rows))
 
 
 def graft_head(base: list[Row], backbone: list[Row]) -> tuple[list[Row], dict[int, int]]:

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from detr_yaml.options.parsing import plain_text
 from detr_yaml.utils import limits
 from detr_yaml.utils.document import Mapping, read_yaml
-from detr_yaml.utils.errors import Location, UserError, did_you_mean, listing
+from detr_yaml.utils.errors import UserError, did_you_mean, listing
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLED = _PACKAGE / "cfg" if (_PACKAGE / "cfg").is_dir() else _PACKAGE.parent / "cfg"  # a wheel, or a clone
@@ -96,13 +95,10 @@ def last_words(mappings: dict[ModelFile, Mapping], ignored: tuple[str, ...] = ()
         merged[key], merged.locations[key] = mappings[last][key], mappings[last].locations[key]
         for rival in rivals:
             if key not in ignored and mappings[rival][key] != merged[key]:
-                raise _disagreement(key, merged, mappings[rival][key], mappings[rival].locations[key])
+                here, there = plain_text(merged[key]), plain_text(mappings[rival][key])
+                at = mappings[rival].locations[key]
+                raise merged.locations[key].error(
+                    f"this clashes with {at.file}:{at.line}: `{key}` is {here} here and {there} there",
+                    hint="a file that extends both can settle it, by giving its own value",
+                )
     return merged
-
-
-def _disagreement(key: str, merged: Mapping, other: Any, at: Location) -> UserError:
-    here, there = plain_text(merged[key]), plain_text(other)
-    return merged.locations[key].error(
-        f"this clashes with {at.file}:{at.line}: `{key}` is {here} here and {there} there",
-        hint="a file that extends both can settle it, by giving its own value",
-    )

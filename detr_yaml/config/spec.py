@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,23 +25,13 @@ def _whole(most: int) -> tuple[Callable[[Any], bool], str]:
     return lambda value: type(value) is int and 1 <= value <= most, f"a whole number from 1 to {most:,}"
 
 
-def _is_option(name: str) -> Callable[[Any], bool]:
-    def is_valid(value: Any) -> bool:
-        try:
-            TrainOptions.parse({name: value})
-        except UserError:
-            return False
-        return True
-
-    return is_valid
-
-
-_SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
+# Each with its test, and what it expects. One with no test is read as the training option of that name.
+_SETTINGS: dict[str, tuple[Callable[[Any], bool] | None, str]] = {
     "nc": _whole(limits.CLASSES),
     "ch": _whole(limits.CHANNELS),
-    "imgsz": (_is_option("imgsz"), f"a whole number from 1 to {limits.IMAGE_SIZE:,}, or [height, width]"),
-    "tile": (_is_option("tile"), "a whole number from 32"),
-    "pixel_range": (_is_option("pixel_range"), "[low, high], each_image or top_byte"),
+    "imgsz": (None, f"a whole number from 1 to {limits.IMAGE_SIZE:,}, or [height, width]"),
+    "tile": (None, "a whole number from 32"),
+    "pixel_range": (None, "[low, high], each_image or top_byte"),
     "keep_aspect": (lambda value: isinstance(value, bool), "true or false"),
     "activation": (lambda value: isinstance(value, str), "an activation such as nn.ReLU()"),
     "pretrained": (lambda value: value is False or isinstance(value, str), "a path, a hub name or false"),
@@ -138,17 +129,8 @@ def _flatten(
         if key in values and not is_ours:
             variables[key] = values.pop(key)
     notes = _unused_variables(variables, documents, locations)
-    settings = {key: values[key] for key in _SETTINGS if values.get(key) is not None}
-    for key, value in settings.items():
-        valid, expected = _SETTINGS[key]
-        if isinstance(value, str) and not valid(value) and re.fullmatch(r"[\d.]+", value):  # a number in quotes
-            value = settings[key] = parse_yaml(value, key)
-        if not valid(value):
-            raise locations[key].error(f"`{key}` must be {expected}, not {value!r}")
-
+    settings = {key: _setting(key, values[key], locations[key]) for key in _SETTINGS if values.get(key) is not None}
     images = {key: settings.pop(key) for key in Preprocessing().to_dict() if key in settings}
-    for key in images.keys() & {"imgsz", "tile", "pixel_range"}:
-        images[key] = getattr(TrainOptions.parse({key: images[key]}), key)
     settings["preprocessing"] = Preprocessing().updated(images)
     # A bundled file's image size is only a default. Its channels are part of the network.
     settings["stated"] = {
@@ -163,27 +145,34 @@ def _flatten(
     if swap:
         rows = edits.swap(rows, swap, Location(documents[-1].location.file, 1))
 
-    multipliers = Scale(
-        settings.pop("depth_multiple", 1),
-        settings.pop("width_multiple", 1),
-        settings.pop("max_channels", Scale.max_channels),
-    )
+    depth, width = settings.pop("depth_multiple", 1), settings.pop("width_multiple", 1)
+    multipliers = Scale(depth, width, settings.pop("max_channels", Scale.max_channels))
     if values.get("scales"):
         multipliers, note = choose_scale(values["scales"], locations["scales"], scale, values.get("scale"), name)
         notes.append(note)
     elif scale:
-        raise UserError(
-            f"scale={scale} was given, but {documents[-1].location.file} has no `scales` (to augment, use zoom=)"
-        )
+        file = documents[-1].location.file
+        raise UserError(f"scale={scale} was given, but {file} has no `scales` (to augment, use zoom=)")
 
     if pretrained := settings.pop("pretrained", None):
         local = Path(locations["pretrained"].file).parent / pretrained
         settings["pretrained"] = str(local.resolve()) if local.exists() else pretrained
-    settings |= {
-        "train": train_options(files),
-        "files": tuple(Path(each.location.file).resolve() for each in documents),
-    }
+    settings["train"] = train_options(files)
+    settings["files"] = tuple(Path(each.location.file).resolve() for each in documents)
     return ModelSpec(name, rows, multipliers, imports=imports, notes=tuple(notes), locations=locations, **settings)
+
+
+def _setting(key: str, value: Any, location: Location) -> Any:
+    is_valid, expected = _SETTINGS[key]
+    if is_valid is None:
+        with suppress(UserError):
+            return getattr(TrainOptions.parse({key: value}), key)
+    else:
+        if isinstance(value, str) and not is_valid(value) and re.fullmatch(r"[\d.]+", value):  # a number in quotes
+            value = parse_yaml(value, key)
+        if is_valid(value):
+            return value
+    raise location.error(f"`{key}` must be {expected}, not {value!r}")
 
 
 def _words(value: Any) -> set[str]:
@@ -194,13 +183,11 @@ def _words(value: Any) -> set[str]:
 
 def _unused_variables(variables: dict[Any, Any], documents: list[Mapping], locations: dict[Any, Location]) -> list[str]:
     """Notes on the keys that no row uses. One that looks like a key of ours is a typing mistake."""
-
     used = _words(documents)
     for key, value in variables.items():
         # A lone value beside the real key, such as `heads: 8`, is somebody's own note.
-        absent = [
-            name for name in _KEYS if isinstance(value, list | dict) or name not in locations or name in _SETTINGS
-        ]
+        is_lone = not isinstance(value, list | dict)
+        absent = [name for name in _KEYS if not is_lone or name not in locations or name in _SETTINGS]
         cutoff = 0.8 if isinstance(value, dict) else 0.82
         if key not in used and key != "train" and (meant := nearest(key, absent, cutoff)):
             raise locations[key].error(f"unknown key {key!r}; did you mean {meant[0]}?")
