@@ -2,7 +2,6 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -98,23 +97,21 @@ def fuse_rows(graph: Graph, hand_edited: bool) -> None:
         if position not in calls:
             graph.rows[position] = fused(row)
             continue
-        args, kwargs, expected = calls[position]
         try:
-            candidate = fused(copy.deepcopy(row)).eval()
-            gap = _gap(candidate(*args, **kwargs), expected, is_head=position == len(graph.rows) - 1)
-            if not (graph.traces[position].contiguous or runs_channels_last(candidate, _call_with(kwargs), args)):
-                raise ValueError("it then fails on channels-last maps")
-            fault = None if gap <= _TOLERANCE else f"its output changes by {gap:.2g}"
+            graph.rows[position] = _fused_and_checked(graph, position, *calls[position])
         except Exception as error:
-            fault = first_line(error)
-        if fault:
-            warn_once(f"{graph.spec.rows[position].label} runs unfused, since fusing it goes wrong: {fault}")
-        else:
-            graph.rows[position] = candidate
+            label = graph.spec.rows[position].label
+            warn_once(f"{label} runs unfused, since fusing it goes wrong: {first_line(error)}")
 
 
-def _call_with(kwargs: dict[str, Any]) -> Callable[[nn.Module, Any], Any]:
-    return lambda module, args: module(*args, **kwargs)
+def _fused_and_checked(graph: Graph, position: int, args: Any, kwargs: dict[str, Any], expected: Any) -> nn.Module:
+    row = fused(copy.deepcopy(graph.rows[position])).eval()
+    gap = _gap(row(*args, **kwargs), expected, is_head=position == len(graph.rows) - 1)
+    if not (graph.traces[position].contiguous or runs_channels_last(row, lambda probe, x: probe(*x, **kwargs), args)):
+        raise ValueError("it then fails on channels-last maps")
+    if not gap <= _TOLERANCE:
+        raise ValueError(f"its output changes by {gap:.2g}")
+    return row
 
 
 def _recorded_calls(graph: Graph, positions: list[int]) -> dict[int, list[Any]]:

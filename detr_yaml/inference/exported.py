@@ -49,10 +49,8 @@ def _load_onnx(path: Path, hardware: Hardware) -> Loaded:
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
     settings.add_session_config_entry("session.force_spinning_stop", "1")  # its idle threads would starve torch's
-    provider = (
-        "CPUExecutionProvider" if hardware.is_cpu else ("CUDAExecutionProvider", {"device_id": hardware.device.index})
-    )
-    session = runtime.InferenceSession(str(path), settings, [provider])
+    on_gpu = ("CUDAExecutionProvider", {"device_id": hardware.device.index})
+    session = runtime.InferenceSession(str(path), settings, ["CPUExecutionProvider" if hardware.is_cpu else on_gpu])
     metadata = session.get_modelmeta().custom_metadata_map[METADATA_KEY]
     return lambda images: session.run(None, {"images": images.numpy()}), metadata
 
@@ -61,9 +59,8 @@ def _load_openvino(path: Path, hardware: Hardware) -> Loaded:
     core = openvino_core()
     model = core.read_model(path)
     precision = "bf16" if hardware.dtype == torch.bfloat16 else "f32"
-    compiled = core.compile_model(
-        model, "CPU", {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    )
+    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    compiled = core.compile_model(model, "CPU", settings)
     return lambda images: compiled(images.numpy()).to_tuple(), model.get_rt_info(METADATA_KEY).astype(str)
 
 
@@ -100,11 +97,8 @@ class ExportedRunner(Runner):
         self.hardware = Hardware(hardware.device, hardware.dtype if path.suffix == ".xml" else torch.float32)
 
     def default_batch(self, on_cpu: int, on_gpu: int) -> int:
-        return (
-            self.batch
-            if self.batch and not self.card.preprocessing.varies_in_shape
-            else super().default_batch(on_cpu, on_gpu)
-        )
+        is_fixed = self.batch and not self.card.preprocessing.varies_in_shape
+        return self.batch if is_fixed else super().default_batch(on_cpu, on_gpu)
 
     def run(self, images: Tensor) -> tuple[Tensor, Tensor]:
         if self.batch and len(images) != self.batch:  # the last part is filled up with repeats

@@ -73,33 +73,27 @@ class Outputs:
         if options.save and frame.number is None:
             result.save(self.folder.file(self._drawn_name(frame.item)))
         elif options.save:
-            self._video_file(frame, result).write(result.plot())
+            if self.video is None or self.video.item != frame.item:
+                self._close_video()
+                self.video = _VideoFile(self.folder.file(f"{stem}.mp4"), frame, result.orig_shape)
+            self.video.write(result.plot())
         stem += "" if frame.number is None else f"{os.sep}{frame.number:06}"
         if options.save_txt:
             self._write_labels(self.folder.file(f"labels/{stem}.txt"), result)
         if options.save_crop:
             for index, (left, top, right, bottom, _, label) in enumerate(result.boxes.data.round().int().tolist()):
                 if (crop := result.orig_img[top:bottom, left:right]).size:
-                    write_image(
-                        self.folder.file(f"crops/{self.class_folders[label]}/{stem}_{index}.jpg"), viewable(crop)
-                    )
+                    name = f"crops/{self.class_folders[label]}/{stem}_{index}.jpg"
+                    write_image(self.folder.file(name), viewable(crop))
         if options.save_json:
             self._add_to_json(frame, result)
 
-    def _video_file(self, frame: Frame, result: Result) -> _VideoFile:
-        if self.video is None or self.video.item != frame.item:
-            self._close_video()
-            self.video = _VideoFile(self.folder.file(f"{self.stems[frame.item]}.mp4"), frame, result.orig_shape)
-        return self.video
-
     def _write_labels(self, path: Path, result: Result) -> None:
         boxes = result.boxes
-        rows = zip(boxes.cls.int().tolist(), boxes.xywhn.tolist(), boxes.conf.tolist())
-        lines = (
-            " ".join([str(label), *(f"{v:.6f}" for v in ([*box, conf] if self.options.save_conf else box))])
-            for label, box, conf in rows
-        )
-        path.write_text("".join(f"{line}\n" for line in lines))
+        with path.open("w") as file:
+            for label, box, conf in zip(boxes.cls.int().tolist(), boxes.xywhn.tolist(), boxes.conf.tolist()):
+                values = [*box, conf] if self.options.save_conf else box
+                print(label, *(f"{value:.6f}" for value in values), file=file)
 
     def _add_to_json(self, frame: Frame, result: Result) -> None:
         self.images += 1

@@ -67,9 +67,8 @@ class Prediction:
         with ExitStack() as stack:
             outputs = None
             if self.folder:
-                outputs = stack.enter_context(
-                    closing(Outputs(self.folder, self.frames.paths(), self.names, self.options))
-                )
+                outputs = Outputs(self.folder, self.frames.paths(), self.names, self.options)
+                stack.callback(outputs.close)
                 self.unwritten = outputs.problems
             detections = self.detector.detect(self.frames, self._read, bgr=True, keep_images=True)
             for detected in stack.enter_context(closing(detections)):
@@ -111,9 +110,8 @@ def predict_and_report(model: str, options: PredictOptions) -> None:
     """As the command does it. The source is looked at first, so that a mistyped path fails before a model loads."""
     frames = Frames(options.source, options.vid_stride, options.project)
     total, began = frames.count(), time.perf_counter()
-    prediction = Prediction(
-        open_runner(model, options, is_long(frames)), frames, replace(options, save=options.save is not False)
-    )
+    runner = open_runner(model, options, is_long(frames))
+    prediction = Prediction(runner, frames, replace(options, save=options.save is not False))
     counts: Counter[str] = Counter()
     images = 0
     with suppress(KeyboardInterrupt) if frames.is_live else nullcontext():  # a signal is how a camera's run ends

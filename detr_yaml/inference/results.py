@@ -104,12 +104,8 @@ class Result:
         write_image(Path(filename), self.plot())
 
     def summary(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "name": self.names[int(label)],
-                "class": int(label),
-                "confidence": confidence,
-                "box": dict(zip(("x1", "y1", "x2", "y2"), box)),
-            }
-            for *box, confidence, label in self.boxes.data.tolist()
-        ]
+        entries = []
+        for *corners, confidence, label in self.boxes.data.tolist():
+            box = dict(zip(("x1", "y1", "x2", "y2"), corners))
+            entries.append({"name": self.names[int(label)], "class": int(label), "confidence": confidence, "box": box})
+        return entries

@@ -12,12 +12,7 @@ import torch
 from torch import Tensor
 
 from detr_yaml.config.preprocessing import Preprocessing
-from detr_yaml.data.pixels import (
-    canvas_for,
-    padding_mask,
-    resized,
-    to_network_input,
-)
+from detr_yaml.data.pixels import canvas_for, padding_mask, resized, to_network_input
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import TrainedOn
 from detr_yaml.graph.summary import costs_of

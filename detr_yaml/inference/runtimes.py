@@ -7,10 +7,11 @@ import torch
 
 from detr_yaml.data.frames import Frames
 from detr_yaml.graph import Graph
+from detr_yaml.hardware.cuda import fast_path
 from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.inference.exported import ExportedRunner, runs_on
 from detr_yaml.inference.runner import Runner, TorchRunner
-from detr_yaml.inference.trial import with_fast_path
+from detr_yaml.inference.trial import TRIAL
 from detr_yaml.options.commands import InferenceOptions, ModelOptions
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import is_exported
@@ -18,12 +19,8 @@ from detr_yaml.utils.sizes import size_text
 from detr_yaml.weights.source import ModelSource
 
 _IMAGES_TO_REPAY_A_TRIAL = 2_000
-_FIXED_AT_EXPORT = {field.name for field in ModelOptions.described()} - {"imgsz"} | {
-    "layers",
-    "queries",
-    "kernels",
-    "cuda_graph",
-}
+_FIXED_AT_EXPORT = {field.name for field in ModelOptions.described()} - {"imgsz"}
+_FIXED_AT_EXPORT |= {"layers", "queries", "kernels", "cuda_graph"}
 
 
 def is_long(frames: Frames) -> bool:
@@ -35,7 +32,8 @@ def is_long(frames: Frames) -> bool:
 def torch_runner(graph: Graph, options: InferenceOptions, long_source: bool = False) -> TorchRunner:
     hardware = choose_hardware(options)
     if long_source:
-        hardware = with_fast_path(graph, hardware, options)
+        cuda_graph = bool(options.cuda_graph) if graph.preprocessing.varies_in_shape else options.cuda_graph
+        hardware = fast_path.choose(TRIAL, hardware, options.kernels, cuda_graph)
     return TorchRunner(graph, hardware, options.layers, options.queries)
 
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -54,12 +53,9 @@ def latencies(graphs: Sequence[Graph], hardware: Hardware) -> list[float]:
 
 def profile_rows(graph: Graph, hardware: Hardware) -> dict[int, dict[str, float]]:
     """For one image, by row: milliseconds with norms fused, and megabytes put out and kept for the backward pass."""
-    images = torch.rand(1, *sides(graph.preprocessing.imgsz), graph.preprocessing.ch, device=hardware.device).permute(
-        0, 3, 1, 2
-    )
-    rows: dict[int, dict[str, Any]] = {
-        row.index: {"ms": [], "output_mb": 0.0, "saved_mb": 0.0} for row in graph.spec.rows
-    }
+    shape = (1, *sides(graph.preprocessing.imgsz), graph.preprocessing.ch)
+    images = torch.rand(shape, device=hardware.device).permute(0, 3, 1, 2)
+    rows = {row.index: dict[str, Any](ms=[], output_mb=0.0, saved_mb=0.0) for row in graph.spec.rows}
 
     timed = Deployed(graph, across_rows=False)
     timed.place(hardware)
@@ -80,14 +76,11 @@ def profile_rows(graph: Graph, hardware: Hardware) -> dict[int, dict[str, float]
 
     plain = Deployed(graph, fuse=False).requires_grad_(True)
     hardware.prepare(plain.graph)
-    with ExitStack() as stack:
-        saved = stack.enter_context(SavedActivations())
 
-        def count(row: Row, output: Any) -> None:
-            rows[row.index]["output_mb"] = sum(tensor.nbytes for tensor in tensors_in(output)) / 1e6
-            rows[row.index]["saved_mb"] = saved.bytes / 1e6 - sum(other["saved_mb"] for other in rows.values())
+    def count(row: Row, output: Any) -> None:
+        rows[row.index]["output_mb"] = sum(tensor.nbytes for tensor in tensors_in(output)) / 1e6
+        rows[row.index]["saved_mb"] = saved.bytes / 1e6 - sum(other["saved_mb"] for other in rows.values())
 
-        stack.enter_context(hardware.autocast())
-        stack.enter_context(plain.graph.watching(count))
+    with SavedActivations() as saved, hardware.autocast(), plain.graph.watching(count):
         plain.graph(images)
     return {index: row | {"ms": float(np.median(row["ms"] or [0]))} for index, row in rows.items()}

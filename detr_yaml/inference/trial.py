@@ -2,13 +2,10 @@
 
 import torch
 
-from detr_yaml.graph import Graph
 from detr_yaml.graph.reference import query_gap, reference_model, smooth_images
-from detr_yaml.hardware.cuda import fast_path
 from detr_yaml.hardware.cuda.fast_path import Measurement, Trial, kernels_are_right, milliseconds_of
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.runner import Inputs, TorchRunner
-from detr_yaml.options.commands import HardwareOptions
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.05}
 
@@ -39,8 +36,3 @@ def measure(paths: list[Hardware], model: str = "rtdetr-r18", imgsz: int = 640) 
 
 
 TRIAL = Trial("prediction", measure, captures_without_kernels=True)
-
-
-def with_fast_path(graph: Graph, hardware: Hardware, options: HardwareOptions) -> Hardware:
-    cuda_graph = bool(options.cuda_graph) if graph.preprocessing.varies_in_shape else options.cuda_graph
-    return fast_path.choose(TRIAL, hardware, options.kernels, cuda_graph)
