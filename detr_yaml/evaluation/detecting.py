@@ -43,9 +43,8 @@ def detect_split(
 
     def choose_for_ap(corners: Tensor, probabilities: Tensor) -> Chosen:
         counted = columns.to(probabilities.device)
-        chosen = choose_detections(
-            corners, probabilities[..., counted], card.one_class_per_query or bool(options.single_cls)
-        )
+        one_class = card.one_class_per_query or bool(options.single_cls)
+        chosen = choose_detections(corners, probabilities[..., counted], one_class)
         return chosen._replace(labels=counted[chosen.labels])
 
     def read(image: int) -> np.ndarray:

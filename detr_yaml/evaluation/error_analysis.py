@@ -58,12 +58,8 @@ class Errors:
     def by_image(self, confidence: float) -> dict[str, np.ndarray]:
         """(N,) counts of the right detections, and of each kind of error."""
         confident, images = self.found.scores >= confidence, len(self.truth)
-        counts = {
-            verdict.name.lower(): np.bincount(
-                self.found.images[confident & (self.verdicts == verdict)], minlength=images
-            )
-            for verdict in (Verdict.RIGHT, *WRONG)
-        }
+        kinds = {each.name.lower(): confident & (self.verdicts == each) for each in (Verdict.RIGHT, *WRONG)}
+        counts = {kind: np.bincount(self.found.images[own], minlength=images) for kind, own in kinds.items()}
         return counts | {"missed": np.bincount(self.truth.owners[self.missed(confidence)], minlength=images)}
 
     def summary(self, confidence: float) -> dict[str, Any]:
@@ -96,13 +92,8 @@ class Errors:
         present = np.unique(self.truth.labels[~self.truth.crowd])
         counts = np.bincount(wanted, minlength=present.max(initial=0) + 1)
         starts, stops = (np.searchsorted(labels[order], present, side) for side in ("left", "right"))
-        return float(
-            np.mean(
-                [
-                    precision_at_recalls(np.flatnonzero(right[order[start:stop]]) + 1, counts[label]).mean()
-                    if counts[label]
-                    else 1.0
-                    for label, start, stop in zip(present, starts, stops)
-                ]
-            )
-        )
+        aps = []
+        for label, start, stop in zip(present, starts, stops):
+            attempts = np.flatnonzero(right[order[start:stop]]) + 1
+            aps.append(precision_at_recalls(attempts, counts[label]).mean() if counts[label] else 1.0)
+        return float(np.mean(aps))

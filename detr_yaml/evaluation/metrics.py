@@ -168,9 +168,8 @@ def _match(
     found = found.take(order)
     outcome, boxes = _assign(truth, found, groups[order], ignored, thresholds)
     # Equal scores are taken in the order of their images' ids.
-    by_id = np.argsort(
-        sorted(range(len(truth)), key=lambda image: (isinstance(truth.ids[image], str), truth.ids[image]))
-    )
+    ids = [(isinstance(identifier, str), identifier) for identifier in truth.ids]
+    by_id = np.argsort(sorted(range(len(truth)), key=ids.__getitem__))
     return Matching(found, outcome, boxes, np.lexsort((by_id[found.images], -found.scores, found.labels)), ranks)
 
 

@@ -41,10 +41,8 @@ def _draw_predictions(
     cells = []
     for image in range(min(len(samples), 9)):
         own = found.take((found.images == image) & (found.scores >= confidence))
-        file = samples.paths[image]
-        cells.append(
-            pictures.Cell(viewable(read_image(file, preprocessing)), own.boxes, own.labels, own.scores, Path(file).name)
-        )
+        pixels, title = viewable(read_image(samples.paths[image], preprocessing)), Path(samples.paths[image]).name
+        cells.append(pictures.Cell(pixels, own.boxes, own.labels, own.scores, title))
     pictures.save_sheet(path, cells, names)
 
 

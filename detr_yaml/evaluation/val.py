@@ -63,7 +63,7 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     whole, split = load_split(replace(options, classes=(), single_cls=False))
     found = read_predictions(path, whole, split, options)
     found = found._replace(labels=new_labels(whole.names, options)[found.labels])
-    dataset = select_classes(replace(whole, splits={split.name: split}), options)
+    dataset = select_classes(whole, options)
     found, split = found.take(found.labels >= 0), dataset.splits[split.name]
     preprocessing = preprocessing_for(dataset, split)
     name = options.name or (path.absolute().parent.name if path.stem == "predictions" else path.stem)
@@ -90,7 +90,7 @@ def load_split_for(card: ModelCard, options: ValOptions) -> tuple[ValOptions, li
     """The options as the model completes them, the data's classes that count, and the split with only those."""
     whole, split = load_split(replace(options, classes=(), single_cls=False), card.trained_on)
     options = _as_trained(card.trained_on, whole.names, options)
-    dataset = select_classes(replace(whole, splits={split.name: split}), options)
+    dataset = select_classes(whole, options)
     if problems := faults(dataset, skip_bad=True):
         raise UserError(f"with classes={','.join(options.classes)}, {problems[0]}")
     check_channels(split, card.preprocessing.channels, dataset.channels)
@@ -114,15 +114,8 @@ def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) ->
     milliseconds = 1000 * (time.perf_counter() - started) / len(split.samples)
     about = runner.about | {"imgsz": plain(runner.card.preprocessing.imgsz), "tile": tile, "ms_per_image": milliseconds}
     # Checkpoints of runs that differ only by seed count as one model's, if they are also run alike.
-    how = [
-        runner.card,
-        runner.hardware.precision,
-        options.layers,
-        options.queries,
-        tile,
-        options.overlap,
-        preprocessing,
-    ]
+    how = [runner.card, runner.hardware.precision, options.layers, options.queries]
+    how += [tile, options.overlap, preprocessing]
     about["group"] = digest([about["group"], repr(how)]) if about.get("group") else digest_of(found.for_ap)
     names = [single_name(chosen, options)] if options.single_cls else chosen
     return _report(split, names, found, about, options, preprocessing)
@@ -190,4 +183,4 @@ def load_split(options: ValOptions, trained_on: TrainedOn | None = None) -> tupl
         log.info(f"{options.data} has no val split: scoring {'all its images' if name == 'all' else 'its test split'}")
         if has_record:
             log.warning("the images that training held out are not among these, so any that it trained on will count")
-    return dataset, split
+    return replace(dataset, splits={split.name: split}), split
