@@ -13,7 +13,7 @@ import torch
 
 from detr_yaml.export.command import ScoringData, write_checked
 from detr_yaml.graph import Graph
-from detr_yaml.hardware.device import Hardware, choose_hardware
+from detr_yaml.hardware.device import CPU, Hardware, choose_hardware
 from detr_yaml.inference.exported import ExportedRunner, runs_on
 from detr_yaml.inference.runner import Runner, TorchRunner
 from detr_yaml.inference.timing import forward_call, time_in_turn
@@ -23,12 +23,8 @@ from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import EXPORT_SUFFIXES
 from detr_yaml.utils.log import log
 
-_NEEDS = {
-    "pytorch": (),
-    "torch": (),
-    "onnx": ("onnxruntime", "onnxscript"),
-    "openvino": ("openvino", "onnxruntime", "onnxscript"),
-}
+_ONNX = ("onnxruntime", "onnxscript")
+_NEEDS = {"pytorch": (), "torch": (), "onnx": _ONNX, "openvino": ("openvino", *_ONNX)}
 _TITLES = {"pytorch": "PyTorch", "torch": "torch.export", "onnx": "ONNX Runtime", "openvino": "OpenVINO"}
 
 
@@ -46,22 +42,20 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     for layers in [options.layers] if options.layers else range(graph.head.depth, 0, -1):
         every_kind = not rows  # fp16 and INT8 files are made at the first depth only
-        for runtime, precision, runner, size in _runners(
-            graph, hardware, runtimes, replace(exporting, layers=layers), scoring_data, every_kind
-        ):
+        runners = _runners(graph, hardware, runtimes, replace(exporting, layers=layers), scoring_data, every_kind)
+        for runtime, precision, runner, size in runners:
             [single] = time_in_turn([forward_call(runner)], fewest=20)
             [batched] = time_in_turn([forward_call(runner, batch)], seconds=1, fewest=2)
             row: dict[str, Any] = {
                 "runtime": _TITLES[runtime],
                 "device": runner.hardware.device.type,
                 "precision": precision,
-            }
-            row |= {
                 "layers": layers,
                 "size_mb": size / 1e6,
                 "images_per_second": 1000 * batch / float(np.median(batched)),
+                "median_ms": float(np.median(single)),
+                "p95_ms": float(np.percentile(single, 95)),
             }
-            row |= {"median_ms": float(np.median(single)), "p95_ms": float(np.percentile(single, 95))}
             if scoring_data:
                 stats = scoring_data.stats_of(runner)
                 row |= {"map": stats["map"], "map50": stats["map50"]}
@@ -94,38 +88,24 @@ def _runners(
         if runtime == "pytorch":
             for dtype in dict.fromkeys([hardware.dtype, torch.float32]):
                 runner = TorchRunner(graph, replace(hardware, dtype=dtype), options.layers, options.queries)
-                yield (
-                    runtime,
-                    runner.hardware.precision,
-                    runner,
-                    sum(each.nbytes for each in runner.network.parameters()),
-                )
+                size = sum(each.nbytes for each in runner.network.parameters())
+                yield runtime, runner.hardware.precision, runner, size
             continue
         plain = replace(options, format=runtime, max_loss=1.0)  # a loss is to be shown, not refused
         kinds = [plain]
         if every_kind and runtime != "torch":
             kinds.append(replace(plain, half=True))
-        if (
-            every_kind
-            and scoring_data
-            and (runtime == "onnx" or (runtime == "openvino" and importlib.util.find_spec("nncf")))
-        ):
+        has_int8 = runtime == "onnx" or (runtime == "openvino" and importlib.util.find_spec("nncf"))
+        if every_kind and scoring_data and has_int8:
             kinds.append(replace(plain, int8=True))
         for kind in kinds:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 path = Path(folder, "model" + EXPORT_SUFFIXES[runtime])
                 write_checked(graph, path, kind, scoring_data if kind.int8 else None)
-                own = hardware if runs_on(path, hardware.device) else Hardware(torch.device("cpu"))
+                own = hardware if runs_on(path, hardware.device) else CPU
                 size = sum(file.stat().st_size for file in path.parent.iterdir())
-                for dtype in (
-                    dict.fromkeys([own.dtype, torch.float32])
-                    if runtime == "openvino" and kind is plain
-                    else [torch.float32]
-                ):
+                fastest = own.dtype if runtime == "openvino" and kind is plain else torch.float32
+                for dtype in dict.fromkeys([fastest, torch.float32]):
                     exported = ExportedRunner(path, replace(own, dtype=dtype))
-                    yield (
-                        runtime,
-                        exported.hardware.precision if kind is plain else exported.stored_precision,
-                        exported,
-                        size,
-                    )
+                    precision = exported.hardware.precision if kind is plain else exported.stored_precision
+                    yield runtime, precision, exported, size

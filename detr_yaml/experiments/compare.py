@@ -91,18 +91,11 @@ def _group(entries: list[Scored]) -> list[Group]:
 def _verdict(group: Group, groups: list[Group]) -> dict[str, Any]:
     baseline = groups[0]
     if group is baseline:
-        if len(groups) > 1:
-            return {"difference": None, "verdict": "baseline"}
-        return {
-            "difference": None,
-            "verdict": "no difference: one configuration" if group[1:] else "no verdict: one run",
-        }
+        alone = "no difference: one configuration" if group[1:] else "no verdict: one run"
+        return {"difference": None, "verdict": "baseline" if len(groups) > 1 else alone}
     change = difference(*([entry.metrics["map"] for entry in entries] for entries in (group, baseline)))
-    elsewhere = group[0].is_on_other_images(baseline[0])
-    return {
-        "difference": change._asdict(),
-        "verdict": "no verdict: scored on other images" if elsewhere else change.verdict,
-    }
+    verdict = "no verdict: scored on other images" if group[0].is_on_other_images(baseline[0]) else change.verdict
+    return {"difference": change._asdict(), "verdict": verdict}
 
 
 def _differing_settings(entries: list[Scored]) -> dict[str, list[Any]]:

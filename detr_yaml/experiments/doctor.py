@@ -12,7 +12,7 @@ from detr_yaml.graph.reference import query_gap, reference_model
 from detr_yaml.hardware import children
 from detr_yaml.hardware.cuda import fast_path, problems
 from detr_yaml.hardware.cuda.fast_path import Measurement
-from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton, parse_devices
+from detr_yaml.hardware.device import CPU, Hardware, choose_hardware, has_triton, parse_devices
 from detr_yaml.hardware.memory import memory_bytes
 from detr_yaml.inference import trial as prediction
 from detr_yaml.inference.runner import TorchRunner
@@ -22,13 +22,12 @@ from detr_yaml.training.step import Accelerated, Step
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log
 
-_CPU = Hardware(torch.device("cpu"))
 _MIXED_LOSS_TOLERANCE = 0.1  # half precision chooses other queries, so only its loss can be held to the CPU's
 
 
 def doctor(options: DoctorOptions) -> dict[str, Any]:
     """The report holds no path and no name of a user or machine, so that it can be pasted anywhere."""
-    found, device = [], _CPU.device
+    found, device = [], CPU.device
     if problem := problems.cuda_problem():
         found.append(problem)
     if not problem or options.device:
@@ -52,11 +51,10 @@ def doctor(options: DoctorOptions) -> dict[str, Any]:
         if verdict.failure:
             found.append(f"the trial of {trial.task} failed: {verdict.failure}")
         right = {path: each.milliseconds for path, each in verdict.measurements.items() if each.agrees}
+        quickest = min(right, key=right.__getitem__, default=None)
         for path, measurement in verdict.measurements.items():
-            chosen = bool(right) and path == min(right, key=right.__getitem__)
-            report["timings"].append(
-                {"task": trial.task, "path": path, "milliseconds": measurement.milliseconds, "chosen": chosen}
-            )
+            timing = {"task": trial.task, "path": path, "milliseconds": measurement.milliseconds}
+            report["timings"].append(timing | {"chosen": path == quickest})
             if path != "plain":
                 checks[f"{trial.task} with {path}, against the plain path"] = measurement
     for name, measurement in checks.items():
@@ -95,23 +93,18 @@ def check_against_cpu(hardware: Hardware, model: str = "rtdetr-r18", imgsz: int 
             outcome = training.outcome_of(Accelerated(Step(copy.deepcopy(graph), StepOptions(), path)), batch)
         return outcome, prediction.outputs_of(TorchRunner(graph, path), pixels)
 
-    expected, expected_boxes = results(_CPU)
+    expected, expected_boxes = results(CPU)
     paths = [Hardware(hardware.device)]
     if hardware.is_cuda and has_triton():
         paths.append(Hardware(hardware.device, kernels=True))
     checks = {}
     for path in paths:
         outcome, boxes = results(path)
-        checks[f"training in fp32 ({path.path}), against the CPU"] = Measurement(
-            outcome.error_from(expected), training.TOLERANCE[torch.float32]
-        )
-        checks[f"prediction in fp32 ({path.path}), against the CPU"] = Measurement(
-            query_gap(boxes, expected_boxes), prediction.TOLERANCE[torch.float32]
-        )
+        for module, error in ((training, outcome.error_from(expected)), (prediction, query_gap(boxes, expected_boxes))):
+            name = f"{module.TRIAL.task} in fp32 ({path.path}), against the CPU"
+            checks[name] = Measurement(error, module.TOLERANCE[torch.float32])
     if hardware.dtype != torch.float32:
         outcome, _ = results(hardware)
-        error = (outcome.terms - expected.terms).norm() / expected.terms.norm()
-        checks[f"the loss in {hardware.precision}, against the CPU"] = Measurement(
-            error.nan_to_num(1.0).item(), _MIXED_LOSS_TOLERANCE
-        )
+        error = ((outcome.terms - expected.terms).norm() / expected.terms.norm()).nan_to_num(1.0).item()
+        checks[f"the loss in {hardware.precision}, against the CPU"] = Measurement(error, _MIXED_LOSS_TOLERANCE)
     return checks

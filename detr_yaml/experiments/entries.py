@@ -53,9 +53,6 @@ class Scored:
         """As `Split.digests` gives them."""
         return self.metrics.get("scored_on", [])
 
-    def settings(self) -> dict[str, Any]:
-        return {}
-
     def model(self, imports: Sequence[str]) -> Graph | None:
         return None
 

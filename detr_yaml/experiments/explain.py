@@ -28,9 +28,8 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
         raise UserError("explain takes one image as source=")
     card = ModelCard.of(graph)
     image = next(iter(frames)).load(card.preprocessing.updated({"pixel_range": options.pixel_range}))
-    numbers = [graph.number_of(int(row) if row.isdecimal() else row) for row in options.rows] or list(
-        graph.spec.rows[-1].sources
-    )
+    asked = [graph.number_of(int(row) if row.isdecimal() else row) for row in options.rows]
+    numbers = asked or list(graph.spec.rows[-1].sources)
 
     network, maps = Deployed(graph, fuse=False).cpu(), dict[int, Tensor]()
 
@@ -57,21 +56,14 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
 
     folder = options.output_folder("explain", inputs=frames.paths())
     folder.clear()
-    found = explanations.Found(
-        corners[chosen].detach().numpy(), labels[chosen].numpy(), scores[chosen].detach().numpy(), graph.names
-    )
-    paths = [
-        explanations.save_heat_map(folder.file(f"row{number}.jpg"), image, heat, found)
-        for number, heat in heats.items()
-    ]
+    corners, scores = corners.detach(), scores.detach()
+    found = explanations.Found(corners[chosen].numpy(), labels[chosen].numpy(), scores[chosen].numpy(), graph.names)
+    paths = [explanations.save_heat_map(folder.file(f"row{n}.jpg"), image, heat, found) for n, heat in heats.items()]
     if looks:
         locations, weights = (part[0, chosen].detach().numpy() for part in looks[-1])
         levels = np.repeat(np.arange(len(samplers[-1].points)), samplers[-1].points)  # type: ignore[arg-type]
-        paths.append(
-            explanations.save_sampling_points(
-                folder.file("sampling_points.jpg"), image, found, locations, weights, levels
-            )
-        )
+        path = folder.file("sampling_points.jpg")
+        paths.append(explanations.save_sampling_points(path, image, found, locations, weights, levels))
     else:
         log.info("this head attends to every cell, so it has no sampling points to draw")
     return paths
@@ -79,9 +71,7 @@ def explain(graph: Graph, options: ExplainOptions) -> list[Path]:
 
 def _heat(features: Tensor, evidence: Tensor) -> np.ndarray:
     """(h, w): how much the detections' logits depend on each cell, as the size of gradient times activation."""
-    gradient = (
-        torch.autograd.grad(evidence, features, retain_graph=True, allow_unused=True)[0]
-        if features.requires_grad
-        else None
-    )
+    gradient = None
+    if features.requires_grad:
+        [gradient] = torch.autograd.grad(evidence, features, retain_graph=True, allow_unused=True)
     return (features if gradient is None else features * gradient)[0].detach().norm(dim=0).numpy()

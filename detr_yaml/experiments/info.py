@@ -1,6 +1,7 @@
 """The `info` command: one model's rows, or what differs between two."""
 
 import difflib
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -49,23 +50,16 @@ def contrast(models: tuple[str, str], options: InfoOptions) -> dict[str, Any]:
         {key: summary[key] for key in ("model", "imgsz", "parameters", "gflops")} | {"latency_ms": milliseconds}
         for summary, milliseconds in zip(summaries, latencies(graphs, hardware))
     ]
-    return {
-        "models": totals,
-        "hardware": str(hardware),
-        "rows": differing_rows(*(summary["rows"] for summary in summaries)),
-        "train": {
-            name: [first.get(name), second.get(name)] for name in first | second if first.get(name) != second.get(name)
-        },
-    }
+    rows = differing_rows(*(summary["rows"] for summary in summaries))
+    train = {key: [first.get(key), second.get(key)] for key in first | second if first.get(key) != second.get(key)}
+    return {"models": totals, "hardware": str(hardware), "rows": rows, "train": train}
 
 
 def differing_rows(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Rows that only one model has, marked - or +. Renumbering is no difference; reading another row is."""
-    keys = [
-        [repr([row[key] for key in ("module", "copies", "settings", "shapes")]) for row in rows]
-        for rows in (first, second)
-    ]
-    blocks = difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes()
+    compared = operator.itemgetter("module", "copies", "settings", "shapes")
+    before, after = ([repr(compared(row)) for row in rows] for rows in (first, second))
+    blocks = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
     same = {i + n: j + n for tag, i, stop, j, _ in blocks if tag == "equal" for n in range(stop - i)}
     renumbered = {-1: -1} | {
         first[i]["index"] + n: second[j]["index"] + n for i, j in same.items() for n in range(first[i]["span"])
@@ -74,17 +68,15 @@ def differing_rows(first: list[dict[str, Any]], second: list[dict[str, Any]]) ->
     def rewired(old: dict[str, Any], new: dict[str, Any]) -> bool:
         # An input that is itself new or gone is already listed.
         pairs = [(renumbered.get(a), b) for a, b in zip(old["from"], new["from"])]
-        return len(old["from"]) != len(new["from"]) or any(
-            a not in (None, b) and b in renumbered.values() for a, b in pairs
-        )
+        reads_another = any(a not in (None, b) and b in renumbered.values() for a, b in pairs)
+        return reads_another or len(old["from"]) != len(new["from"])
 
     changes = []
     for tag, i, i_stop, j, j_stop in blocks:
         old, new = first[i:i_stop], second[j:j_stop]
         if tag == "equal":
-            changes += [
-                row | {"change": sign} for pair in zip(old, new) if rewired(*pair) for row, sign in zip(pair, "-+")
-            ]
+            pairs = [pair for pair in zip(old, new) if rewired(*pair)]
+            changes += [row | {"change": sign} for pair in pairs for row, sign in zip(pair, "-+")]
         else:
             changes += [row | {"change": "-"} for row in old] + [row | {"change": "+"} for row in new]
     return changes

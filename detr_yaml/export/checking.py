@@ -7,7 +7,7 @@ from torch import Tensor
 
 from detr_yaml.graph import Graph
 from detr_yaml.graph.reference import detection_gap, query_gap, smooth_images
-from detr_yaml.hardware.device import Hardware
+from detr_yaml.hardware.device import CPU
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.exported import ExportedRunner
 from detr_yaml.options.commands import ExportOptions
@@ -24,7 +24,7 @@ _ASCENT_STEPS, _ASCENT_RATE, _ASCENT_TARGETS, _ASCENT_COARSENESS = 12, 0.06, 3, 
 def check_export(graph: Graph, path: Path, options: ExportOptions, pictures: Tensor | None = None) -> tuple[float, int]:
     """Returns the largest gap from the unfused model, and how many detections it was measured on."""
     reference = Deployed(graph, options.layers, options.queries, fuse=False).cpu()
-    runner = ExportedRunner(path, Hardware(torch.device("cpu")))
+    runner = ExportedRunner(path, CPU)
     if pictures is None:
         height, width = sides(runner.card.preprocessing.imgsz)
         pictures = smooth_images(

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from detr_yaml.config.preprocessing import Preprocessing
@@ -23,7 +22,7 @@ from detr_yaml.export.checking import BATCHES, check_export
 from detr_yaml.export.quantising import quantise
 from detr_yaml.export.writing import card_for, write
 from detr_yaml.graph import Graph
-from detr_yaml.hardware.device import Hardware
+from detr_yaml.hardware.device import CPU
 from detr_yaml.inference.exported import ExportedRunner, import_runtime
 from detr_yaml.inference.runner import Runner, TorchRunner
 from detr_yaml.inference.timing import forward_call, time_in_turn
@@ -34,7 +33,6 @@ from detr_yaml.utils.log import log, verbosity
 from detr_yaml.utils.output_folder import OUTPUT_MARK, OutputFolder, numbered_folders
 from detr_yaml.weights.stored import weights_of
 
-_CPU = Hardware(torch.device("cpu"))
 _CALIBRATION_IMAGES = 64
 _DIGEST_FILE = f"{OUTPUT_MARK}.weights"  # says whose exports a folder holds
 _UNCHANGED = AugmentOptions(fliplr=0, zoom=0, translate=0, photometric=0)
@@ -149,8 +147,8 @@ def write_checked(graph: Graph, path: Path, options: ExportOptions, scoring_data
     batches = options.batch or "1, 2 and 5"
     verdict = f"at batch {batches} it matches PyTorch to {gap:.0e}, on pictures with {counted(detections, 'detection')}"
     if scoring_data and options.half:
-        before = scoring_data.ap_of(TorchRunner(graph, _CPU, options.layers, options.queries))
-        after = scoring_data.ap_of(ExportedRunner(path, _CPU))
+        before = scoring_data.ap_of(TorchRunner(graph, CPU, options.layers, options.queries))
+        after = scoring_data.ap_of(ExportedRunner(path, CPU))
         if before - after > options.max_loss:
             raise _too_lossy("fp16", before, after, options)
         verdict += f". AP {before:.4f} -> {after:.4f}"
@@ -164,12 +162,12 @@ def _write_int8(graph: Graph, path: Path, options: ExportOptions, scoring_data: 
     ]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         write_checked(graph, in_fp32 := Path(folder, path.name), replace(options, int8=False), scoring_data)
-        original = ExportedRunner(in_fp32, _CPU)
+        original = ExportedRunner(in_fp32, CPU)
         before = scoring_data.ap_of(original)
         for linears, what in ((True, "convolutions and hidden linear layers"), (False, "convolutions alone")):
             log.info(f"quantising the {what}, on {sum(map(len, batches))} {scoring_data.calibration.name} images")
             quantise(in_fp32, path, batches, linears)
-            after = scoring_data.ap_of(quantised := ExportedRunner(path, _CPU))
+            after = scoring_data.ap_of(quantised := ExportedRunner(path, CPU))
             if before - after <= options.max_loss:
                 break
             log.info(f"that takes AP from {before:.4f} to {after:.4f}")

@@ -102,6 +102,9 @@ class Hardware:
         return f"{name} in {self.precision}" + ("" if self.path == "plain" else f", with {self.path}")
 
 
+CPU = Hardware(torch.device("cpu"))
+
+
 def _contiguous_input(norm: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].contiguous()
 
