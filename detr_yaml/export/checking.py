@@ -26,13 +26,9 @@ def check_export(graph: Graph, path: Path, options: ExportOptions, pictures: Ten
     reference = Deployed(graph, options.layers, options.queries, fuse=False).cpu()
     runner = ExportedRunner(path, CPU)
     if pictures is None:
-        height, width = sides(runner.card.preprocessing.imgsz)
-        pictures = smooth_images(
-            BATCHES[-1],
-            height,
-            width + 75 if runner.card.preprocessing.varies_in_shape else width,
-            runner.card.preprocessing.channels,
-        )
+        height, width = sides(graph.preprocessing.imgsz)
+        width += 75 if graph.preprocessing.varies_in_shape else 0
+        pictures = smooth_images(BATCHES[-1], height, width, graph.preprocessing.channels)
         if graph.origins:
             pictures[-1:] = _with_detections(reference, pictures[-1:])
     with torch.no_grad():
@@ -42,14 +38,9 @@ def check_export(graph: Graph, path: Path, options: ExportOptions, pictures: Ten
         gaps = _gaps(torch.cat(runner.run(pictures[-batch:]), 2), expected[-batch:], options.half)
         for gap, tolerance in gaps:
             if not gap <= tolerance:
-                cause = (
-                    "Its values may not fit in fp16"
-                    if options.half
-                    else "A drop-in module that branches on its input's values or sizes can cause this"
-                )
-                raise UserError(
-                    f"the export differs from PyTorch by {gap:.2g} at batch {batch}, so it was not kept. {cause}"
-                )
+                problem = f"the export differs from PyTorch by {gap:.2g} at batch {batch}, so it was not kept"
+                branching = "A drop-in module that branches on its input's values or sizes can cause this"
+                raise UserError(f"{problem}. {'Its values may not fit in fp16' if options.half else branching}")
             worst = max(worst, gap)
     return worst, int((probabilities[-(options.batch or len(pictures)) :].amax(2) >= _CONFIDENT).sum())
 

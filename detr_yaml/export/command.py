@@ -55,9 +55,7 @@ class ScoringData:
         scoring = ValOptions(data=options.data, skip_bad=options.skip_bad, pixel_range=card.preprocessing.pixel_range)
         scoring, names, val = load_split_for(card, scoring)
         calibration = val
-        if (
-            options.int8 and "train" in discover(options.data).readers
-        ):  # so that the score is on images that it has not seen
+        if options.int8 and "train" in discover(options.data).readers:  # so that the score is on unseen images
             with verbosity(False):
                 calibration = load_split_for(card, replace(scoring, split="train"))[2]
         return cls(scoring, names, val, calibration, card.preprocessing)
@@ -79,12 +77,8 @@ class ScoringData:
 def export(graph: Graph, stem: str, options: ExportOptions) -> Path:
     _check_options(options)
     scoring_data = ScoringData.of(graph, options) if options.data else None
-    kinds = [
-        kind
-        for kind, asked in (("fp16", options.half), ("int8", options.int8), (f"batch{options.batch}", options.batch))
-        if asked
-    ]
-    name = "_".join([stem, *kinds]) + EXPORT_SUFFIXES[options.format]
+    kinds = {"fp16": options.half, "int8": options.int8, f"batch{options.batch}": options.batch}
+    name = "_".join([stem, *(kind for kind, asked in kinds.items() if asked)]) + EXPORT_SUFFIXES[options.format]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as draft:
         verdict = write_checked(graph, Path(draft, name), options, scoring_data)
         folder = _hand_over(sorted(Path(draft).iterdir()), weights_of(graph).digest(), options)
@@ -156,10 +150,8 @@ def write_checked(graph: Graph, path: Path, options: ExportOptions, scoring_data
 
 
 def _write_int8(graph: Graph, path: Path, options: ExportOptions, scoring_data: ScoringData) -> str:
-    batches = [
-        batch.numpy()
-        for batch in scoring_data.pictures(scoring_data.calibration, _CALIBRATION_IMAGES, options.batch or 1)
-    ]
+    pictures = scoring_data.pictures(scoring_data.calibration, _CALIBRATION_IMAGES, options.batch or 1)
+    batches = [batch.numpy() for batch in pictures]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         write_checked(graph, in_fp32 := Path(folder, path.name), replace(options, int8=False), scoring_data)
         original = ExportedRunner(in_fp32, CPU)

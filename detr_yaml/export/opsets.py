@@ -34,21 +34,14 @@ def lower(path: Path, opset: int) -> None:
         if node.op_type.startswith("Reduce") and node.op_type != "ReduceSum" and inputs[1:2] and inputs[1] in constants:
             attributes["axes"] = onnx.numpy_helper.to_array(constants[inputs.pop()]).ravel().tolist()
         attributes.pop("num_outputs", None)  # Split's, which its outputs imply
-        attributes = {
-            name: value
-            for name, value in attributes.items()
-            if name not in _DEFAULTS_SINCE_18 or value != _DEFAULTS_SINCE_18[name]
-        }
+        for name, default in _DEFAULTS_SINCE_18.items():
+            if attributes.get(name) == default:
+                del attributes[name]
         nodes.append(onnx.helper.make_node(node.op_type, inputs, node.output, node.name, **attributes))
 
     read = {name for node in nodes for name in node.input}
-    graph = onnx.helper.make_graph(
-        nodes,
-        model.graph.name,
-        model.graph.input,
-        model.graph.output,
-        [tensor for tensor in model.graph.initializer if tensor.name in read],
-    )
+    weights = [tensor for tensor in model.graph.initializer if tensor.name in read]
+    graph = onnx.helper.make_graph(nodes, model.graph.name, model.graph.input, model.graph.output, weights)
     lowered = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=_IR_VERSION)
     lowered.metadata_props.extend(model.metadata_props)
     try:

@@ -35,9 +35,8 @@ def _chosen(nodes: Iterable[_Node], linears: bool) -> set[str]:
     """The convolutions with what joins them and, with `linears`, the hidden matrix products. `nodes` is in order."""
     maps, products = set[str](), set[str]()
     for node in nodes:
-        if node.kind in _CONVOLUTIONS or (
-            node.kind in _BETWEEN_CONVOLUTIONS and node.inputs and maps.issuperset(node.inputs)
-        ):
+        joins_maps = node.kind in _BETWEEN_CONVOLUTIONS and node.inputs and maps.issuperset(node.inputs)
+        if node.kind in _CONVOLUTIONS or joins_maps:
             maps.add(node.name)
         elif linears and node.kind == "MatMul" and len(node.weight_shape) == 2:
             products.update([node.name] if all(side % _HIDDEN_WIDTH == 0 for side in node.weight_shape) else [])
@@ -64,9 +63,8 @@ def _with_nncf(source: Path, target: Path, batches: list[np.ndarray], linears: b
         if inputs and op.get_type_name() != "ShapeOf":
             varying.add(op.get_friendly_name())
         has_weight = len(sources) == 2 and sources[1].get_type_name() == "Constant"
-        nodes.append(
-            _Node(op.get_friendly_name(), op.get_type_name(), inputs, list(sources[1].shape) if has_weight else [])
-        )
+        weight_shape = list(sources[1].shape) if has_weight else []
+        nodes.append(_Node(op.get_friendly_name(), op.get_type_name(), inputs, weight_shape))
     chosen = _chosen(nodes, linears)
     ignored = [node.name for node in nodes if node.inputs and node.name not in chosen]
     quantised = nncf.quantize(

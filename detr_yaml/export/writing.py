@@ -82,9 +82,8 @@ def _metadata(graph: Graph, card: ModelCard, options: ExportOptions) -> dict[str
 def _to_half(network: nn.Module) -> None:
     """Convolutions and matrix products. Norms, sampling, and the layers for boxes and scores stay in fp32."""
     for module in network.modules():
-        if getattr(module, "keeps_precision", False) or isinstance(
-            module, (nn.LayerNorm, nn.GroupNorm, nn.PReLU, BATCH_NORM)
-        ):
+        needs_fp32 = isinstance(module, (nn.LayerNorm, nn.GroupNorm, nn.PReLU, BATCH_NORM))
+        if needs_fp32 or getattr(module, "keeps_precision", False):
             module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
         elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
             module.half().register_forward_pre_hook(lambda _, inputs: inputs[0].half())
@@ -93,9 +92,8 @@ def _to_half(network: nn.Module) -> None:
 def _trace(network: Deployed, card: ModelCard, batch: int | None) -> torch.export.ExportedProgram:
     free = [*([] if batch else [0]), *([2, 3] if card.preprocessing.varies_in_shape else [])]
     height, width = sides(card.preprocessing.imgsz)
-    example = torch.zeros(
-        batch or 2, card.preprocessing.channels, height, width + 37 if card.preprocessing.varies_in_shape else width
-    )
+    width += 37 if card.preprocessing.varies_in_shape else 0
+    example = torch.zeros(batch or 2, card.preprocessing.channels, height, width)
     sizes = (dict.fromkeys(free, torch.export.Dim.DYNAMIC),)
     program = torch.export.export(_Decoded(network).eval(), (example,), dynamic_shapes=sizes)
     program.example_inputs = None  # or they would be saved too
