@@ -29,14 +29,7 @@ def style(axes: Any, title: str = "", x: str = "", y: str = "") -> None:
 
 
 def save_history(path: Path, history: list[dict[str, float]], losses: list[str]) -> None:
-    columns = [
-        *losses,
-        "lr/pg0",
-        "metrics/precision(B)",
-        "metrics/recall(B)",
-        "metrics/mAP50(B)",
-        "metrics/mAP50-95(B)",
-    ]
+    columns = [*losses, "lr/pg0", *(f"metrics/{name}(B)" for name in ("precision", "recall", "mAP50", "mAP50-95"))]
     lines = math.ceil(len(columns) / 4)
     figure = new_figure(12, 2.75 * lines)
     for index, column in enumerate(columns, start=1):
@@ -102,9 +95,8 @@ def save_curves(path: Path, variants: list[dict[str, Any]]) -> None:
             axes.plot(*np.array(curve).T, color=_ink(index), marker=".", linewidth=1.2, alpha=0.8)
     axes.xaxis.get_major_locator().set_params(integer=True)
     style(axes, "Each run", "epoch", "AP on val")
-    _save_with_legend(
-        path, figure, [(variant["name"], _ink(index)) for index, variant in enumerate(variants) if variant["curves"]]
-    )
+    entries = [(variant["name"], _ink(index)) for index, variant in enumerate(variants) if variant["curves"]]
+    _save_with_legend(path, figure, entries)
 
 
 def save_trade_off(path: Path, variants: list[dict[str, Any]]) -> None:
@@ -121,9 +113,8 @@ def save_trade_off(path: Path, variants: list[dict[str, Any]]) -> None:
             axes.axhline(ap["mean"], color=ink, linestyle="--")
         entries.append((variant["name"], ink))
     axes.margins(0.15)
-    style(
-        axes, "Mean, deviation and each seed", "milliseconds for one image" if cost == "latency_ms" else "GFLOPs", "AP"
-    )
+    label = "milliseconds for one image" if cost == "latency_ms" else "GFLOPs"
+    style(axes, "Mean, deviation and each seed", label, "AP")
     _save_with_legend(path, figure, entries)
 
 

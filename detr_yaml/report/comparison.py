@@ -39,9 +39,8 @@ th { border-bottom-color: #555 } img { max-width: 100%; width: 620px } p { color
 def _spread(metric: dict[str, Any] | None, deviation: bool = True) -> str:
     if metric is None:
         return "-"
-    return f"{metric['mean']:.3f}" + (
-        f" ± {metric['deviation']:.3f}" if deviation and metric["deviation"] is not None else ""
-    )
+    spread = f" ± {metric['deviation']:.3f}" if deviation and metric["deviation"] is not None else ""
+    return f"{metric['mean']:.3f}{spread}"
 
 
 def _change(change: dict[str, Any] | None) -> str:
@@ -82,11 +81,10 @@ def _by_class(comparison: dict[str, Any]) -> list[list[str]]:
 
 def _settings(comparison: dict[str, Any]) -> list[list[str]]:
     settings = comparison["settings"]
-    lines = (
-        [variant["name"], *(plain_text(values[index]) for values in settings.values())]
-        for index, variant in enumerate(comparison["variants"])
-    )
-    return [["model", *settings], *lines]
+    rows = [["model", *settings]]
+    for index, variant in enumerate(comparison["variants"]):
+        rows.append([variant["name"], *(plain_text(values[index]) for values in settings.values())])
+    return rows
 
 
 def _method(comparison: dict[str, Any]) -> str:
@@ -143,9 +141,8 @@ def _record(variant: dict[str, Any], comparison: dict[str, Any]) -> dict[str, An
     record |= {f"change_{part}": (variant["difference"] or {}).get(part) for part in ("mean", "low", "high")}
     record |= {key: variant[key] for key in ("parameters", "gflops", "latency_ms", "fps", "verdict", "split")}
     record |= {f"with {idea}": int(idea in (variant["ideas"] or [])) for idea in _ideas(comparison)}
-    return record | {
-        f"map of {name}": variant["classes"].get(name, {}).get("mean") for name in _class_names(comparison)
-    }
+    record |= {f"map of {name}": variant["classes"].get(name, {}).get("mean") for name in _class_names(comparison)}
+    return record
 
 
 def _markdown(rows: list[list[str]]) -> str:
@@ -157,26 +154,21 @@ def _markdown(rows: list[list[str]]) -> str:
 def _latex(rows: list[list[str]]) -> str:
     heading, *body = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows)
     columns = "".join(_alignments(rows[0], "l", "r"))
-    return "\n".join(
-        [rf"\begin{{tabular}}{{{columns}}}", r"\hline", heading, r"\hline", *body, r"\hline", "\\end{tabular}\n"]
-    )
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", heading, r"\hline", *body, r"\hline", r"\end{tabular}"]
+    return "\n".join(lines) + "\n"
 
 
 def _html_table(rows: list[list[str]]) -> str:
-    lines = (
-        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(["th"] + ["td"] * len(rows), rows)
-    )
+    tags = ["th"] + ["td"] * len(rows)
+    lines = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows))
     return f"<div><table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table></div>"
 
 
 def _page(comparison: dict[str, Any], pictures: list[Path]) -> str:
     runs = [["model", "seed", "AP", "AP50"]]
     for variant in comparison["variants"]:
-        scores = zip(variant["seeds"], variant["map"]["values"], variant["map50"]["values"])
-        runs += [
-            [variant["name"], "-" if seed is None else str(seed), f"{ap:.4f}", f"{ap50:.4f}"]
-            for seed, ap, ap50 in scores
-        ]
+        for seed, ap, ap50 in zip(variant["seeds"], variant["map"]["values"], variant["map50"]["values"]):
+            runs.append([variant["name"], "-" if seed is None else str(seed), f"{ap:.4f}", f"{ap50:.4f}"])
     images = (
         f'<img alt="{path.stem}" src="data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}">'
         for path in pictures

@@ -35,9 +35,8 @@ def save_heat_map(path: Path, bgr: np.ndarray, heat: np.ndarray, found: Found) -
     heat = (heat / max(np.percentile(heat, 99.5), 1e-30)).clip(0, 1)
     colours = cv2.applyColorMap((heat * 255).astype(np.uint8), cv2.COLORMAP_INFERNO)
     grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY), cv2.COLOR_GRAY2BGR)
-    boxed = draw_boxes(
-        image, found.corners * (size * 2), found.labels, captions_for(found.labels, found.scores, found.names)
-    )
+    captions = captions_for(found.labels, found.scores, found.names)
+    boxed = draw_boxes(image, found.corners * (size * 2), found.labels, captions)
     write_image(path, np.hstack([boxed, cv2.addWeighted(colours, 0.7, grey, 0.35, 0)]))
     return path
 
@@ -47,9 +46,8 @@ def save_sampling_points(
 ) -> Path:
     """A close-up of each detection's (heads, P, 2) locations. A point's area is its weight, its colour its level."""
     size, cells = np.array(bgr.shape[1::-1]), []
-    for index, (corners, points, fractions) in enumerate(
-        zip(found.corners * np.tile(size, 2), locations * size, weights)
-    ):
+    boxes = found.corners * np.tile(size, 2)
+    for index, (corners, points, fractions) in enumerate(zip(boxes, locations * size, weights)):
         side = max(2 * (corners[2:] - corners[:2]).max(), size.max() / 16)
         scale, origin = 480 / side, (corners[:2] + corners[2:] - side) / 2
         warp = np.array([[scale, 0, -origin[0] * scale], [0, scale, -origin[1] * scale]])
@@ -62,7 +60,6 @@ def save_sampling_points(
         own = slice(index, index + 1)
         cells.append(Cell(panel, ((corners - np.tile(origin, 2)) * scale)[None], found.labels[own], found.scores[own]))
     for sheet, start in enumerate(range(0, len(cells), _MOST_PANELS)):
-        save_sheet(
-            path.with_stem(f"{path.stem}{sheet + 1 if sheet else ''}"), cells[start : start + _MOST_PANELS], found.names
-        )
+        file = path.with_stem(f"{path.stem}{sheet + 1 if sheet else ''}")
+        save_sheet(file, cells[start : start + _MOST_PANELS], found.names)
     return path

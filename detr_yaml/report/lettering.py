@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from detr_yaml.utils.log import log
+from detr_yaml.utils.log import warn_once
 
 Colour = tuple[int, int, int]  # BGR
 BLACK, WHITE = (0, 0, 0), (255, 255, 255)
@@ -45,15 +45,8 @@ def _system_fonts() -> list[str]:
 def _romanised(letter: str) -> str:
     from anyascii import anyascii
 
-    _warn_of_missing_font()
+    warn_once("no installed font has some names' letters, so pictures romanise them (try `apt install fonts-noto-cjk`)")
     return anyascii(letter) or "?"
-
-
-@functools.cache
-def _warn_of_missing_font() -> None:
-    log.warning(
-        "no installed font has some names' letters, so pictures romanise them (try `apt install fonts-noto-cjk`)"
-    )
 
 
 _sized = functools.cache(ImageFont.truetype)

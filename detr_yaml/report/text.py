@@ -90,15 +90,10 @@ def contrast_text(contrast: dict[str, Any]) -> str:
     first, second = contrast["models"]
     totals = [["", f"- {first['model']}", f"+ {second['model']}", "change", ""]]
     totals.append(["imgsz", size_text(first["imgsz"]), size_text(second["imgsz"]), "", ""])
-    for title, key, form in (
-        ("parameters", "parameters", ","),
-        ("GFLOPs", "gflops", ".2f"),
-        ("latency, ms", "latency_ms", ".1f"),
-    ):
-        change = second[key] - first[key]
-        totals.append(
-            [title, f"{first[key]:{form}}", f"{second[key]:{form}}", f"{change:+{form}}", f"{change / first[key]:+.1%}"]
-        )
+    figures = [("parameters", "parameters", ","), ("GFLOPs", "gflops", ".2f"), ("latency, ms", "latency_ms", ".1f")]
+    for title, key, form in figures:
+        old, new = first[key], second[key]
+        totals.append([title, f"{old:{form}}", f"{new:{form}}", f"{new - old:+{form}}", f"{(new - old) / old:+.1%}"])
     changes = table(rows, "<><<<>>><") if contrast["rows"] else "no row differs"
     if contrast["train"]:
         options = [["train:", *totals[0][1:3]]]
@@ -109,20 +104,11 @@ def contrast_text(contrast: dict[str, Any]) -> str:
 
 
 def benchmark_text(result: dict[str, Any]) -> str:
-    columns = {
-        "runtime": ("runtime", ""),
-        "device": ("device", ""),
-        "precision": ("precision", ""),
-        "layers": ("layers", ""),
-    }
-    columns |= {
-        "median_ms": ("median ms", ".1f"),
-        "p95_ms": ("p95 ms", ".1f"),
-        "images_per_second": ("images/s", ".1f"),
-    }
-    columns |= {"size_mb": ("MB", ".1f")} | (
-        {"map": ("AP", ".4f"), "map50": ("AP50", ".4f")} if "map" in result["rows"][0] else {}
-    )
+    columns = {key: (key, "") for key in ("runtime", "device", "precision", "layers")}
+    columns |= {"median_ms": ("median ms", ".1f"), "p95_ms": ("p95 ms", ".1f")}
+    columns |= {"images_per_second": ("images/s", ".1f"), "size_mb": ("MB", ".1f")}
+    if "map" in result["rows"][0]:
+        columns |= {"map": ("AP", ".4f"), "map50": ("AP50", ".4f")}
     rows = [[title for title, _ in columns.values()]]
     rows += [[f"{row[key]:{form}}" for key, (_, form) in columns.items()] for row in result["rows"]]
     size = size_text(result["imgsz"])
@@ -138,38 +124,21 @@ def metrics_text(metrics: dict[str, Any]) -> str:
     rows: list[list[Any]] = [["class", "boxes", "AP", "AP50", "precision", "recall"]]
     rows += [[entry["name"], entry["boxes"], *(figure(entry[key]) for key in keys)] for entry in metrics["classes"]]
     rows.append(["all", sum(entry["boxes"] for entry in metrics["classes"]), *(figure(metrics[key]) for key in keys)])
-    average = {
-        "AP": "map",
-        "AP50": "map50",
-        "AP75": "map75",
-        "APs": "map_small",
-        "APm": "map_medium",
-        "APl": "map_large",
-    }
-    average |= {
-        "AR1": "ar1",
-        "AR10": "ar10",
-        f"AR{metrics['max_det']}": "ar",
-        "ARs": "ar_small",
-        "ARm": "ar_medium",
-        "ARl": "ar_large",
-    }
-    lines = [
-        table(rows, "<>>>>>"),
-        "",
-        table([list(average), [figure(metrics[key]) for key in average.values()]], ">" * 12),
-        "",
-    ]
+    sizes = {"s": "small", "m": "medium", "l": "large"}
+    average = {"AP": "map", "AP50": "map50", "AP75": "map75"}
+    average |= {f"AP{letter}": f"map_{size}" for letter, size in sizes.items()}
+    average |= {"AR1": "ar1", "AR10": "ar10", f"AR{metrics['max_det']}": "ar"}
+    average |= {f"AR{letter}": f"ar_{size}" for letter, size in sizes.items()}
+    means = [list(average), [figure(metrics[key]) for key in average.values()]]
     errors = [["error", "AP50 lost", "count"]]
     errors += [[kind, figure(error["map50_lost"]), error["count"]] for kind, error in metrics["errors"].items()]
     size = f" at {size_text(metrics['imgsz'])} px" if metrics["imgsz"] else ""
     if metrics.get("tile"):
         size += f", in tiles of {metrics['tile']}"
-    lines += [table(errors, "<>>"), ""]
+    lines = [table(rows, "<>>>>>"), "", table(means, ">" * 12), "", table(errors, "<>>"), ""]
     lines.append("{images} images ({split}){0}; up to {max_det} detections a class an image".format(size, **metrics))
-    lines.append(
-        "precision, recall and counts are at IoU 0.5 and conf={best_conf}, where F1 peaks at {f1:.4f}".format(**metrics)
-    )
+    conf, f1 = metrics["best_conf"], metrics["f1"]
+    lines.append(f"precision, recall and counts are at IoU 0.5 and conf={conf}, where F1 peaks at {f1:.4f}")
     if "folder" in metrics:
         lines.append(f"saved to {metrics['folder']}")
     return "\n".join(lines)
@@ -177,24 +146,18 @@ def metrics_text(metrics: dict[str, Any]) -> str:
 
 def dataset_text(report: dict[str, Any]) -> str:
     splits = report["splits"].values()
-    counts = {"images": "images", "backgrounds": "backgrounds", "boxes": "boxes"}
-    rows: list[list[Any]] = [
-        ["", *report["splits"]],
-        *([title, *(s[key] for s in splits)] for title, key in counts.items()),
-    ]
+    rows: list[list[Any]] = [["", *report["splits"]]]
+    rows += [[key, *(s[key] for s in splits)] for key in ("images", "backgrounds", "boxes")]
     rows += [[f"  {name}", *(s["classes"][name] for s in splits)] for name in report["names"]]
     sizes = {"small": "small (under 32 px)", "medium": "medium", "large": "large (96 px and up)"}
     rows += [[title, *(s["box_sizes"][key] for s in splits)] for key, title in sizes.items()]
     rest = {"median box side": "median_box_side", "crowd boxes": "crowd_boxes", "most boxes in an image": "most_boxes"}
     rows += [[title, *(s[key] or 0 for s in splits)] for title, key in rest.items()]
-    rows += [
-        [what, *(s["repairs"].get(what, 0) for s in splits)]
-        for what in dict.fromkeys(w for s in splits for w in s["repairs"])
-    ]
+    repairs = dict.fromkeys(what for s in splits for what in s["repairs"])
+    rows += [[what, *(s["repairs"].get(what, 0) for s in splits)] for what in repairs]
     rows.append(["unreadable images", *(len(s["unreadable"]) for s in splits)])
-    heading = "{data}: {format}, {images:,} images, {boxes:,} boxes, {0}".format(
-        counted(len(report["names"]), "class", "classes"), **report
-    )
+    classes = counted(len(report["names"]), "class", "classes")
+    heading = "{data}: {format}, {images:,} images, {boxes:,} boxes, {0}".format(classes, **report)
     lines = [heading, "", table(rows, "<" + ">" * len(splits)), "", *report["notes"]]
     for shared in report["shared"]:
         pairs = listing((" = ".join(dict.fromkeys(pair)) for pair in shared["images"]), 5)
