@@ -43,10 +43,8 @@ def validate_dataset(dataset: DataSet, skip_bad: bool) -> None:
         facts = [counted(len(counts), "image"), counted(counts.sum(), "box", "boxes")]
         if not counts.all():
             facts.append(counted((counts == 0).sum(), "background"))
-        log.info(
-            f"{split.name}: "
-            + "; ".join([", ".join(facts), *(f"{what}: {count:,}" for what, count in split.repairs.items())])
-        )
+        repairs = "".join(f"; {what}: {count:,}" for what, count in split.repairs.items())
+        log.info(f"{split.name}: {', '.join(facts)}{repairs}")
         if split.problems:
             log.warning(f"leaving out {len(split.problems)} images:{listing(split.problems, 1000)}")
     for (one, other), pairs in _shared(dataset).items():
@@ -69,11 +67,9 @@ def check(options: CheckOptions) -> dict[str, Any]:
     if not options.data:
         raise UserError("check needs data=PATH: a data set's folder, data.yaml or COCO JSON")
     dataset = load_dataset(options.data, discover(options.data))
-    distinct = {
-        path: count
-        for split in dataset.splits.values()
-        for path, count in zip(split.samples.paths, split.samples.counts().tolist())
-    }
+    splits, distinct = dataset.splits, dict[str, int]()
+    for split in splits.values():
+        distinct.update(zip(split.samples.paths, split.samples.counts().tolist()))
     folder = options.output_folder("check", inputs=distinct)
     folder.clear()
     sheet = folder.file("labels.jpg")
@@ -84,6 +80,7 @@ def check(options: CheckOptions) -> dict[str, Any]:
     if preprocessing.pixel_range:
         warnings.append(range_text(preprocessing.pixel_range))
     mismatches = [_mismatch(split, preprocessing, dataset.channels) for split in dataset.splits.values()]
+    shared = _shared(dataset)
     return {
         "data": options.data,
         "format": dataset.format,
@@ -92,17 +89,10 @@ def check(options: CheckOptions) -> dict[str, Any]:
         "names": dataset.names,
         "images": len(distinct),
         "boxes": sum(distinct.values()),
-        "splits": {
-            name: _describe(split, dataset.names, options.queries)
-            | {"nearly_blank": nearly_blank(split, preprocessing)}
-            for name, split in dataset.splits.items()
-        },
+        "splits": {name: _describe(split, dataset.names, options, preprocessing) for name, split in splits.items()},
         "advice": advise(learnt.samples) if learnt.samples.counts().any() else None,
         "left_out": dataset.left_out,
-        "shared": [
-            {"splits": list(names), "images": [list(pair) for pair in pairs]}
-            for names, pairs in _shared(dataset).items()
-        ],
+        "shared": [{"splits": list(names), "images": list(map(list, pairs))} for names, pairs in shared.items()],
         "notes": dataset.notes + list(filter(None, warnings)),
         "faults": faults(dataset) + list(filter(None, mismatches)),
         "contact_sheet": str(sheet) if sheet.exists() else None,
@@ -117,23 +107,23 @@ def _mismatch(split: Split, preprocessing: Preprocessing, stated: int | None) ->
     return None
 
 
-def _describe(split: Split, names: list[str], queries: int) -> dict[str, Any]:
+def _describe(split: Split, names: list[str], options: CheckOptions, preprocessing: Preprocessing) -> dict[str, Any]:
     samples, counts = split.samples.keep_boxes(~split.samples.crowd), split.samples.counts()
     sides = np.sqrt((samples.boxes[:, 2:] - samples.boxes[:, :2]).prod(1))
+    by_size = np.bincount(np.digitize(sides, (32, 96)), minlength=3)
     return {
         "images": len(samples),
         "boxes": len(samples.labels),
         "crowd_boxes": int(split.samples.crowd.sum()),
         "backgrounds": int((counts == 0).sum()),
         "classes": dict(zip(names, np.bincount(samples.labels, minlength=len(names)).tolist())),
-        "box_sizes": dict(
-            zip(("small", "medium", "large"), np.bincount(np.digitize(sides, (32, 96)), minlength=3).tolist())
-        ),
+        "box_sizes": dict(zip(("small", "medium", "large"), by_size.tolist())),
         "median_box_side": round(float(np.median(sides)), 1) if len(sides) else None,
         "most_boxes": int(counts.max(initial=0)),
-        "images_over_queries": int((counts > queries).sum()),
+        "images_over_queries": int((counts > options.queries).sum()),
         "repairs": dict(split.repairs),
         "unreadable": split.problems,
+        "nearly_blank": nearly_blank(split, preprocessing),
     }
 
 

@@ -40,14 +40,11 @@ def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) ->
     unused = left_out(layout, {name: annotations for name, (annotations, _) in read.items()})
     notes = list(layout.notes)
     notes += [f"{name} is {reader.file}" for name in read if isinstance(reader := layout.readers[name], CocoReader)]
-    notes += [
-        f"leaving out {counted(len(files), 'file')}, since {why}:{listing(files, 5)}" for why, files in unused.items()
-    ]
+    for why, files in unused.items():
+        notes.append(f"leaving out {counted(len(files), 'file')}, since {why}:{listing(files, 5)}")
     for annotations, _ in read.values():
         listed = Counter(name for _, name in annotations.categories)
-        notes += [
-            f"{count} classes are named {name!r}; they count as one" for name, count in listed.items() if count > 1
-        ]
+        notes += [f"{n} classes are named {name!r}; they count as one" for name, n in listed.items() if n > 1]
     built = {name: _split(name, *found, names) for name, found in read.items()}
     kind = next(iter(layout.readers.values())).format
     return DataSet(origin, kind, names, built, list(dict.fromkeys(notes)), layout.channels, unused)
@@ -77,25 +74,20 @@ def faults(dataset: DataSet, skip_bad: bool = False) -> list[str]:
             "hint: mend or remove them, or go on without them with skip_bad=true"
         )
     for split in dataset.splits.values():
-        if not len(split.samples) and (skip_bad or not split.problems):
-            found.append(f"the {split.name} split of {dataset.origin} has no images")
-        elif (
-            len(split.samples)
-            and not split.samples.counts().any()
-            and (split.name != "test" or len(dataset.splits) == 1)
-        ):
-            found.append(
-                f"the {split.name} split of {dataset.origin} has {len(split.samples)} images but no labels at all"
-            )
+        name, images = f"the {split.name} split of {dataset.origin}", len(split.samples)
+        needs_labels = split.name != "test" or len(dataset.splits) == 1
+        if not images and (skip_bad or not split.problems):
+            found.append(f"{name} has no images")
+        elif images and needs_labels and not split.samples.counts().any():
+            found.append(f"{name} has {images} images but no labels at all")
     return found
 
 
 def shared_images(first: Split, second: Split) -> list[tuple[str, str]]:
     """Pairs of identical files, one from each split."""
     known = dict(zip(first.fingerprints.tolist(), first.samples.paths))
-    pairs = [
-        (known[mark], path) for mark, path in zip(second.fingerprints.tolist(), second.samples.paths) if mark in known
-    ]
+    marked = zip(second.fingerprints.tolist(), second.samples.paths)
+    pairs = [(known[mark], path) for mark, path in marked if mark in known]
     return [(one, other) for one, other in pairs if one == other or filecmp.cmp(one, other, shallow=False)]
 
 

@@ -73,8 +73,7 @@ def measure_range(split: Split, channels: int) -> PixelRange | None:
 
 def range_text(pixel_range: PixelRange) -> str:
     if isinstance(pixel_range, tuple):
-        return (
-            f"pixel_range={','.join(f'{value:.15g}' for value in pixel_range)}: that is black to white in deep images"
-        )
+        ends = ",".join(f"{value:.15g}" for value in pixel_range)
+        return f"pixel_range={ends}: that is black to white in deep images"
     meaning = "is stretched over its own range" if pixel_range == "each_image" else "is cut to its top byte"
     return f"pixel_range={pixel_range}: each deep image {meaning}"

@@ -31,7 +31,15 @@ class Frame:
 
     def load(self, preprocessing: Preprocessing) -> np.ndarray:
         """(H, W, channels) uint8, in OpenCV's order."""
-        return _as_bgr(self.content, preprocessing)
+        item = self.content
+        if isinstance(item, str):
+            return swap_red_and_blue(read_image(item, preprocessing))
+        is_8_bit = isinstance(item, np.ndarray) and item.dtype == np.uint8
+        if is_8_bit and item.shape[2:] == (preprocessing.channels,) and item.size:
+            return np.ascontiguousarray(item)
+        pixels = _from_pillow(item) if isinstance(item, Image.Image) else _from_array(item, preprocessing)
+        decoded = Decoded(pixels, has_alpha=pixels.shape[2] == 4)
+        return swap_red_and_blue(convert_image(decoded, preprocessing, "the given image"))
 
 
 class Frames:
@@ -59,9 +67,8 @@ class Frames:
         """For a progress bar; containers only estimate it."""
         if self.is_live or len(self.videos) > 100:
             return None
-        return (
-            len(self.items) - len(self.videos) + sum(math.ceil(video.length() / self.stride) for video in self.videos)
-        )
+        frames = sum(math.ceil(video.length() / self.stride) for video in self.videos)
+        return len(self.items) - len(self.videos) + frames
 
     def __iter__(self) -> Iterator[Frame]:
         for index, (item, path) in enumerate(zip(self.items, self.paths())):
@@ -111,28 +118,9 @@ def _items(source: Any, outputs: str | None) -> list[Any]:
     if not found and re.match(r"\w+://|[^/\\:]+:[^/\\].*@", str(source)):  # not shown, since it may hold a password
         raise UserError(f"source: a URL must start with one of {', '.join(URL_SCHEMES)}")
     if not found:
-        raise UserError(
-            f"source: no images or videos in {source}"
-            if path.is_dir()
-            else f"source: no such file, and nothing matches {source}"
-        )
+        problem = "no images or videos in" if path.is_dir() else "no such file, and nothing matches"
+        raise UserError(f"source: {problem} {source}")
     return found
-
-
-def _as_bgr(item: Any, preprocessing: Preprocessing) -> np.ndarray:
-    if isinstance(item, str):
-        return swap_red_and_blue(read_image(item, preprocessing))
-    if (
-        isinstance(item, np.ndarray)
-        and item.dtype == np.uint8
-        and item.shape[2:] == (preprocessing.channels,)
-        and item.size
-    ):
-        return np.ascontiguousarray(item)
-    pixels = _from_pillow(item) if isinstance(item, Image.Image) else _from_array(item, preprocessing)
-    return swap_red_and_blue(
-        convert_image(Decoded(pixels, has_alpha=pixels.shape[2] == 4), preprocessing, "the given image")
-    )
 
 
 def _from_pillow(image: Image.Image) -> np.ndarray:

@@ -52,9 +52,8 @@ def decode(path: str | Path) -> Decoded:
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or error}") from None
     except Exception as error:  # each codec has its own exceptions
-        raise UserError(
-            f"{path}: not an image, or damaged ({getattr(error, 'err', '') or first_line(error)})"
-        ) from None
+        reason = getattr(error, "err", "") or first_line(error)
+        raise UserError(f"{path}: not an image, or damaged ({reason})") from None
 
 
 def _as_8_bit_rgb(encoded: np.ndarray) -> Decoded:
@@ -206,11 +205,5 @@ def _inspect(path: str, decode: bool) -> tuple[Any, ...]:
 
 def _decoded_facts(path: str, fingerprint: int) -> tuple[Any, ...]:
     pixels, has_alpha, orientation = decode(path)
-    return (
-        pixels.shape[1::-1],
-        orientation,
-        fingerprint,
-        pixels.shape[2] - has_alpha,
-        has_alpha,
-        pixels.dtype != np.uint8,
-    )
+    size, channels, is_deep = pixels.shape[1::-1], pixels.shape[2] - has_alpha, pixels.dtype != np.uint8
+    return size, orientation, fingerprint, channels, has_alpha, is_deep

@@ -67,9 +67,8 @@ class Batch(NamedTuple):
     padding_mask: Tensor | None  # (B, H, W)
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch._make(
-            None if part is None else part.to(device, non_blocking=device.type == "cuda") for part in self
-        )
+        is_cuda = device.type == "cuda"
+        return Batch._make(None if part is None else part.to(device, non_blocking=is_cuda) for part in self)
 
 
 def _kept_sizes(sizes: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
@@ -142,21 +141,16 @@ class Loader:
     ) -> None:
         """Padded sides are multiples of `size_step`. If `static`, few shapes matter more than little padding."""
         samples = samples.keep_boxes(~samples.crowd)
-        self.paths, self.sizes, self.labels, self.starts = (
-            samples.paths,
-            samples.sizes,
-            samples.labels,
-            samples.starts(),
-        )
+        self.paths, self.sizes = samples.paths, samples.sizes
+        self.labels, self.starts = samples.labels, samples.starts()
         self.boxes = (samples.boxes / np.tile(samples.sizes[samples.owners], 2)).astype(np.float32)
         self.options, self.preprocessing, self.batch = options, preprocessing, batch
         self.size_step, self.static, self.seed, self.pinned = size_step, static, seed, pinned
         self.augmenter = Augmenter(options, transform, class_count)
         self.mixes_until: float = math.inf  # the first epoch without mosaic and mixup
         self.slots = range(rank, batch, ranks)
-        self.batches_per_epoch = (
-            math.ceil(images_per_epoch(samples, preprocessing.tile) / batch / accumulate) * accumulate
-        )
+        images = images_per_epoch(samples, preprocessing.tile)
+        self.batches_per_epoch = math.ceil(images / batch / accumulate) * accumulate
         kept_sizes, decoded_bytes = _kept_sizes(self.sizes, preprocessing), cached_bytes(self.sizes, preprocessing)
 
         self.weights = weights = box_weights(samples.labels)
@@ -167,9 +161,8 @@ class Loader:
         def order(epoch: int) -> np.ndarray:
             random = np.random.default_rng([seed, epoch])
             if preprocessing.tile:
-                return grouped_order(
-                    visits(samples.sizes, preprocessing.tile, samples.owners, weights), decoded_bytes, random
-                )
+                counts = visits(samples.sizes, preprocessing.tile, samples.owners, weights)
+                return grouped_order(counts, decoded_bytes, random)
             return random.permutation(len(samples))
 
         self.order = functools.lru_cache(2)(order)

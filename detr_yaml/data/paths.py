@@ -31,9 +31,8 @@ def without_split(text: str) -> str:
 def split_of(folder: str, root: Path) -> str | None:
     """By the outermost folder under `root` that is named for a split, or else the innermost whose name holds one."""
     parts = Path(folder).relative_to(root).parts
-    return next(
-        filter(None, (*(_SPLIT_WORDS.get(part.lower()) for part in parts), *map(split_named, reversed(parts)))), None
-    )
+    named = [_SPLIT_WORDS.get(part.lower()) for part in parts]
+    return next(filter(None, [*named, *map(split_named, reversed(parts))]), None)
 
 
 def parts_of(written: str) -> list[str]:

@@ -16,6 +16,7 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
     table = annotations.boxes[np.argsort(annotations.boxes[:, 0], kind="stable")]
     owners, boxes, areas = table[:, 0].astype(np.int32), table[:, 2:6].copy(), table[:, 7].copy()
     actual, stated = facts["size"], annotations.sizes
+    paths, problems = annotations.paths, annotations.problems
     starts = np.searchsorted(owners, np.arange(len(actual) + 1))
     if annotations.normalised:
         boxes *= np.tile(actual[owners], 2)
@@ -29,20 +30,14 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
             areas[own] *= ratios.prod()
             repairs["images whose size disagrees with their annotation's (boxes scaled)"] += 1
         else:
-            sizes = [f"{width:g} x {height:g}" for width, height in (actual[image], stated[image])]
-            annotations.problems[image] = (
-                f"{annotations.paths[image]}: its size is {sizes[0]}, but its annotation says {sizes[1]}"
-            )
+            found, said = (f"{width:g} x {height:g}" for width, height in (actual[image], stated[image]))
+            problems[image] = f"{paths[image]}: its size is {found}, but its annotation says {said}"
         boxes[own] = fractions * np.tile(actual[image], 2)
     for image in np.flatnonzero(np.diff(starts) > limits.BOXES_IN_IMAGE).tolist():
-        annotations.problems[image] = (
-            f"{annotations.paths[image]}: more than the limit of {limits.BOXES_IN_IMAGE:,} boxes"
-        )
+        problems[image] = f"{paths[image]}: more than the limit of {limits.BOXES_IN_IMAGE:,} boxes"
     areas = np.where(np.isnan(areas), (boxes[:, 2:] - boxes[:, :2]).prod(1), areas)
     labels = table[:, 1].astype(np.int32)
-    return Samples(
-        annotations.paths, annotations.ids, actual.astype(np.int32), owners, labels, boxes, table[:, 6] > 0, areas
-    )
+    return Samples(paths, annotations.ids, actual.astype(np.int32), owners, labels, boxes, table[:, 6] > 0, areas)
 
 
 def _turn_upright(fractions: np.ndarray, orientation: int) -> np.ndarray:

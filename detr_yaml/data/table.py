@@ -48,9 +48,8 @@ class Samples:
         return np.bincount(self.owners[~self.crowd], minlength=len(self))
 
     def keep_boxes(self, kept: np.ndarray) -> "Samples":
-        return replace(
-            self, **{name: getattr(self, name)[kept] for name in ("owners", "labels", "boxes", "crowd", "areas")}
-        )
+        by_box = ("owners", "labels", "boxes", "crowd", "areas")
+        return replace(self, **{name: getattr(self, name)[kept] for name in by_box})
 
     def keep_images(self, kept: np.ndarray) -> "Samples":
         """`kept` is an (N,) mask."""
