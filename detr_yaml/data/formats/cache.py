@@ -44,9 +44,8 @@ def read_split(reader: Reader) -> tuple[Annotations, np.ndarray]:
 
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
         if stored["key"].tobytes() == key.digest():
-            annotations = Annotations(
-                sizes=stored["sizes"], boxes=stored["boxes"], **json.loads(stored["text"].tobytes())
-            )
+            text = json.loads(stored["text"].tobytes())
+            annotations = Annotations(sizes=stored["sizes"], boxes=stored["boxes"], **text)
             if stored["images"].tobytes() == _state_of(annotations.paths):
                 return annotations, stored["facts"]
 
@@ -61,12 +60,11 @@ def read_split(reader: Reader) -> tuple[Annotations, np.ndarray]:
         text = {f.name: getattr(annotations, f.name) for f in fields(annotations) if f.name not in ("sizes", "boxes")}
         blobs = {"key": key.digest(), "images": images, "text": json.dumps(text).encode()}
         arrays = {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items()}
+        arrays |= {"sizes": annotations.sizes, "boxes": annotations.boxes, "facts": facts}
         with contextlib.suppress(OSError):  # a read-only home costs only time
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as file:
-                np.savez(
-                    file, allow_pickle=False, sizes=annotations.sizes, boxes=annotations.boxes, facts=facts, **arrays
-                )
+                np.savez(file, allow_pickle=False, **arrays)
     return annotations, facts
 
 

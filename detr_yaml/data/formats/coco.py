@@ -23,9 +23,8 @@ def has_keys(path: Path, *keys: str) -> bool:
     if not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        return any(
-            all(text.rfind(f'"{key}"'.encode(encoding)) >= 0 for key in keys) for encoding in ("utf-8", "utf-16-le")
-        )
+        encodings = ("utf-8", "utf-16-le")
+        return any(all(text.rfind(f'"{key}"'.encode(encoding)) >= 0 for key in keys) for encoding in encodings)
 
 
 def read_json(file: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
@@ -93,9 +92,8 @@ class CocoReader:
         result = Annotations(scored_as_written=True)
         tag = self.file.stem.rpartition("_")[2]  # val2017 in instances_val2017.json
         root, split = self.root, split_named(self.file.stem) or split_named(self.file.parent.name)
-        finder = ImageFinder(
-            root, [root / tag, root / "images" / tag, self.file.parent, self.file.parent / "images", root], split
-        )
+        likely = [root / tag, root / "images" / tag, self.file.parent, self.file.parent / "images", root]
+        finder = ImageFinder(root, likely, split)
         for index, image in enumerate(document["images"]):
             try:
                 result.paths.append(finder.find(str(image["file_name"])))
@@ -122,9 +120,8 @@ class CocoReader:
                 if not math.isfinite(x + y + width + height):
                     raise ValueError
             except (TypeError, ValueError):
-                raise UserError(
-                    f"{self.file}: annotation {name}: bbox must be [x, y, width, height], not {box}"
-                ) from None
+                problem = f"bbox must be [x, y, width, height], not {box}"
+                raise UserError(f"{self.file}: annotation {name}: {problem}") from None
             if id_key(image) not in images or id_key(category) not in labels:
                 kind, missing = ("image", image) if id_key(image) not in images else ("category", category)
                 raise UserError(
@@ -140,11 +137,8 @@ class CocoReader:
         """In the order of their ids, less the unused parent of all the others that Roboflow adds."""
         used = {id_key(entry[2]) for entry in document["annotations"] if isinstance(entry, tuple)}
         parents = {c.get("supercategory") for c in document["categories"]}
-        kept = [
-            c
-            for c in document["categories"]
-            if id_key(c["id"]) in used or not (c.get("name") in parents and c.get("supercategory") == "none")
-        ]
+        roots = [c for c in document["categories"] if c.get("name") in parents and c.get("supercategory") == "none"]
+        kept = [c for c in document["categories"] if id_key(c["id"]) in used or c not in roots]
         return sorted(kept, key=lambda category: (len(id_key(category["id"])), id_key(category["id"])))
 
     def _indices(self, kind: str, identifiers: list[Any]) -> dict[str, int]:
@@ -187,10 +181,8 @@ def with_relatives(path: Path) -> tuple[Path, str, dict[str, Path]]:
     """
     nested = path.parent.name.lower() == "annotations" or (split_named(path.parent.name) and not split_named(path.stem))
     root = path.parents[1] if nested else path.parent
-    own, near = (
-        split_of_file(path, root),
-        [file for file in files_in(root) if file.parent == path.parent or file.name == path.name],
-    )
+    own = split_of_file(path, root)
+    near = [file for file in files_in(root) if file.parent == path.parent or file.name == path.name]
     files = {own: path}
     for split in ("val", "test") if own == UNSPLIT else ("train", "val", "test"):  # a file of no split is trained on
         rivals = [file for file in near if split_of_file(file, root) == split]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
-from detr_yaml.data.formats import coco
+from detr_yaml.data.formats import coco, split_lists
 from detr_yaml.data.formats.coco import CocoReader
 from detr_yaml.data.formats.pairing import NAME_FILES, by_folder, copies_among, mirrors, pair_labels
 from detr_yaml.data.formats.per_image import (
@@ -18,14 +18,7 @@ from detr_yaml.data.formats.per_image import (
     find_image,
     looks_like_labelme,
 )
-from detr_yaml.data.formats.split_lists import (
-    Description,
-    description_in,
-    listed_images,
-    listed_names,
-    lists_in,
-    read_description,
-)
+from detr_yaml.data.formats.split_lists import Description, listed_images, listed_names, lists_in, read_description
 from detr_yaml.data.formats.yolo import YoloReader
 from detr_yaml.data.image_io import IMAGE_SUFFIXES
 from detr_yaml.data.paths import UNSPLIT, ImageFinder, files_under, read_lines, split_named, split_of, stem_of
@@ -87,7 +80,7 @@ def _has_other_labels(folder: Path) -> bool:
 
 
 def _in_folder(root: Path, layout: Layout, may_be_described: bool = True) -> None:
-    if may_be_described and (description := description_in(root)):
+    if may_be_described and (description := split_lists.description_in(root)):
         return _described(read_description(description, layout.notes), layout)
     if found := coco.files_in(root):
         return _coco(root, _one_for_each_split(root, found, layout), layout)
@@ -113,11 +106,8 @@ def _unlisted(root: Path, files: list[str], layout: Layout) -> None:
 
     images = having(*IMAGE_SUFFIXES)
     stems = set(map(stem_of, images))
-    by_suffix = {
-        ".xml": having(".xml"),
-        ".txt": having(".txt"),
-        ".json": list(filter(looks_like_labelme, having(".json"))),
-    }
+    labelme = list(filter(looks_like_labelme, having(".json")))
+    by_suffix = {".xml": having(".xml"), ".txt": having(".txt"), ".json": labelme}
     labelled = {suffix: stems.intersection(_stems_of(own)) for suffix, own in by_suffix.items()}
     suffix = max(labelled, key=lambda suffix: len(labelled[suffix]))
     if not labelled[suffix]:  # XML and JSON files may name their images themselves
@@ -128,11 +118,8 @@ def _unlisted(root: Path, files: list[str], layout: Layout) -> None:
         if own - labelled[suffix]:
             examples = f"{min(labelled[suffix] - own)}{suffix} and {min(own - labelled[suffix])}{other}"
             raise UserError(f"{root} has labels in one format for some images and in another for others ({examples})")
-        layout.seen |= {
-            file: f"the {suffix} labels are used"
-            for file in by_suffix[other]
-            if other != suffix and stem_of(file) in own
-        }
+        if other != suffix:
+            layout.seen |= {file: f"the {suffix} labels are used" for file in by_suffix[other] if stem_of(file) in own}
 
     layout.seen |= dict.fromkeys(images, _UNLISTED)
     if suffix != ".txt":
@@ -300,7 +287,7 @@ def left_out(layout: Layout, read: dict[str, Annotations]) -> dict[str, list[str
         for folder in filter(os.path.isdir, {path.rpartition(os.sep)[0] for path in images}):
             for name in os.listdir(folder):  # noqa: PTH208
                 if (path := f"{folder}{os.sep}{name}") not in used and _is_image(name):
-                    seen.setdefault(path, "no split has them")
+                    seen.setdefault(path, _UNLISTED)
     else:
         seen = {path: reason for path, reason in seen.items() if not _is_image(os.path.basename(path))}  # noqa: PTH119
     reasons = defaultdict(list)

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -67,8 +68,7 @@ class FileForEachImage(ABC):
             taken.add(image or "")
             result.paths.append(image or str(self.root / f"{name}.jpg"))
             result.sizes.append(labels.size)
-            for what, count in labels.skipped.items():
-                result.skipped[what] += count
+            result.skipped.update(labels.skipped)
             for label, corners in labels.boxes:
                 values.extend((index, classes.setdefault(label, len(classes)), *corners, 0, math.nan))
         names = sorted(classes)
@@ -125,14 +125,11 @@ def _number(file: str, parent: ElementTree.Element | None, tag: str, default: fl
     text = (parent.findtext(tag) or "").strip() if parent is not None else ""
     if not text and default is not None:
         return default
-    try:
+    with suppress(ValueError):
         if math.isfinite(value := float(text)):
             return value
-    except ValueError:
-        pass
-    raise UserError(
-        f"{file}: <{tag}> must be a number, not {text!r}" if text else f"{file}: an object has no <bndbox> with <{tag}>"
-    )
+    problem = f"<{tag}> must be a number, not {text!r}" if text else f"an object has no <bndbox> with <{tag}>"
+    raise UserError(f"{file}: {problem}")
 
 
 def looks_like_labelme(file: str) -> bool:

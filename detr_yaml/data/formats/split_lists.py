@@ -63,9 +63,8 @@ def read_description(file: Path, notes: list[str]) -> Description:
     channels = document.get("channels", "")
     if channels not in _ABSENT and not (isinstance(channels, str) and channels.isdecimal() and len(channels) < 4):
         raise document.locations["channels"].error(f"`channels` must be a whole number, not {channels!r}")
-    boxes_first = (
-        True if "kpt_shape" in document else False if str(document.get("outlines")).lower() == "true" else None
-    )
+    has_outlines = str(document.get("outlines")).lower() == "true"
+    boxes_first = True if "kpt_shape" in document else False if has_outlines else None
     return Description(file.parent, sources, names, boxes_first, None if channels in _ABSENT else int(channels))
 
 
@@ -81,11 +80,8 @@ def _names(document: Mapping) -> dict[int, str] | None:
     location = document.locations["names"]
     pairs = written.items() if isinstance(written, dict) else ((str(i), name) for i, name in enumerate(written))
     names = {int(key) if key.strip().isdecimal() else -1: name for key, name in pairs}
-    if (
-        isinstance(written, str)
-        or -1 in names
-        or not all(isinstance(name, str) and name.strip() for name in names.values())
-    ):
+    are_text = all(isinstance(name, str) and name.strip() for name in names.values())
+    if isinstance(written, str) or -1 in names or not are_text:
         raise location.error("`names` is a list of class names, or a mapping from class numbers to names")
     if count not in _ABSENT and int(count) != len(names):
         raise location.error(f"`nc` is {count}, but `names` has {len(names)} classes")
