@@ -11,9 +11,8 @@ def max_pool(x: Tensor, kernel: int, stride: int, padding: int) -> Tensor:
 
         def taps(offset: int, first: int, last: int, x: Tensor = x, axis: int = axis) -> Tensor:
             """What the outputs from `first` up to `last` read at that offset."""
-            return x[
-                (slice(None),) * axis + (slice(first * stride + offset, (last - 1) * stride + offset + 1, stride),)
-            ]
+            read = slice(first * stride + offset, (last - 1) * stride + offset + 1, stride)
+            return x[(slice(None),) * axis + (read,)]
 
         pooled = taps(0, 0, count).clone(memory_format=torch.channels_last)
         for offset in range(-padding, kernel - padding):

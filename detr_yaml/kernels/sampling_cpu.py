@@ -84,9 +84,5 @@ class _Sample(torch.autograd.Function):
         to_x = by_column.mul_(x_inside).diff(dim=0)[0].mul_(weights).mul_(width)
         to_y = by_row.mul_(y_inside).diff(dim=0)[0].mul_(weights).mul_(height)
         shape = (*weights.shape[:2], ctx.shape[2], -1)
-        return (
-            to_values.view(ctx.shape),
-            torch.stack([to_x.view(shape), to_y.view(shape)], -1),
-            to_weights.view(shape),
-            None,
-        )
+        to_locations = torch.stack([to_x.view(shape), to_y.view(shape)], -1)
+        return to_values.view(ctx.shape), to_locations, to_weights.view(shape), None

@@ -78,13 +78,8 @@ def products_of(conv: nn.Conv2d) -> nn.Conv2d:
 
 
 def suits(conv: nn.Conv2d) -> bool:
-    is_plain = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups) == (
-        (3, 3),
-        (1, 1),
-        (1, 1),
-        (1, 1),
-        1,
-    )
+    keeps_size = conv.kernel_size == (3, 3) and conv.stride == conv.padding == conv.dilation == (1, 1)
+    is_plain = keeps_size and conv.groups == 1
     return is_plain and conv.bias is not None and min(conv.in_channels, conv.out_channels) >= _FEWEST_CHANNELS
 
 

@@ -39,9 +39,8 @@ class DistributionCriterion(QualityCriterion):
         own = Matches(self.match(layers, targets))
         iou = iou_and_giou(own.rows(layers.boxes.detach()), targets.boxes)[0]
         union = union_of_matches(own, targets, layers.boxes.shape[2])
-        terms, union_iou = box_terms(
-            layers.boxes, Matches.in_order(union.mask, len(layers.boxes)), union, self.settings
-        )
+        in_union = Matches.in_order(union.mask, len(layers.boxes))
+        terms, union_iou = box_terms(layers.boxes, in_union, union, self.settings)
         terms = with_class_term(terms, self.class_term(layers.logits, own, iou, targets, None), self.settings)
         # Matched and unmatched queries each count by the root of their number.
         roots = torch.stack([union.mask.sum(), (~union.mask).sum()]).sqrt()

@@ -70,9 +70,8 @@ class Timm(nn.Module):
         if index_map.raw_input:
             mean, std = torch.zeros_like(mean), torch.ones_like(std)
         statistics = {"input_mean": mean, "input_std": std}
-        return statistics | {
-            key: value for key, value in tensors.items() if key not in statistics or len(value) == len(mean)
-        }
+        fitting = {key: value for key, value in tensors.items() if key not in statistics or len(value) == len(mean)}
+        return statistics | fitting
 
     def forward(self, x: Tensor) -> list[Tensor]:
         maps = self.m((x - self.input_mean) / self.input_std)

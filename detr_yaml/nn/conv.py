@@ -97,9 +97,8 @@ class ConvNormLayer(nn.Module):
         act: Activation = None,
     ) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(
-            ch_in, ch_out, kernel, stride, (kernel - 1) // 2 if padding is None else padding, bias=bias
-        )
+        padding = (kernel - 1) // 2 if padding is None else padding
+        self.conv = nn.Conv2d(ch_in, ch_out, kernel, stride, padding, bias=bias)
         self.norm = nn.BatchNorm2d(ch_out)
         self.act = activation_after_norm(act)
 

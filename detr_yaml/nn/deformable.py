@@ -63,10 +63,8 @@ def sample_by_index(values: Tensor, locations: Tensor, weights: Tensor, levels: 
     x, y = locations[..., :1] * width - 0.5, locations[..., 1:] * height - 0.5  # (B, Q, heads, P, 1)
     columns, rows = x.detach().floor() + corner % 2, y.detach().floor() + corner // 2  # (B, Q, heads, P, 4)
     inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
-    x_weights, y_weights = (
-        torch.where(corner % 2 > 0, x - columns + 1, columns + 1 - x),
-        torch.where(corner > 1, y - rows + 1, rows + 1 - y),
-    )
+    x_weights = torch.where(corner % 2 > 0, x - columns + 1, columns + 1 - x)
+    y_weights = torch.where(corner > 1, y - rows + 1, rows + 1 - y)
     cell = torch.where(inside, start + rows * width + columns, 0).long()
     image, head = torch.arange(batch, device=values.device), torch.arange(heads, device=values.device)
     index = (image.view(-1, 1, 1, 1, 1) * cells + cell) * heads + head.view(-1, 1, 1)

@@ -1,5 +1,7 @@
 """Deep Layer Aggregation (Yu et al., 2018): trees for backbones, and iterative aggregation for necks."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -87,17 +89,9 @@ class Tree(nn.Module):
             self.project = Conv(in_channels, out_channels, act=False) if in_channels != out_channels else nn.Identity()
             self.root = Root([out_channels, out_channels, *joining], out_channels, root_residual)
         else:
-            self.tree1 = Tree(in_channels, out_channels, block, depth - 1, stride, False, root_residual)
-            self.tree2 = Tree(
-                out_channels,
-                out_channels,
-                block,
-                depth - 1,
-                1,
-                False,
-                root_residual,
-                handed_down=(*joining, out_channels),
-            )
+            subtree = functools.partial(Tree, block=block, depth=depth - 1, root_residual=root_residual)
+            self.tree1 = subtree(in_channels, out_channels, stride=stride)
+            self.tree2 = subtree(out_channels, out_channels, stride=1, handed_down=(*joining, out_channels))
 
     def forward(self, x: Tensor, joining: tuple[Tensor, ...] = ()) -> Tensor:
         pooled = F.max_pool2d(x, self.stride) if self.stride > 1 else x

@@ -100,10 +100,8 @@ class Blocks(nn.Module):
             blocks = [_stage_block(block, ch_in, ch_out, stride, False, act, variant)]
             blocks += [_stage_block(block, width, ch_out, 1, True, act, variant) for _ in range(count - 1)]
         else:  # a block that cannot change its input's shape follows a convolution that does
-            blocks = [
-                ConvNormLayer(ch_in, width, 3, stride, act=act),
-                *(inner_block(block, width) for _ in range(count)),
-            ]
+            blocks = [ConvNormLayer(ch_in, width, 3, stride, act=act)]
+            blocks += [inner_block(block, width) for _ in range(count)]
         self.blocks = nn.Sequential(*blocks)
 
     def forward(self, x: Tensor) -> Tensor:

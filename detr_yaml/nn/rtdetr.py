@@ -63,12 +63,9 @@ def _take(tokens: Tensor, chosen: Tensor) -> Tensor:
 
 
 def _identities(own: dict[str, Tensor]) -> dict[str, Tensor]:
-    projections = (
-        key for key in own if re.fullmatch(r"input_proj\.\d\.conv\.weight|.*(value|output)_proj\.weight", key)
-    )
-    return {
-        key: torch.eye(len(own[key])).view_as(own[key]) for key in projections if len(own[key]) == own[key].shape[1]
-    }
+    pattern = r"input_proj\.\d\.conv\.weight|.*(value|output)_proj\.weight"
+    square = [key for key in own if re.fullmatch(pattern, key) and len(own[key]) == own[key].shape[1]]
+    return {key: torch.eye(len(own[key])).view_as(own[key]) for key in square}
 
 
 def with_zero_output(mlp: MLP) -> MLP:
@@ -236,13 +233,11 @@ class RTDETRDecoder(nn.Module):
         self.deployed = True
         for per_layer in (self.layers, self.dec_score_head, self.dec_bbox_head):
             del per_layer[self.eval_layers :]
-        projections = [
-            part for conv in self.input_proj if isinstance(conv, Conv) and (part := linear_part(conv.fuse()))
-        ]
+        convs = [conv for conv in self.input_proj if isinstance(conv, Conv)]
+        projections = [part for conv in convs if (part := linear_part(conv.fuse()))]
         # A projection that narrows its level saves more than it costs.
-        if len(projections) == len(self.input_proj) and all(
-            weight.shape[1] <= len(weight) for weight, _ in projections
-        ):
+        narrows = any(weight.shape[1] > len(weight) for weight, _ in projections)
+        if len(projections) == len(self.input_proj) and not narrows:
             self.folded_encoder = PerLevel(projections, self.enc_output[0])
             for attention in (layer.get_submodule("cross_attn") for layer in self.layers):
                 attention.value_proj = PerLevel(projections, attention.get_submodule("value_proj"))
@@ -256,10 +251,8 @@ class RTDETRDecoder(nn.Module):
         result = {key: value for key, value in tensors.items() if not key.startswith("input_proj.")}
         result |= inherit_classes(tensors, by_class, index_map)
         for level, index in enumerate(index_map.inputs):
-            prefix = f"input_proj.{index}."
-            result |= {
-                f"input_proj.{level}.{k.removeprefix(prefix)}": v for k, v in tensors.items() if k.startswith(prefix)
-            }
+            old, new = f"input_proj.{index}.", f"input_proj.{level}."
+            result |= {new + key.removeprefix(old): value for key, value in tensors.items() if key.startswith(old)}
         if "up" in tensors:  # D-FINE's has none of these, so they start by changing nothing
             result = _identities(own) | result
         if len(set(self.points)) > 1:

@@ -15,9 +15,8 @@ class CBAM(nn.Module):
         if kernel_size % 2 == 0:
             raise ValueError(f"kernel_size must be odd, not {kernel_size}")
         self.channel_attention = nn.ModuleDict({"fc": nn.Conv2d(c1, c1, 1)})
-        self.spatial_attention = nn.ModuleDict(
-            {"cv1": nn.Conv2d(2, 1, kernel_size, padding=kernel_size // 2, bias=False)}
-        )
+        conv = nn.Conv2d(2, 1, kernel_size, padding=kernel_size // 2, bias=False)
+        self.spatial_attention = nn.ModuleDict({"cv1": conv})
 
     def forward(self, x: Tensor) -> Tensor:
         x = x * self.channel_attention["fc"](x.mean((2, 3), keepdim=True)).sigmoid()
@@ -32,13 +31,10 @@ class _PositionSensitiveBlock(nn.Module):
         super().__init__()
         self.heads = max(width // 64, 1)
         self.key_width = width // self.heads // 2
-        self.attn = nn.ModuleDict(
-            {
-                "qkv": Conv(width, width + 2 * self.heads * self.key_width, act=False),
-                "proj": Conv(width, width, act=False),
-                "pe": Conv(width, width, 3, g=width, act=False),
-            }
-        )
+        self.attn = nn.ModuleDict()
+        self.attn["qkv"] = Conv(width, width + 2 * self.heads * self.key_width, act=False)
+        self.attn["proj"] = Conv(width, width, act=False)
+        self.attn["pe"] = Conv(width, width, 3, g=width, act=False)
         self.ffn = nn.Sequential(Conv(width, 2 * width), Conv(2 * width, width, act=False))
 
     def forward(self, x: Tensor) -> Tensor:
