@@ -182,8 +182,7 @@ def _fast_dtype(device: torch.device) -> torch.dtype:
         major, _ = torch.cuda.get_device_capability(device)
         if major >= 8:
             return torch.bfloat16
-        return (
-            torch.float16 if major == 7 and not _NO_FP16.search(torch.cuda.get_device_name(device)) else torch.float32
-        )
+        has_fp16 = major == 7 and not _NO_FP16.search(torch.cuda.get_device_name(device))
+        return torch.float16 if has_fp16 else torch.float32
     # Without its own instructions, bf16 is emulated and slower than fp32.
     return torch.bfloat16 if device.type == "cpu" and cpu_has_bf16() else torch.float32

@@ -25,10 +25,8 @@ def memory_bytes() -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error)
-    return (
-        isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "allocate memory" in text
-    )
+    says_so = "out of memory" in str(error) or "allocate memory" in str(error)
+    return says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 @contextmanager
@@ -60,12 +58,8 @@ def _spare_address_space() -> float:
     """What `ulimit -v` and `ulimit -d` leave, as clusters set them."""
     process = psutil.Process()
     used = process.memory_info()
-    limits = {psutil.RLIMIT_AS: used.vms, psutil.RLIMIT_DATA: used.data}
-    spare = [
-        process.rlimit(kind)[0] - taken
-        for kind, taken in limits.items()
-        if process.rlimit(kind)[0] != psutil.RLIM_INFINITY
-    ]
+    pairs = [(process.rlimit(psutil.RLIMIT_AS)[0], used.vms), (process.rlimit(psutil.RLIMIT_DATA)[0], used.data)]
+    spare = [limit - taken for limit, taken in pairs if limit != psutil.RLIM_INFINITY]
     return max(min(spare, default=math.inf), 0)
 
 
@@ -88,9 +82,8 @@ class SavedActivations(torch.autograd.graph.saved_tensors_hooks):
 
     def _note(self, tensor: Tensor) -> Tensor:
         step: Any = tensor.grad_fn
-        while (
-            step is not None and len(step.next_functions) == 1 and step.name().startswith(("ToCopy", "TBack", "Split"))
-        ):
+        reshaping = ("ToCopy", "TBack", "Split")
+        while step is not None and len(step.next_functions) == 1 and step.name().startswith(reshaping):
             step = step.next_functions[0][0]  # a weight that was cast, transposed or split
         if not isinstance(tensor, torch.nn.Parameter) and not hasattr(step, "variable"):
             self.storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()

@@ -78,9 +78,8 @@ def option(
     """An `incidental` option is no part of a run's identity: it leaves the result alone, or the identity holds
     what it leads to, such as the data's content. A `path` is incidental too, and checkpoints keep only its last part.
     """
-    return field(
-        default=default, metadata={"help": text, "range": (low, high), "incidental": incidental or path, "path": path}
-    )
+    metadata = {"help": text, "range": (low, high), "incidental": incidental or path, "path": path}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)

@@ -69,9 +69,8 @@ class Optimizer:
         self.muon_spans: list[_Span] = []
         for (role, group), span in flat.spans_by_role().items():
             weight_decay = 0.0 if role == Role.VECTOR else options.weight_decay
-            views = _Span(
-                flat.weights[span], gradient[span], self.momentum[span], peak_lr(group, options), weight_decay
-            )
+            lr = peak_lr(group, options)
+            views = _Span(flat.weights[span], gradient[span], self.momentum[span], lr, weight_decay)
             (self.muon_spans if role == muon_role else self.adam_spans).append(views)
         self.highest_lr = max(span.lr for span in (*self.adam_spans, *self.muon_spans))
 
@@ -81,13 +80,11 @@ class Optimizer:
         self.variances = self.variance.split(sizes) if sizes else ()
         self.steps = [flat.weights.new_zeros(()) for _ in self.adam_spans]
 
-        matrices = [
-            muon.Matrices(
-                flat.matrices(flat.weights, kind), flat.matrices(gradient, kind), peak_lr(kind.group, options)
-            )
-            for kind in flat.spans
-            if kind.role == muon_role
-        ]
+        matrices = []
+        for kind in flat.spans:
+            if kind.role == muon_role:
+                weights, directions = flat.matrices(flat.weights, kind), flat.matrices(gradient, kind)
+                matrices.append(muon.Matrices(weights, directions, peak_lr(kind.group, options)))
         self.muon_batches = muon.gram_batches(matrices, options.muon_block)
 
     def state_dict(self) -> dict[str, Any]:
@@ -191,25 +188,21 @@ def _make(groups: list[dict[str, Any]], choice: Choice, parts: Parts) -> torch.o
 
 def dry_run(options: OptimizerOptions, parts: Parts) -> None:
     """A step on small stand-ins, so that a class which cannot serve says so before the run begins."""
-    with parts.blaming("optimizer", options.optimizer):
-        _dry_run(options, parts)
-
-
-def _dry_run(options: OptimizerOptions, parts: Parts) -> None:
     parameters = [torch.ones((2,) * rank, requires_grad=True) for rank in (1, 2, 4)]
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)
     groups = [{"params": [each], "lr": 1e-3, "weight_decay": options.weight_decay} for each in parameters]
-    optimizer = _make(groups, options.optimizer, parts)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"it gave a {type(optimizer).__name__}, not a torch.optim.Optimizer")
-    if options.weight_decay and "weight_decay" not in optimizer.defaults:
-        raise ValueError("it has no weight decay, so give weight_decay=0")
-    with torch.no_grad():
-        optimizer.step()
-    torch.save(optimizer.state_dict(), stored := io.BytesIO())
-    stored.seek(0)
-    try:
-        torch.load(stored, weights_only=True)
-    except Exception:
-        raise TypeError("its state is more than tensors and plain data, so a run could not be resumed") from None
+    with parts.blaming("optimizer", options.optimizer):
+        optimizer = _make(groups, options.optimizer, parts)
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"it gave a {type(optimizer).__name__}, not a torch.optim.Optimizer")
+        if options.weight_decay and "weight_decay" not in optimizer.defaults:
+            raise ValueError("it has no weight decay, so give weight_decay=0")
+        with torch.no_grad():
+            optimizer.step()
+        torch.save(optimizer.state_dict(), stored := io.BytesIO())
+        stored.seek(0)
+        try:
+            torch.load(stored, weights_only=True)
+        except Exception:
+            raise TypeError("its state is more than tensors and plain data, so a run could not be resumed") from None

@@ -64,11 +64,8 @@ class Trial:
 
 def choose(trial: Trial, hardware: Hardware, kernels: bool | None, cuda_graph: bool | None) -> Hardware:
     """The quickest path that agrees with the plain one. An option that is not None overrides the trial."""
-    allowed = [
-        path
-        for path in trial.paths(hardware)
-        if kernels in (None, path.kernels) and cuda_graph in (None, path.cuda_graph)
-    ]
+    paths = trial.paths(hardware)
+    allowed = [path for path in paths if kernels in (None, path.kernels) and cuda_graph in (None, path.cuda_graph)]
     if len(allowed) < 2:
         return allowed[0] if allowed else hardware
     verdict = _kept_verdict(trial, hardware)
