@@ -113,19 +113,17 @@ def halve_towards(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         image = cv2.resize(image, smaller)
 
 
-def resize_into(image: np.ndarray, destination: np.ndarray, swap_channels: bool = False) -> None:
+def resize_into(image: np.ndarray, destination: np.ndarray) -> None:
     size = (destination.shape[1], destination.shape[0])
     cv2.resize(halve_towards(image, size), size, dst=destination)
-    if swap_channels:
-        destination[:] = swap_red_and_blue(destination)
 
 
 def resized(image: np.ndarray, preprocessing: Preprocessing, bgr: bool = False) -> np.ndarray:
     """As the network sees it, in RGB. Safe to call from loader threads."""
     width, height = input_size(image.shape[1::-1], preprocessing)
     target = np.empty((height, width, preprocessing.channels), np.uint8)
-    resize_into(image, target, swap_channels=bgr)
-    return target
+    resize_into(image, target)
+    return swap_red_and_blue(target) if bgr else target
 
 
 def canvas_for(sizes: list[tuple[int, int]], step: int = 1) -> tuple[int, int]:

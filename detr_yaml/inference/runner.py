@@ -86,9 +86,9 @@ class Runner(ABC):
     size_step: int = 32
     about: dict[str, Any]  # for tables: the model's name and, if they are known, its costs and its run
 
-    def prepare(self, images: Iterable[np.ndarray], bgr: bool = False) -> Inputs:
+    def prepare(self, images: Iterable[np.ndarray]) -> Inputs:
         """Given a generator, it holds only one image at full size."""
-        return batched([resized(image, self.card.preprocessing, bgr) for image in images])
+        return batched([resized(image, self.card.preprocessing) for image in images])
 
     def default_batch(self, on_cpu: int, on_gpu: int) -> int:
         """Padding changes a result a little, so images that keep their shape go one at a time."""

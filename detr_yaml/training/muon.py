@@ -16,7 +16,7 @@ _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # the steepest quintic that stays nea
 _ITERATIONS = 5
 
 
-def _iterated(gram: Tensor, iterations: int) -> Tensor:
+def _iterated(gram: Tensor) -> Tensor:
     """(N, R, R) Gram matrices of matrices x of unit norm -> the (N, R, R) matrices P.
 
     Five iterations multiply the smallest eigenvalues, and their rounding errors, by 200,000, which needs true fp32.
@@ -29,7 +29,7 @@ def _iterated(gram: Tensor, iterations: int) -> Tensor:
         return result
 
     product = factor = polynomial(gram)
-    for _ in range(iterations - 1):
+    for _ in range(_ITERATIONS - 1):
         gram = factor.bmm(gram).bmm(factor)
         factor = polynomial(gram)
         product = factor.bmm(product)
@@ -74,7 +74,7 @@ class GramBatch:
         for member, transposed, gram in zip(self.members, self.transposed, self.parts):
             torch.bmm(member.directions, transposed, out=gram)
         squared_norm = self.gram.diagonal(dim1=1, dim2=2).sum(1).view(-1, 1, 1) + 1e-30
-        preconditioners = _iterated(self.gram / squared_norm, _ITERATIONS).mul_(squared_norm.rsqrt())
+        preconditioners = _iterated(self.gram / squared_norm).mul_(squared_norm.rsqrt())
         torch.mul(preconditioners, self.scales * lr_factor, out=self.gram)
         for member, preconditioner in zip(self.members, self.parts):
             member.weights.baddbmm_(preconditioner, member.directions)

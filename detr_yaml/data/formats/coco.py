@@ -15,16 +15,16 @@ from detr_yaml.data.paths import UNSPLIT, ImageFinder, split_named, split_of, wi
 from detr_yaml.data.table import Annotations, turned
 from detr_yaml.utils.errors import Location, UserError, listing, nearest
 
+ENCODINGS = ("utf-8", "utf-16-le")  # that JSON may be in
 _LISTS = ("images", "annotations", "categories")
 
 
 def has_keys(path: Path, *keys: str) -> bool:
-    """Without parsing what may be half a gigabyte. JSON may be UTF-8 or UTF-16."""
+    """Without parsing what may be half a gigabyte."""
     if not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        encodings = ("utf-8", "utf-16-le")
-        return any(all(text.rfind(f'"{key}"'.encode(encoding)) >= 0 for key in keys) for encoding in encodings)
+        return any(all(text.rfind(f'"{key}"'.encode(encoding)) >= 0 for key in keys) for encoding in ENCODINGS)
 
 
 def read_json(file: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:

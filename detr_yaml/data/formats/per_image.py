@@ -4,7 +4,6 @@ Each has a file for each image, which names its classes and perhaps its image.
 """
 
 import math
-import mmap
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
@@ -17,7 +16,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from detr_yaml.data.formats.coco import read_json
+from detr_yaml.data.formats.coco import ENCODINGS, has_keys, read_json
 from detr_yaml.data.paths import ImageFinder, image_ids, stem_of
 from detr_yaml.data.table import Annotations, turned
 from detr_yaml.utils.errors import Location, UserError
@@ -133,13 +132,9 @@ def _number(file: str, parent: ElementTree.Element | None, tag: str, default: fl
 
 
 def looks_like_labelme(file: str) -> bool:
-    if not Path(file).stat().st_size:
-        return False
-    with Path(file).open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        return any(
-            text.find('"shapes"'.encode(encoding), 0, 4096) >= 0 or text.rfind('"imagePath"'.encode(encoding)) >= 0
-            for encoding in ("utf-8", "utf-16-le")
-        )
+    with Path(file).open("rb") as stream:
+        start = stream.read(4096)
+    return any('"shapes"'.encode(encoding) in start for encoding in ENCODINGS) or has_keys(Path(file), "imagePath")
 
 
 class LabelMeReader(FileForEachImage):
