@@ -35,10 +35,8 @@ def choose_window(
     left, top, right, bottom = window
     zoom, across, down = (2 * draw - 1 for draw in random.random(3).tolist())
     width, height = (side / (1 + options.zoom * zoom) for side in (right - left, bottom - top))
-    x, y = (
-        (left + right) / 2 + across * options.translate * width,
-        (top + bottom) / 2 + down * options.translate * height,
-    )
+    x = (left + right) / 2 + across * options.translate * width
+    y = (top + bottom) / 2 + down * options.translate * height
     return (x - width / 2, y - height / 2, x + width / 2, y + height / 2), kept
 
 
@@ -108,9 +106,8 @@ def draw_window(
     for low, high, source, target in zip(window[:2], window[2:], image.shape[1::-1], canvas.shape[1::-1]):
         # Whole pixels on both sides, with the boxes mapped by the same rounded figures.
         first, last = max(round(low * source), 0), min(round(high * source), source)
-        start, stop = (
-            min(max(round((edge / source - low) / (high - low) * target), 0), target) for edge in (first, last)
-        )
+        edges = (round((edge / source - low) / (high - low) * target) for edge in (first, last))
+        start, stop = (min(max(edge, 0), target) for edge in edges)
         if last <= first or stop <= start:
             return canvas, boxes, np.zeros(len(boxes), bool)
         scale = (stop - start) / (last - first)

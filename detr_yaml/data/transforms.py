@@ -87,17 +87,15 @@ class Augmenter:
     def _mosaic(self, samples: list[Sample], canvas: np.ndarray, random: np.random.Generator) -> Labelled:
         """A part of each of four images, at its usual scale, around a random point. The boxes are in pixels."""
         options, (height, width) = self.options, canvas.shape[:2]
-        x, y = (
-            max(round(side * fraction), 1) for side, fraction in zip((width, height), random.uniform(0.25, 0.75, 2))
-        )
+        across, down = random.uniform(0.25, 0.75, 2)
+        x, y = max(round(width * across), 1), max(round(height * down), 1)
         quarters = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
         all_labels, all_boxes = [], []
         for sample, quarter in zip(samples, random.permutation(4).tolist()):
             left, top, right, bottom = quarters[quarter]
             window = mosaic_window((right - left) / width, (bottom - top) / height, options.zoom, random)
-            covered, boxes, kept = draw_window(
-                sample.image, sample.boxes, within(sample.view, window), canvas[top:bottom, left:right]
-            )
+            part = canvas[top:bottom, left:right]
+            covered, boxes, kept = draw_window(sample.image, sample.boxes, within(sample.view, window), part)
             distort_colours(covered, options.photometric, options.channel_shuffle, random)
             all_labels.append(sample.labels[kept])
             all_boxes.append(np.add(boxes[kept], (left, top, left, top)))
@@ -121,9 +119,8 @@ def distort_colours(rgb: np.ndarray, chance: float, shuffle: float, random: np.r
     # Hue is a rotation about the grey axis, which leaves the grey that saturation mixes in as it is. The nine numbers
     # are worked out in plain Python, since numpy would hold the GIL for longer.
     common, turn = (1 - math.cos(angle)) / 3, math.sin(angle) / math.sqrt(3)
-    own, following, preceding = (
-        gain * saturation * part for part in (common + math.cos(angle), common - turn, common + turn)
-    )
+    rotation = (common + math.cos(angle), common - turn, common + turn)
+    own, following, preceding = (gain * saturation * part for part in rotation)
     red, green, blue = (gain * (1 - saturation) * fraction for fraction in _LUMA)
     affine = [
         [own + red, following + green, preceding + blue, offset],

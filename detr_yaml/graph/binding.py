@@ -18,20 +18,15 @@ from torch import nn
 from detr_yaml.config import Row
 from detr_yaml.config.rows import Scale
 from detr_yaml.graph import dialect
-from detr_yaml.graph.dialect import (
-    INPUT_MARK,
-    Channels,
-    input_parameter,
-    places_input,
-    repeat_parameter,
-    scaled_parameters,
-)
+from detr_yaml.graph.dialect import INPUT_MARK, Channels, input_parameter, places_input, repeat_parameter
 from detr_yaml.graph.registry import BUILT_IN, Registry
 from detr_yaml.nn.activations import make_activation
 from detr_yaml.nn.protocol import OUTPUT_NAMES, WIDTH_NAMES, Factory, is_drop_in, parameters_of
 from detr_yaml.utils import limits
 from detr_yaml.utils.document import plain
 from detr_yaml.utils.errors import did_you_mean
+
+_LITERAL = re.compile(r"True|False|[(\[]?[\d., -]{1,60}[)\]]?")
 
 
 def open_parameters(factory: Factory, by_hand: bool = False) -> dict[str, Parameter]:
@@ -109,9 +104,8 @@ class Binder:
                 channels = channels[0]  # type: ignore[index]
             if name not in WIDTH_NAMES and not _fits(channels, annotation):
                 wanted = "one input" if isinstance(channels, list) else "a list of inputs"
-                raise row.error(
-                    f"it reads {wanted}, but `from` is {list(row.sources) if row.takes_list else row.sources[0]}"
-                )
+                given = list(row.sources) if row.takes_list else row.sources[0]
+                raise row.error(f"it reads {wanted}, but `from` is {given}")
             arguments.setdefault(name, channels)
         if name := repeat_parameter(factory):
             if name in arguments and row.repeats > 1:
@@ -149,18 +143,13 @@ class Binder:
             return channels
         if value == "nc" or (name == "nc" and type(value) is int):
             return self.nc
-        if (
-            isinstance(value, str)
-            and annotation is not str
-            and re.fullmatch(r"True|False|[(\[]?[\d., -]{1,60}[)\]]?", value)
-        ):
+        if isinstance(value, str) and annotation is not str and _LITERAL.fullmatch(value):
             with suppress(ValueError, SyntaxError):  # a literal in quotes
                 value = plain(ast.literal_eval(value))
         if isinstance(value, str) and not _is_text(parameter):
+            must_be_class = name == "block" or (not _fits(value, annotation) and _fits(nn.Module, annotation))
             try:
-                value = self._object(
-                    value, name == "block" or (not _fits(value, annotation) and _fits(nn.Module, annotation))
-                )
+                value = self._object(value, must_be_class)
             except (LookupError, ValueError) as error:
                 raise row.error(f"{name}: {error}") from None
         checked = parameter and parameter.kind is not parameter.VAR_POSITIONAL and value is not parameter.default
@@ -237,7 +226,7 @@ def _type_name(annotation: Any) -> str:
 def catalogue(imports: Iterable[str] = ()) -> str:
     lines = []
     for name, factory in (BUILT_IN | Registry(map(Path, imports)).imported).items():
-        scaled = [parameter for parameter in scaled_parameters(factory) if parameter in parameters_of(factory)]
+        scaled = [parameter for parameter in dialect.scaled_parameters(factory) if parameter in parameters_of(factory)]
         sentences = inspect.cleandoc(factory.__doc__ or "").splitlines()[:1]
         if scaled:
             sentences.append(f"Width scales {', '.join(scaled)}.")

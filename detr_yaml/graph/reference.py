@@ -15,9 +15,8 @@ _AGREEING = 0.9  # of the queries. A near tie in query selection may rightly put
 
 def reference_model(name: str, imgsz: int) -> Graph:
     """A bundled model with seeded weights, and denoising without its noise, which differs from device to device."""
-    return with_seeded_weights(
-        replace(load_spec(name).with_preprocessing(imgsz=imgsz), head_arguments={"label_noise": 0.0, "box_noise": 0.0})
-    )
+    spec = load_spec(name).with_preprocessing(imgsz=imgsz)
+    return with_seeded_weights(replace(spec, head_arguments={"label_noise": 0.0, "box_noise": 0.0}))
 
 
 def with_seeded_weights(spec: ModelSpec) -> Graph:

@@ -82,10 +82,9 @@ def absorb_concat(
             if part:
                 weights[index], bias = weights[index] @ part[0], bias + weights[index] @ part[1]
         parts: list[nn.Module] = [pointwise(own, None if index else bias) for index, own in enumerate(weights)]
-        parts = [
-            nn.Sequential(part, feeder) if feeder and moved else part
-            for part, feeder, moved in zip(parts, feeders, copies)
-        ]
+        for index, (feeder, moved) in enumerate(zip(feeders, copies)):
+            if feeder and moved:
+                parts[index] = nn.Sequential(parts[index], feeder)
         setattr(reader, name, SplitPointwise(parts, entry.get_submodule("act")))
     return [moved or part is not None for moved, part in zip(copies, inner)]
 
