@@ -33,9 +33,11 @@ def ultralytics_model(size, folder):
             setattr(module, name, converted(child))
         return module
 
-    ours = DETR(f"rtdetr-{size}", imgsz=128).model
+    ours = DETR(f"rtdetr-{size}", imgsz=128, pretrained=False).model
     register_model(f"{size}vd")(
-        lambda weights=None: converted(nn.Sequential(*DETR(f"rtdetr-{size}", imgsz=128).model.rows[:8]))
+        lambda weights=None: converted(
+            nn.Sequential(*DETR(f"rtdetr-{size}", imgsz=128, pretrained=False).model.rows[:8])
+        )
     )
     widths = [trace.outputs[0].size[0] for trace in ours.traces[5:8]]
     # Four rows of nothing keep the numbering, so that the head's rows carry over as they are.
