@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -157,14 +157,34 @@ class Graph(nn.Module):
 
     def head_inputs(self, images: Tensor, targets: Targets | None = None, padding_mask: Tensor | None = None) -> Any:
         """What the last row reads."""
-        outputs, context = {IMAGE: images}, {"targets": targets, "padding_mask": padding_mask}
-        for step in self.steps[:-1]:
-            row = self.spec.rows[step.position]
-            output = step.call(self.rows[step.position], read_inputs(row, outputs), context)
+        head = self.spec.rows[-1]
+        return read_inputs(head, self.maps(images, head.sources, targets, padding_mask))
+
+    def maps(
+        self,
+        images: Tensor,
+        numbers: Collection[int],
+        targets: Targets | None = None,
+        padding_mask: Tensor | None = None,
+    ) -> dict[int, Any]:
+        """The outputs of those numbers. No later row runs."""
+        outputs, last = {IMAGE: images}, max(numbers) if numbers else IMAGE
+        for step in self.steps:
+            if self.spec.rows[step.position].index > last:
+                break
+            outputs.update(self._run(step, outputs, targets, padding_mask))
             for number in step.releases:
-                del outputs[number]
-            outputs.update(numbered_outputs(row, output))
-        return read_inputs(self.spec.rows[-1], outputs)
+                if number not in numbers:
+                    del outputs[number]
+        return {number: outputs[number] for number in numbers}
+
+    def run_row(self, position: int, maps: dict[int, Any], padding_mask: Tensor | None = None) -> dict[int, Any]:
+        """Its outputs by their numbers, from `maps` that hold its inputs by theirs."""
+        return self._run(next(step for step in self.steps if step.position == position), maps, None, padding_mask)
+
+    def _run(self, step: _Step, maps: dict[int, Any], targets: Targets | None, mask: Tensor | None) -> dict[int, Any]:
+        row, context = self.spec.rows[step.position], {"targets": targets, "padding_mask": mask}
+        return numbered_outputs(row, step.call(self.rows[step.position], read_inputs(row, maps), context))
 
     def last_row(self, inputs: Any, targets: Targets | None = None, padding_mask: Tensor | None = None) -> Any:
         return self.steps[-1].call(self.rows[-1], inputs, {"targets": targets, "padding_mask": padding_mask})
