@@ -88,7 +88,7 @@ def align(own: list[StoredRow], stored: list[StoredRow]) -> dict[int, int]:
         if row.inserted:  # it is known to be new, so it yields to any other claimant
             scores[i, j] *= 0.1
 
-    pairs = _best_in_order(scores)
+    pairs = best_in_order(scores)
     for i, j in sorted(zip(*np.nonzero(scores)), key=lambda pair: -scores[pair]):
         same = fits[i, j] == 1 and stored[j].stride in (None, own[i].stride) and not own[i].inserted
         if same and i not in pairs and j not in pairs.values():
@@ -128,7 +128,7 @@ def _overlap(first: Counter[Hashable], second: Counter[Hashable]) -> float:
     return (first & second).total() / max((first | second).total(), 1)
 
 
-def _best_in_order(scores: np.ndarray) -> dict[int, int]:
+def best_in_order(scores: np.ndarray) -> dict[int, int]:
     """The pairing with the highest total in which no two pairs cross."""
     best = np.zeros((scores.shape[0] + 1, scores.shape[1] + 1))
     for i, row in enumerate(scores):

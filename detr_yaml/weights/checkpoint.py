@@ -95,4 +95,5 @@ def read_checkpoint(path: Path, imports: tuple[Path, ...] = ()) -> dict[str, Any
 
 def checkpoint_weights(checkpoint: dict[str, Any], origin: str) -> Weights:
     rows, config = [StoredRow(**row) for row in checkpoint["rows"]], checkpoint["config"]
-    return Weights(origin, rows, config["nc"], TrainedOn.from_dict(checkpoint), Preprocessing().updated(config))
+    trained_on, preprocessing = TrainedOn.from_dict(checkpoint), Preprocessing().updated(config)
+    return Weights(origin, rows, config["nc"], trained_on, preprocessing, config=config)

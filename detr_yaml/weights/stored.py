@@ -44,6 +44,7 @@ class Weights:
     preprocessing: Preprocessing | None = None  # of their training, if they record it
     raw_input: bool = False  # trained with no normalisation of the image, whatever the backbone
     is_own_state_dict: bool = False
+    config: dict[str, Any] | None = None  # their model, as a flat model file, if they record it
 
     def digest(self) -> str:
         """Of the values alone, whatever their names and order."""

@@ -1,5 +1,6 @@
 """Put stored weights into a model, row by row, and say what became of each row."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -33,6 +34,15 @@ class TransferReport:
     @property
     def complete(self) -> bool:
         return all(row.status in ("loaded", "moved") for row in self.rows)
+
+    @property
+    def is_exact(self) -> bool:
+        """Every stored row has found a place, and has filled it."""
+        return not self.unused and all(row.loaded == row.values for row in self.rows if row.source is not None)
+
+    @property
+    def has_gaps_before_loaded_rows(self) -> bool:
+        return any(row.loaded < row.values and after.loaded for row, after in itertools.combinations(self.rows, 2))
 
     @property
     def fraction(self) -> float:
@@ -121,9 +131,11 @@ def _load_row(graph: Graph, position: int, target: StoredRow, weights: Weights, 
     tensors = inherit() if inherit else stored.tensors
     fitting = {key for key, own in target.tensors.items() if key in tensors and tensors[key].shape == own.shape}
     has_new_classes = hasattr(module, "nc") and None in index_map.classes
+    stored_keys = {id(tensor): key for key, tensor in stored.tensors.items()}
     for key in fitting:
         target.tensors[key].copy_(tensors[key])
-        origin = stored.origins.get(key, "backbone" if weights.nc is None else "detector")
+        stored_key = stored_keys.get(id(tensors[key]), key)  # `inherit` may have renamed it
+        origin = stored.origins.get(stored_key, "backbone" if weights.nc is None else "detector")
         is_by_class = tensors[key] is not stored.tensors.get(key) and tensors[key].shape[:1] in _class_sizes(index_map)
         graph.origins[f"rows.{position}.{key}"] = (
             "new" if (has_new_classes and is_by_class) or key == stored.widened else origin
