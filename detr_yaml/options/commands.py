@@ -269,6 +269,7 @@ class TrainOptions(
     queries: int | None = option(
         None, "the head's query count, for crowded images (default: the model file's)", 1, limits.ARGUMENT
     )
+    warm_start: bool = option(True, "first fit an edited model's new rows to the model that its weights came from")
     teacher: str | None = option(
         None, "a trained detector to learn from: a checkpoint, or a model file with weights", path=True
     )

@@ -82,24 +82,33 @@ def origins_after_training(graph: Graph, options: OptimizerOptions) -> dict[str,
 def freeze(graph: Graph, options: StepOptions) -> None:
     """Put the model in training mode, but for the rows and batch norms that stay as they are."""
     graph.train()
-    frozen = _frozen_rows(graph, options)
+    frozen = frozen_rows(graph, options)
     for position, (row, module) in enumerate(zip(graph.spec.rows, graph.rows)):
         if position in frozen:
             module.requires_grad_(False)
         is_frozen = not any(parameter.requires_grad for parameter in module.parameters())
+        parameters = dict(module.named_parameters(f"rows.{position}"))
+        gates = [name for name in parameters if _is_gate(graph, name) and parameters[name].requires_grad]
         freeze_norm = options.freeze_norm
         if freeze_norm is None:
             # Detectors are often trained on frozen statistics, and then a batch's own would wreck their features.
-            names = [name for name, _ in module.named_parameters(f"rows.{position}")]
-            freeze_norm = all(graph.origin_of(name) in ("detector", "muon") for name in names)
+            freeze_norm = all(graph.origin_of(name) in ("detector", "muon") for name in parameters.keys() - gates)
         if is_frozen or (row.section == "backbone" and freeze_norm):
             for norm in batch_norms(module).values():
                 norm.eval().requires_grad_(False)
+            for name in gates:
+                parameters[name].requires_grad_(True)
     if not any(parameter.requires_grad for parameter in graph.parameters()):
         raise UserError(f"nothing is left to train, with freeze={options.freeze} and any `requires_grad` cleared")
 
 
-def _frozen_rows(graph: Graph, options: StepOptions) -> set[int]:
+def _is_gate(graph: Graph, name: str) -> bool:
+    """A batch norm's weight that a warm start has set to zero. Were it frozen, its branch could never open."""
+    statistics = name.removesuffix("weight") + "running_var"
+    return graph.origin_of(name) == "new" and graph.origin_of(statistics) != "new"
+
+
+def frozen_rows(graph: Graph, options: StepOptions) -> set[int]:
     """The positions of the rows that `freeze=` names."""
     rows = graph.spec.rows
     if isinstance(options.freeze, int):

@@ -46,6 +46,7 @@ from detr_yaml.utils.log import log
 from detr_yaml.utils.sizes import refuse_rect_with, sides, size_text, with_aspect
 from detr_yaml.weights.identity import CODE, MODEL, START, VAL_PARTS, Identity
 from detr_yaml.weights.source import ModelSource, check_usable
+from detr_yaml.weights.transfer import TransferReport
 
 DEFAULT_EPOCHS = 72
 _STEPS_TO_REPAY_A_TRIAL, _HOURS_TO_REPAY_A_TRIAL = 1_000, 0.05
@@ -83,6 +84,7 @@ class Job:
     teacher: Teacher | None
     identity: Identity
     resumed: dict[str, Any]  # the checkpoint's training state; empty for a new run
+    to_warm: TransferReport | None  # what loading the weights did, if a warm start may follow
 
     step: StepOptions
     schedule: ScheduleOptions
@@ -148,14 +150,14 @@ def _first_of(names: list[str], most: int = 20) -> str:
 
 def build_model(
     source: ModelSource, preprocessing: Preprocessing, data: TrainingData, seed: int, resumed: dict[str, Any]
-) -> Graph:
+) -> tuple[Graph, TransferReport | None]:
     torch.manual_seed(seed)
-    graph, _ = source.build(data.trained_on, preprocessing)
+    graph, report = source.build(data.trained_on, preprocessing)
     source.fetch_library_weights(graph)
     check_usable(graph)
     if resumed:  # the groups are those that the run began with
         graph.origins = dict(resumed["origins"])
-    return graph
+    return graph, report
 
 
 def settle(
@@ -166,7 +168,7 @@ def settle(
     if options.queries:
         source = replace(source, spec=replace(source.spec, head_arguments={"queries": options.queries}))
     preprocessing = source.preprocessing if resumed else _preprocessing(source, options, data)
-    graph = build_model(source, preprocessing, data, options.seed, resumed)
+    graph, report = build_model(source, preprocessing, data, options.seed, resumed)
     _check_parts(graph, options)
     if options.multi_scale:
         _check_smallest_size(graph)
@@ -206,6 +208,7 @@ def settle(
         teacher,
         identity,
         resumed,
+        to_warm=report if options.warm_start and not resumed else None,
         step=options.part(StepOptions),
         schedule=options.part(ScheduleOptions),
         augment=options.part(AugmentOptions),

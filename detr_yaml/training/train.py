@@ -86,7 +86,8 @@ def _already_finished(source: ModelSource) -> TrainResult:
 def _train_beside_leader(job: Job, started: float, device: torch.device, ranks: Ranks) -> None:
     job = replace(job, hardware=replace(job.hardware, device=device))
     with _process_settings(job.hardware, job.run.deterministic):
-        _run(job, build_model(job.source, job.preprocessing, job.data, job.run.seed, job.resumed), ranks, started)
+        graph, _ = build_model(job.source, job.preprocessing, job.data, job.run.seed, job.resumed)
+        _run(job, graph, ranks, started)
 
 
 def _run(job: Job, graph: Graph, ranks: Ranks, started: float, callbacks: Sequence[Callback] = ()) -> TrainResult:

@@ -33,6 +33,7 @@ from detr_yaml.training.recorder import Recorder
 from detr_yaml.training.request import INHERITED
 from detr_yaml.training.run_folder import loss_column, loss_columns
 from detr_yaml.training.step import Accelerated, Step
+from detr_yaml.training.warm_start.command import warm_start
 from detr_yaml.utils.errors import UserError, first_line, shell_command
 from detr_yaml.utils.log import log, progress_bar
 from detr_yaml.utils.signals import stop_requests
@@ -76,6 +77,8 @@ class Trainer:
         self.steps_per_epoch = self.loader.batches_per_epoch // job.step.accumulate
         self.images_per_step = job.batch * job.step.accumulate
 
+        if job.to_warm:
+            warm_start(job, graph, ranks)
         self.step = Step(graph, job.step, hardware, job.compiled, job.teacher.graph() if job.teacher else None)
         self.fast = Accelerated(self.step, job.compiled)
         self.progress = Progress(**job.resumed.get("progress", {}))
