@@ -84,3 +84,13 @@ def fake_cuda():
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         yield
+
+
+@contextmanager
+def answering_reads():
+    """Every number that is read back is 1, and every condition is false."""
+    with (
+        mock.patch.object(FakeTensor, "__float__", lambda _: 1.0, create=True),
+        mock.patch.object(FakeTensor, "__bool__", lambda _: False, create=True),
+    ):
+        yield

@@ -11,10 +11,16 @@ from detr_yaml.inference.detection import choose_detections
 from detr_yaml.inference.runner import Inputs, TorchRunner
 from detr_yaml.options.commands import StepOptions
 from detr_yaml.training.step import Step
+from detr_yaml.training.warm_start import closed_form
+from detr_yaml.training.warm_start.descent import Descent
+from detr_yaml.training.warm_start.fit import Images
+from detr_yaml.training.warm_start.original import rebuild_original
+from detr_yaml.training.warm_start.plan import Edit
+from detr_yaml.training.warm_start.usefulness import Usefulness
 from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.weights.checkpoint import checkpoint_of
-from tests.fake_cuda import CUDA, fake_cuda
-from tests.helpers import TINY, built, built_from, random_targets, write
+from tests.fake_cuda import CUDA, answering_reads, fake_cuda
+from tests.helpers import TINY, built, built_from, job_of, random_targets, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 FAMILIES = ["rtdetr-nano", "rtdetr-l", "rtdetr-dla34-ida", "rtdetr-timm-resnet18", "rtdetr-r18-bifpn", "detr-r50"]
@@ -104,3 +110,31 @@ def test_a_drop_in_is_captured_only_if_it_repeats_itself(body, start, obstacle):
 def test_a_row_that_reads_a_value_is_named():
     graph, images = drop_in("return x * x.mean().item()"), torch.rand(1, 3, 96, 96)
     assert capture_obstacle(graph, lambda: graph(images)).startswith("row 4 (Mine) calls _local_scalar_dense")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "dtype"),
+    [
+        ("RepC3", "C2f", torch.float16),
+        ("[64, 0.5]", "[48, 0.5]", torch.bfloat16),
+        ("[-1, 1, AIFI, [64, 4]]", "[-1, 1, Conv, [64, 3]]", torch.bfloat16),
+        ("2, 128,", "3, 64,", torch.float16),
+    ],
+    ids=["swapped", "narrower", "replaced", "another head"],
+)
+def test_a_warm_start(before, after, dtype, trained):
+    job = job_of(write("edited.yaml", TINY.replace(before, after)), data=trained[1], pretrained=trained[0].best)
+    graph, report = job.source.build()
+    edit, hardware = Edit(graph, report, *rebuild_original(job.source, graph, report)), Hardware(CUDA, dtype)
+    with fake_cuda():
+        hardware.prepare(edit.edited)
+        hardware.prepare(edit.original)
+        images = Images(torch.zeros(8, 3, 96, 96, device=CUDA), None)
+        # The closed form compares a few values on the host. The steps, below, may not.
+        with mock.patch("torch.equal", lambda *_: False), answering_reads():
+            fit = closed_form.start(edit, images, lambda: Usefulness(edit.original, images, 4, hardware), hardware)
+        assert {tensor.device for tensor in graph.state_dict().values()} == {CUDA}
+        if fit.plan.meetings:
+            descent = Descent(fit)
+            descent.step(fit.example(images), 1.0)
+            assert descent.flat.weights.device == CUDA
