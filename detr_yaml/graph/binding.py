@@ -75,6 +75,17 @@ def carry_over(row: Row, old: Factory, new: Factory) -> tuple[Row, list[str]]:
     return replace(row, args=(), kwargs=kept, written_for=None), dropped
 
 
+def with_argument(row: Row, factory: Factory, name: str, value: Any, if_written: bool = False) -> Row:
+    """With that value in the argument's place, or else by its name."""
+    by_hand = places_input(row) or dialect.spells_out_input(row, factory)
+    names = _positional(open_parameters(factory, by_hand))[: len(row.args)]
+    if name in names:
+        return replace(
+            row, args=tuple(value if index == names.index(name) else old for index, old in enumerate(row.args))
+        )
+    return row if if_written and name not in row.kwargs else replace(row, kwargs=row.kwargs | {name: value})
+
+
 class Binder:
     def __init__(self, registry: Registry, scale: Scale, nc: int) -> None:
         self.registry, self.scale, self.nc = registry, scale, nc
