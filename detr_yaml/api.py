@@ -22,6 +22,7 @@ from detr_yaml.inference.runner import Runner
 from detr_yaml.inference.runtimes import is_long, open_runner, torch_runner
 from detr_yaml.options import commands as kinds
 from detr_yaml.training.callbacks import Callback, TrainResult
+from detr_yaml.training.pruning.command import prune
 from detr_yaml.training.request import merge_options
 from detr_yaml.training.train import train
 from detr_yaml.utils.errors import UserError
@@ -173,6 +174,12 @@ class DETR:
     def export(self, **options: Any) -> Path:
         chosen = kinds.ExportOptions.parse(options)
         return export(self._for_inference(chosen), Path(self._own().source.path).stem, chosen)
+
+    @_as_verbose_as_asked
+    def prune(self, data: str | Path | None = None, **options: Any) -> Path:
+        """The pruned model's file, which names its weights. This model stays as it is."""
+        chosen = kinds.PruneOptions.parse(options | {"data": data})
+        return prune(self._for_inference(chosen), self._own().source.path, chosen)
 
     @_as_verbose_as_asked
     def benchmark(self, **options: Any) -> dict[str, Any]:

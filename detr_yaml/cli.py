@@ -133,6 +133,15 @@ def benchmark(chosen: options.BenchmarkOptions, model: str) -> None:
     _show(benchmark(graph, chosen), chosen.json, benchmark_text)
 
 
+@_command(options.PruneOptions, "MODEL")
+def prune(chosen: options.PruneOptions, model: str) -> None:
+    """Narrow and shorten a trained model where it matters least, and write its model file and weights."""
+    from detr_yaml.training.pruning.command import prune
+    from detr_yaml.weights.source import ModelSource
+
+    print(prune(ModelSource.open(model, chosen).build_for_inference(), model, chosen))
+
+
 @_command(options.AblateOptions, "BASE VARIANT...")
 def ablate(values: dict[str, str], *models: str) -> None:
     """Train a model and its variants over several seeds, and compare them."""

@@ -337,6 +337,11 @@ class BenchmarkOptions(DataOptions, JsonOptions, InferenceOptions):
 
 
 @dataclass(frozen=True)
+class PruneOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
+    flops: float = option(0.5, "the fraction of the model's FLOPs to keep", 0.01, 0.99)
+
+
+@dataclass(frozen=True)
 class AblateOptions(JsonOptions, TrainOptions):
     seeds: int = option(3, "runs of each model, with seeds counting up from `seed`", 1, 1000, incidental=True)
     backbone_only: bool = option(True, "load only the backbone's rows; a whole detector's would favour the baseline")

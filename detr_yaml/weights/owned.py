@@ -73,7 +73,7 @@ class OwnedModel:
         if pruned := next((name for name, module in self.graph.named_modules() if pruned_tensors(module)), None):
             raise UserError(
                 f"{pruned} is pruned, and training would not keep its mask\n"
-                "hint: torch.nn.utils.prune.remove makes the zeros ordinary start values"
+                "hint: `prune` makes a smaller model that trains; torch's prune.remove keeps the zeros as start values"
             )
         self._check_rebuildable(self.graph)
         source = replace(self.source, frozen=_frozen_names(self.graph))
