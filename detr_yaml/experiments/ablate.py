@@ -14,7 +14,7 @@ from detr_yaml.data.paths import split_named
 from detr_yaml.evaluation.val import is_predictions, load_split, validate_file
 from detr_yaml.experiments.compare import compare_entries
 from detr_yaml.experiments.entries import Run, Scored, find_entries
-from detr_yaml.experiments.variants import Variant, ideas_of, list_variants, settle_all
+from detr_yaml.experiments.variants import UnfairStart, Variant, ideas_of, list_variants, settle_all
 from detr_yaml.hardware import children
 from detr_yaml.hardware.device import choose_hardware, parse_devices
 from detr_yaml.options.commands import AblateOptions, CompareOptions, TrainOptions, ValOptions
@@ -58,7 +58,13 @@ def ablate(operands: Sequence[str], values: Layer) -> dict[str, Any]:
         raise UserError("ablate needs one batch size for all models: leave out batch=-1")
     devices = parse_devices(options.device)
     choose_hardware(options, devices[0])
-    identities = settle_all(list(requests.values()), devices[0])
+    try:
+        identities = settle_all(list(requests.values()), devices[0], check_fairness="backbone_only" not in command)
+    except UnfairStart as name:
+        log.info(f"no warm start can fit all of {name}, so every model gets only the weights of its backbone")
+        variants = [replace(variant, backbone_only=True) for variant in variants]
+        requests = {variant: variant.request(command) for variant in variants}
+        identities = settle_all(list(requests.values()), devices[0], check_fairness=False)
     for note in dict.fromkeys(note for request in requests.values() for note in request.notes):
         log.info(note)
     log.info(f"all {len(variants)} models build")

@@ -19,6 +19,7 @@ from detr_yaml.training.job import Job, TrainingData, load_data, settle
 from detr_yaml.training.parts import Parts
 from detr_yaml.training.request import Request, merge_options
 from detr_yaml.training.step import criterion_of
+from detr_yaml.training.warm_start.command import covers_the_edit
 from detr_yaml.utils import limits
 from detr_yaml.utils.document import plain, read_yaml
 from detr_yaml.utils.errors import UserError, listing
@@ -37,10 +38,11 @@ class Variant:
     baseline: str
     models: tuple[str, ...]  # to be combined
     recipes: tuple[str, ...] = ()  # files of training options alone
+    backbone_only: bool = False  # unless the options say
 
     def request(self, command: Layer, overrides: Layer | None = None) -> Request:
         recipe, model = self._recipe(), self.models if len(self.models) > 1 else self.models[0]
-        request = merge_options(model, command, variant=recipe, overrides=overrides, backbone_only=True)
+        request = merge_options(model, command, variant=recipe, overrides=overrides, backbone_only=self.backbone_only)
         source = request.source
         if recipe and self.baseline not in self.models:
             own, inherited = (ModelSource.read(each, source.options).spec.train for each in (model, self.baseline))
@@ -111,7 +113,11 @@ def _edits_anything(file: Path) -> bool:
     return file.suffix in (".yaml", ".yml") and bool(read_yaml(file).keys() - {"extends"})
 
 
-def settle_all(requests: list[Request], device: torch.device) -> dict[str, Identity]:
+class UnfairStart(Exception):
+    """The model that it names would start with untrained parts, where the others have a trained detector's."""
+
+
+def settle_all(requests: list[Request], device: torch.device, check_fairness: bool) -> dict[str, Identity]:
     """Settling each one's job now makes a typo fail before any download, and a bad weight file before any run."""
     for request in requests:
         _check_settings(request, baseline=requests[0])
@@ -128,6 +134,8 @@ def settle_all(requests: list[Request], device: torch.device) -> dict[str, Ident
             loaded[data_options] = load_data(data_options)
         with torch.random.fork_rng([]):
             job, graph = settle(request, loaded[data_options], device, Ranks())
+        if check_fairness and not covers_the_edit(job, graph):
+            raise UnfairStart(name)
         twin = seen.setdefault(_essence(job, graph), name)
         if twin != name:
             raise UserError(

@@ -344,7 +344,9 @@ class PruneOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
 @dataclass(frozen=True)
 class AblateOptions(JsonOptions, TrainOptions):
     seeds: int = option(3, "runs of each model, with seeds counting up from `seed`", 1, 1000, incidental=True)
-    backbone_only: bool = option(True, "load only the backbone's rows; a whole detector's would favour the baseline")
+    backbone_only: bool = option(
+        False, "load only the backbone's rows (default: only if a warm start cannot fit some variant)"
+    )
     combine: bool = option(False, "also train every combination of the variants", incidental=True)
     split: str | None = option(None, "score each run's best epoch on this split (default: val)", incidental=True)
 

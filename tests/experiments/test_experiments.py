@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -217,9 +218,7 @@ def test_a_checkpoint_is_no_baseline_for_an_untrained_variant(cli, ablation, tra
 
 def test_an_ablation_is_refused_once_its_data_has_changed(cli, tiny):
     command = ["ablate", tiny, write("b.yaml", f"extends: {tiny}\nremove: [4]"), "data=set", "epochs=1", "seeds=1"]
-    train = DETR(tiny).train(
-        data=write_blocks("set"), epochs=1, plots=False, project="runs/ablate/tiny", name="seed0", backbone_only=True
-    )
+    train = DETR(tiny).train(data=write_blocks("set"), epochs=1, plots=False, project="runs/ablate/tiny", name="seed0")
     assert train.finished
     write("set/train/labels/0.txt", "0 .5 .5 .1 .1")
     assert "from another experiment: the training labels changed\n" in cli(*command, status=2).err
@@ -229,3 +228,18 @@ def test_neighbouring_runs_share_the_memory_for_their_caches(tiny, shapes, monke
     monkeypatch.setattr(job, "memory_bytes", lambda: 6 * 16 * 160 * 160 * 3)
     jobs = [job_of(tiny, neighbours, data=shapes) for neighbours in (1, 2)]
     assert [each.cache for each in jobs] == [True, False]
+
+
+def test_ablate_starts_from_the_whole_detector_where_a_warm_start_makes_that_fair(trained, tiny, cli):
+    run, data = trained
+    words = [f"data={data}", f"pretrained={run.best}", "epochs=1", "fraction=0.2", "seeds=1", "plots=false"]
+    gated = write("gated.yaml", f"extends: {tiny}\ninsert_after: {{2: [-1, 1, C2f, [32]]}}")
+    cli("ablate", tiny, gated, *words)
+    for name in ("tiny", "gated"):
+        assert json.loads(Path(f"runs/ablate/{name}/seed0/metrics.json").read_text())["map"] > 0.6 * run.metrics["map"]
+
+    other_head = write("other.yaml", f"extends: {tiny}\nswap: {{RTDETRDecoder: DFINEDecoder}}")
+    with mock.patch("detr_yaml.experiments.ablate._train_all", lambda runs, *_: [str(runs[0].variant.backbone_only)]):
+        printed = cli("ablate", tiny, other_head, *words, "name=heads", status=2).err
+    assert "every model gets only the weights of its backbone" in printed
+    assert printed.split()[-1] == "True"
