@@ -71,12 +71,21 @@ def _solve_on_host(cost, mask):
     return cost.new_zeros(cost.shape[:3], dtype=torch.int64)
 
 
+def _no_gap(gaps):
+    assert {gap.device for gap in gaps.gaps.values()} == {CUDA}
+    return "", 0.0
+
+
 @contextmanager
 def fake_cuda():
     with (
         mock.patch("torch.cuda.is_bf16_supported", lambda *_, **__: True),
         mock.patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False),
         mock.patch("torch.cuda.device", lambda device: nullcontext()),
+        mock.patch("torch.random.fork_rng", lambda devices: nullcontext()),
+        mock.patch("detr_yaml.hardware.device.Hardware.seed"),
+        mock.patch("detr_yaml.hardware.row_gaps.RowGaps.widest", _no_gap),
+        mock.patch("detr_yaml.hardware.row_check.open_gates"),
         mock.patch("torch.nn.Module._apply", _apply),
         mock.patch("torch._fused_adamw_", _fused_adamw),
         mock.patch("detr_yaml.losses.matcher._solve_on_host", _solve_on_host),

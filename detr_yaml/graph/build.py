@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml.config import IMAGE, ModelSpec, Row
-from detr_yaml.graph import budget, dialect, probing
+from detr_yaml.graph import budget, dialect
 from detr_yaml.graph.binding import Binder, carry_over, construct, describe, open_parameters
 from detr_yaml.graph.flops import FlopCounter
 from detr_yaml.graph.model import Call, Graph, Repeated, Shape, Trace, numbered_outputs, read_inputs
+from detr_yaml.graph.probing import output_shapes
 from detr_yaml.graph.registry import Registry
 from detr_yaml.nn.activations import default_activation, make_activation
 from detr_yaml.nn.protocol import Factory, is_drop_in
@@ -227,23 +228,18 @@ class _Builder:
             raise row.error("a backbone that takes the numbers 0 to 4 must return a list of maps")
 
         module = copies[0] if count == 1 else Repeated(*copies, call=call)
-
-        def run(module: nn.Module, value: Any) -> Any:
-            return Call.of(module, row.takes_list)(module, value, {})
-
-        drop_in = is_drop_in(factory) or any(map(is_drop_in, bound[0].values()))
+        run = functools.partial(Call.of(module, row.takes_list), module, context={})
         trace = Trace(
             row,
             arguments=bound[0],
             defaults={name: p.default for name, p in open_parameters(factory).items() if name not in bound[0]},
             copies=count,
             inputs=inputs,
-            outputs=probing.output_shapes(functools.partial(run, module), first, inputs, x, self.shapes[IMAGE][0]),
+            outputs=output_shapes(run, first, inputs, x, self.shapes[IMAGE][0]),
             flops=counter.flops,
             uncounted=sorted(counter.unknown),
             file=self.registry.used.get(row.module),
-            has_drop_in=drop_in,
-            contiguous=drop_in and not probing.runs_channels_last(module, run, first),
+            has_drop_in=is_drop_in(factory) or any(map(is_drop_in, bound[0].values())),
         )
         return _Built(module, trace, x)
 

@@ -5,8 +5,8 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,13 @@ from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.losses.structures import Targets
 from detr_yaml.nn.head import Head
 from detr_yaml.utils.errors import UserError
-from detr_yaml.utils.tensors import map_tensors
+from detr_yaml.utils.tensors import map_tensors, tensors_in
 from detr_yaml.utils.torch_private import has_forward_hooks
 
 # Where a tensor's values came from: nowhere, a backbone trained for another task, a trained detector, or a
 # detector that was trained here at Muon's high rates.
 Origin = Literal["new", "backbone", "detector", "muon"]
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 CONTEXT = ("targets", "padding_mask")  # given to any module whose `forward` has a parameter of that name
 
 
@@ -65,11 +66,22 @@ class Trace:
     uncounted: list[str]
     file: str | None  # that its module was imported from
     has_drop_in: bool  # as its module, or as a block
-    contiguous: bool  # it cannot run channels-last
 
     @property
     def stride(self) -> int | None:
         return self.outputs[-1].stride if self.outputs else None
+
+
+@dataclass(frozen=True)
+class Form:
+    """Which speed-ups a row does without. hardware/row_check.py finds out."""
+
+    contiguous: bool = False  # in the default memory layout, not channels-last
+    fp32: bool = False  # whatever the precision of the other rows
+
+    @classmethod
+    def safest(cls, forms: Collection["Form"]) -> "Form":
+        return cls(any(form.contiguous for form in forms), any(form.fp32 for form in forms))
 
 
 @dataclass(frozen=True)
@@ -78,18 +90,27 @@ class Call:
 
     context: tuple[str, ...] = ()
     unpacks: bool = False  # it takes a list of inputs as separate arguments
-    contiguous: bool = False  # it needs its inputs in the default memory layout
+    form: Form = Form()
 
     @classmethod
-    def of(cls, module: nn.Module, takes_list: bool, contiguous: bool = False) -> "Call":
+    def of(cls, module: nn.Module, takes_list: bool) -> "Call":
         parameters = inspect.signature(module.forward).parameters
         required = [p for p in parameters.values() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
         unpacks = takes_list and sum(p.name not in CONTEXT for p in required) > 1
-        return cls(tuple(name for name in CONTEXT if name in parameters), unpacks, contiguous)
+        return cls(tuple(name for name in CONTEXT if name in parameters), unpacks)
+
+    def in_form(self, form: Form) -> "Call":
+        return replace(self, form=form)
 
     def __call__(self, module: nn.Module, x: Any, context: dict[str, Any]) -> Any:
-        if self.contiguous:
+        if self.form.contiguous:
             x = map_tensors(Tensor.contiguous, x)
+        if not self.form.fp32:
+            return self._call(module, x, context)
+        with torch.autocast(tensors_in(x)[0].device.type, enabled=False):
+            return self._call(module, map_tensors(Tensor.float, x), context)
+
+    def _call(self, module: nn.Module, x: Any, context: dict[str, Any]) -> Any:
         return module(*(x if self.unpacks else [x]), **{name: context.get(name) for name in self.context})
 
 
@@ -148,7 +169,8 @@ class Graph(nn.Module):
         needed: set[int] = set()
         for position, row in reversed(list(enumerate(spec.rows))):
             if not self.steps or needed.intersection(row.numbers):
-                call = Call.of(modules[position], row.takes_list, traces[position].contiguous)
+                # Until it is checked, somebody else's code may call `.view` on a map, which channels-last would break.
+                call = Call.of(modules[position], row.takes_list).in_form(Form(traces[position].has_drop_in))
                 self.steps.insert(0, _Step(position, call, list(set(row.sources) - needed)))
                 needed.update(row.sources)
 
@@ -188,6 +210,15 @@ class Graph(nn.Module):
 
     def last_row(self, inputs: Any, targets: Targets | None = None, padding_mask: Tensor | None = None) -> Any:
         return self.steps[-1].call(self.rows[-1], inputs, {"targets": targets, "padding_mask": padding_mask})
+
+    @property
+    def forms(self) -> dict[int, Form]:
+        """Of the rows that run, by position."""
+        return {step.position: step.call.form for step in self.steps}
+
+    def set_forms(self, forms: Mapping[int, Form]) -> None:
+        for step in self.steps:
+            step.call = step.call.in_form(forms.get(step.position, step.call.form))
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -256,14 +287,14 @@ class Graph(nn.Module):
         raise UserError(f"the model has no row {row!r}; its rows are 0 to {self.spec.rows[-1].index}")
 
 
-def copy_of(graph: Graph) -> Graph:
+def copy_of(network: AnyModule) -> AnyModule:
     """A deep copy in fp32, in which pruning has become zeros in the weights."""
     # Pruning and weight norm leave computed tensors among a module's attributes, which deepcopy refuses.
-    values = (value for module in graph.modules() for value in vars(module).values())
+    values = (value for module in network.modules() for value in vars(module).values())
     computed = {
         id(value): value.detach().clone() for value in values if isinstance(value, Tensor) and not value.is_leaf
     }
-    copied = copy.deepcopy(graph, computed)
+    copied = copy.deepcopy(network, computed)
     for module in copied.modules():
         for name in pruned_tensors(module):
             prune.remove(module, name)

@@ -1,18 +1,14 @@
-"""What only running a row can tell: its outputs' strides, and whether it can take channels-last maps."""
+"""The strides of a row's outputs, which only running it can tell."""
 
-import copy
-import functools
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from detr_yaml.graph.model import Graph, Shape, set_memory_format
-from detr_yaml.utils.tensors import map_tensors, tensors_in
+from detr_yaml.graph.model import Shape
+from detr_yaml.utils.tensors import tensors_in
 
 _ADDED_PIXELS = 1344  # divides by 64, 56 and 48
 
@@ -53,34 +49,3 @@ def _measured_strides(run: Callable[[Any], Any], x: Any, shape: Shape, heights: 
                 strides.append(_scaled(shape.stride, round(added / growth) if added >= growth else added / growth))
         return strides
     return [height and _scaled(shape.stride, shape.size[1] / height) for height in heights]
-
-
-def runs_channels_last(
-    module: nn.Module, call: Callable[[nn.Module, Any], Any], x: Any, training: bool = False
-) -> bool:
-    """Code that calls `.view` on a map may work only in the default layout. A batch of one could hide that."""
-
-    def two_images(tensor: Tensor) -> Tensor:
-        doubled = torch.cat([tensor, tensor])
-        return doubled.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else doubled
-
-    try:
-        probe = copy.deepcopy(module)  # in training mode it may update statistics
-        set_memory_format(probe, torch.channels_last)
-        with torch.random.fork_rng([]):
-            call(probe.train(training), map_tensors(two_images, x))
-    except Exception:
-        return False
-    return True
-
-
-@torch.no_grad()
-def probe_training_layout(graph: Graph) -> None:
-    """Building tries only eval mode, so that a drop-in's training code runs nowhere but in training."""
-    for step in graph.steps:
-        trace, module = graph.traces[step.position], graph.rows[step.position]
-        if trace.has_drop_in and not trace.contiguous:
-            inputs = [torch.ones(1, *shape.size) for shape in trace.inputs]
-            x = inputs if trace.row.takes_list or len(inputs) > 1 else inputs[0]
-            if not runs_channels_last(module, functools.partial(step.call, context={}), x, training=True):
-                trace.contiguous, step.call = True, replace(step.call, contiguous=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 from detr_yaml.config import ModelSpec, load_spec
 from detr_yaml.graph.build import build
 from detr_yaml.graph.model import Graph
+from detr_yaml.losses.structures import Targets
 from detr_yaml.utils.sizes import sides
 
 _AGREEING = 0.9  # of the queries. A near tie in query selection may rightly put another cell in the last places
@@ -38,6 +39,20 @@ def smooth_images(count: int, height: int, width: int, channels: int = 3) -> Ten
     """(count, channels, height, width), the same every time, and with more variety from cell to cell than noise has."""
     coarse = torch.rand(count, channels, 12, 12, generator=torch.Generator().manual_seed(0))
     return torch.nn.functional.interpolate(coarse, (height, width), mode="bicubic").clamp(0, 1)
+
+
+def some_targets(count: int, device: torch.device) -> Targets:
+    boxes = torch.tensor([[0.3, 0.4, 0.2, 0.3], [0.7, 0.6, 0.3, 0.1]], device=device).repeat(count, 1, 1)
+    labels = torch.zeros(count, 2, dtype=torch.int64, device=device)
+    return Targets(labels, boxes, labels == 0, boxes.new_full((), 2.0 * count))
+
+
+def open_gates(network: torch.nn.Module) -> None:
+    """A parameter that starts at zero would hide whatever lies behind it."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in network.parameters():
+        if parameter.is_floating_point() and not parameter.any():
+            parameter.data += torch.randn(parameter.shape, generator=generator).to(parameter.device) / 50
 
 
 def query_gap(found: Tensor, expected: Tensor, fraction: float = _AGREEING) -> float:

@@ -1,27 +1,32 @@
-"""Running a function in a fresh process, which ends when its parent does.
+"""Running a function in another process, which ends when its parent does.
 
 multiprocessing and torch's launcher would import the user's script again in each child, so a script with no
 `if __name__ == "__main__"` would train twice.
 """
 
+import faulthandler
+import multiprocessing
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
 from detr_yaml.utils.errors import UserError
 
+Item = TypeVar("Item")
 _ERROR_LINE = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b|error:).*", re.MULTILINE)
 
 
@@ -57,6 +62,38 @@ def call(function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
         if status or not result.is_file():
             raise ChildFailed(failure_reason(transcript, status))
         return pickle.loads(result.read_bytes())
+
+
+def forked(work: Callable[[], Iterator[Item]]) -> Iterator[Item]:
+    """What `work` yields in a copy of this process. Raises `ChildFailed` if that crashes."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def serve() -> None:
+        for item in work():
+            sender.send([item])
+        sender.send([])
+
+    with warnings.catch_warnings(action="ignore"):  # about other threads, which the copy does not need
+        child = os.fork()
+    if not child:
+        try:
+            faulthandler.disable()
+            receiver.close()
+            # OpenMP keeps a pool for each thread that uses it, and the main thread's has not come along.
+            thread = threading.Thread(target=serve)
+            thread.start()
+            thread.join()
+        finally:
+            os._exit(0)
+    sender.close()
+    try:
+        while items := receiver.recv():
+            yield items[0]
+    except EOFError:
+        raise ChildFailed("it ended early") from None
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
 
 
 def failure_reason(transcript: Path, status: int) -> str:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml.graph import Graph
-from detr_yaml.graph.model import set_memory_format
+from detr_yaml.graph.model import Form, set_memory_format
 from detr_yaml.hardware.cuda import problems
 from detr_yaml.options.commands import HardwareOptions
 from detr_yaml.utils.errors import UserError
@@ -40,8 +40,8 @@ class Hardware:
 
     @property
     def channels_last(self) -> bool:
-        """Before torch 2.14, batch norm's backward pass on MPS is wrong in that layout (pytorch/pytorch#175189)."""
-        return self.device.type != "mps" or torch.__version__ >= "2.14"
+        """On MPS, that layout has given wrong gradients, and aborts that no check survives (pytorch/pytorch#175190)."""
+        return self.device.type != "mps"
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -78,11 +78,15 @@ class Hardware:
         return 0 if self.is_cpu else min(max(cores // processes - 1, 1), 16)
 
     def prepare(self, graph: Graph) -> None:
-        graph.to(self.device)
-        for trace, row in zip(graph.traces, graph.rows):
-            channels_last = self.channels_last and not trace.contiguous
-            set_memory_format(row, torch.channels_last if channels_last else torch.contiguous_format)
-        for module in graph.modules():
+        """Each row in the form that the graph has for it."""
+        forms = graph.forms
+        for position, row in enumerate(graph.rows):
+            self.prepare_row(row, forms.get(position, Form()))
+
+    def prepare_row(self, row: nn.Module, form: Form) -> None:
+        channels_last = self.channels_last and not form.contiguous
+        set_memory_format(row.to(self.device), torch.channels_last if channels_last else torch.contiguous_format)
+        for module in row.modules():
             if isinstance(getattr(module, "use_triton", None), bool):
                 module.use_triton = self.kernels  # type: ignore[assignment]
             if isinstance(module, BATCH_NORM) and not self.channels_last:

@@ -1,6 +1,7 @@
 """A trained model in the form that is fastest to run: fused exactly, with whatever we did not write checked."""
 
 import copy
+import functools
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 
 from detr_yaml.data.pixels import as_channels
 from detr_yaml.graph import Graph
-from detr_yaml.graph.model import copy_of, is_intercepted
-from detr_yaml.graph.probing import runs_channels_last
+from detr_yaml.graph.model import Form, copy_of, is_intercepted
 from detr_yaml.graph.reference import query_gap, smooth_images
 from detr_yaml.hardware.device import Hardware, true_fp32
+from detr_yaml.hardware.row_check import check_rows
 from detr_yaml.losses.boxes import to_corners
 from detr_yaml.nn.folding import absorb_concat, pack
 from detr_yaml.nn.protocol import is_drop_in, optional_method
@@ -54,16 +55,23 @@ class Deployed(nn.Module):
         self.eval()
 
     def place(self, hardware: Hardware) -> None:
-        """Move to the device, and round the weights once, rather than in every call as autocast would."""
-        hardware.prepare(self.graph)
+        """Move to the device, with each row in the quickest form that is right there."""
+        place_row = functools.partial(self._place_row, hardware)
+        if not self.as_written:  # the user's hooks would see the trials
+            self.graph.set_forms(check_rows(self.graph, hardware, place_row))
+        for position, form in self.graph.forms.items():
+            place_row(self.graph.rows[position], form)
+
+    def _place_row(self, hardware: Hardware, row: nn.Module, form: Form) -> None:
+        """The weights are rounded once, rather than in every call as autocast would."""
+        hardware.prepare_row(row, form)
         if self.as_written:
             return
-        for row, trace in zip(self.graph.rows, self.graph.traces):
-            for module in row.modules():
-                if type(module) in (nn.Conv2d, nn.ConvTranspose2d, nn.Linear):
-                    module.to(hardware.dtype)
-            if hardware.is_cpu and not trace.contiguous:
-                pack(row)
+        for module in row.modules():
+            if type(module) in (nn.Conv2d, nn.ConvTranspose2d, nn.Linear) and not form.fp32:
+                module.to(hardware.dtype)
+        if hardware.is_cpu and not form.contiguous:
+            pack(row)
 
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         output = self.graph(as_channels(images, self.graph.preprocessing.ch), padding_mask=padding_mask)
@@ -107,8 +115,6 @@ def fuse_rows(graph: Graph, hand_edited: bool) -> None:
 def _fused_and_checked(graph: Graph, position: int, args: Any, kwargs: dict[str, Any], expected: Any) -> nn.Module:
     row = fused(copy.deepcopy(graph.rows[position])).eval()
     gap = _gap(row(*args, **kwargs), expected, is_head=position == len(graph.rows) - 1)
-    if not (graph.traces[position].contiguous or runs_channels_last(row, lambda probe, x: probe(*x, **kwargs), args)):
-        raise ValueError("it then fails on channels-last maps")
     if not gap <= _TOLERANCE:
         raise ValueError(f"its output changes by {gap:.2g}")
     return row

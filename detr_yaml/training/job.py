@@ -18,12 +18,13 @@ from detr_yaml.data.loader import Loader, cached_bytes, images_per_epoch, multi_
 from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.table import Samples, Split
 from detr_yaml.graph import Graph, build
-from detr_yaml.graph.model import TrainedOn
+from detr_yaml.graph.model import Form, TrainedOn, copy_of
 from detr_yaml.graph.registry import code_digest
 from detr_yaml.hardware.cuda import fast_path
 from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton
 from detr_yaml.hardware.memory import memory_bytes
-from detr_yaml.hardware.ranks import Ranks
+from detr_yaml.hardware.ranks import Ranks, launched_externally
+from detr_yaml.hardware.row_check import check_rows
 from detr_yaml.options.commands import (
     AugmentOptions,
     LossOptions,
@@ -37,6 +38,7 @@ from detr_yaml.options.commands import (
 from detr_yaml.training import optim, trial
 from detr_yaml.training.batch_size import largest_batch
 from detr_yaml.training.distillation import Teacher, pseudo_label
+from detr_yaml.training.groups import freeze
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.request import DATA_PATHS, Request, cannot_resume
 from detr_yaml.training.step import criterion_of
@@ -97,6 +99,7 @@ class Job:
 
     # How this machine runs it. These are no part of the record, which must serve on any other machine too.
     hardware: Hardware  # the leading rank's
+    forms: dict[int, Form]
     compiled: bool
     workers: int
     cache: bool
@@ -176,6 +179,7 @@ def settle(
         log.warning(warning)
 
     hardware = choose_hardware(options, device)
+    graph.set_forms(_safe_forms(graph, options, hardware, ranks))
     batch = _batch(graph, options, data, hardware, ranks)
     options = replace(
         options,
@@ -218,6 +222,7 @@ def settle(
         batch=batch,
         val_period=options.val_period or (0 if options.time else 1),
         hardware=_with_fast_path(graph, options, data, hardware, batch),
+        forms=graph.forms,
         compiled=_wants_compile(graph, options, data, hardware) if options.compile is None else options.compile,
         workers=hardware.spare_cores(processes) if options.workers is None else options.workers,
         cache=bool(fits) if options.cache is None else bool(options.cache),
@@ -308,6 +313,21 @@ def _check_mixing(options: TrainOptions) -> None:
         raise UserError(
             f"close_mosaic={options.close_mosaic} leaves none of epochs={options.epochs} for mosaic or mixup"
         )
+
+
+def _safe_forms(graph: Graph, options: TrainOptions, hardware: Hardware, ranks: Ranks) -> dict[int, Form]:
+    sizes = {graph.preprocessing.imgsz}
+    if options.multi_scale:
+        drawn = sorted(multi_scale_sizes(graph.preprocessing.imgsz, graph.size_step), key=sides)
+        sizes |= {drawn[0], drawn[-1]}
+    model, found = copy_of(graph), []
+    freeze(model, options.part(StepOptions))
+    for size in sorted(sizes, key=sides):
+        model.spec = model.spec.with_preprocessing(imgsz=size)
+        found.append(check_rows(model, hardware))
+    if launched_externally():  # each rank has tried its own device, and all must lay their weights out alike
+        found = [forms for own in ranks.all_gather(found) for forms in own]
+    return {position: Form.safest([forms[position] for forms in found]) for position in graph.forms}
 
 
 def _batch(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware, ranks: Ranks) -> int:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from detr_yaml.data.loader import Batch
 from detr_yaml.data.pixels import as_channels, to_network_input
 from detr_yaml.graph import Graph
-from detr_yaml.graph.probing import probe_training_layout
 from detr_yaml.hardware.cuda.capture import Captured
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import is_out_of_memory
@@ -132,7 +131,6 @@ class Step:
         self.loss_state = LossState(losses)
         losses.to(hardware.device)
         self.loss_state.remember()
-        probe_training_layout(graph)
         hardware.prepare(graph)
         freeze(graph, options)
         self._ema_graph = copy.deepcopy(graph).eval()

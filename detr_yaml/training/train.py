@@ -87,6 +87,7 @@ def _train_beside_leader(job: Job, started: float, device: torch.device, ranks: 
     job = replace(job, hardware=replace(job.hardware, device=device))
     with _process_settings(job.hardware, job.run.deterministic):
         graph, _ = build_model(job.source, job.preprocessing, job.data, job.run.seed, job.resumed)
+        graph.set_forms(job.forms)
         _run(job, graph, ranks, started)
 
 

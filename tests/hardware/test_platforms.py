@@ -73,10 +73,8 @@ def test_each_card_gets_a_precision_that_works_on_it(machine, name, capability, 
     assert choose_hardware(HardwareOptions()).precision == precision
 
 
-def test_batch_norms_get_contiguous_maps_on_older_mps(monkeypatch):
-    for version, channels_last in (("2.14.1", True), ("2.11.0", False)):
-        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
-        assert Hardware(torch.device("mps")).channels_last == channels_last
+def test_batch_norms_get_contiguous_maps_on_mps(monkeypatch):
+    assert not Hardware(torch.device("mps")).channels_last
     monkeypatch.setattr(Hardware, "channels_last", False)
     graph, contiguous = built("rtdetr-nano", imgsz=96, nc=3), []
     step = Step(graph, StepOptions(), Hardware(torch.device("cpu")))

@@ -11,6 +11,7 @@ from detr_yaml.data.depth import check_channels
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.model import copy_of
 from detr_yaml.hardware.device import choose_hardware
+from detr_yaml.hardware.row_check import check_rows, prepare_checked
 from detr_yaml.options.commands import AugmentOptions, PruneOptions, TrainingDataOptions
 from detr_yaml.report.text import table
 from detr_yaml.training.job import load_data
@@ -50,7 +51,7 @@ def prune(graph: Graph, path: str, options: PruneOptions) -> Path:
         torch.manual_seed(0)
         weights, original = replace(weights_of(copy_of(graph).cpu()), origin=path), copy_of(graph).cpu()
         whole = load_weights(original, [weights], same_rows=True, backbone_only=False)
-        hardware.prepare(original.eval().requires_grad_(False))
+        prepare_checked(original.eval().requires_grad_(False), hardware)
 
         def edit_of(spec: ModelSpec) -> Edit:
             edited = build(spec)
@@ -66,6 +67,7 @@ def prune(graph: Graph, path: str, options: PruneOptions) -> Path:
                 f"flops={options.flops} is out of reach: all cuts together leave {reached:.3f} of the FLOPs"
             )
         log.info(_cuts_text(graph, edit.edited, cuts))
+        edit.edited.set_forms(check_rows(copy_of(edit.edited).train(), hardware))
         take(edit.edited, *fit_edit(edit, images, usefulness, Allowance()))
 
     pruned = edit.edited

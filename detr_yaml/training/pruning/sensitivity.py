@@ -11,6 +11,7 @@ from torch import Tensor
 from detr_yaml.config import ModelSpec
 from detr_yaml.graph import Graph, build
 from detr_yaml.hardware.device import Hardware
+from detr_yaml.hardware.row_check import prepare_checked
 from detr_yaml.losses.boxes import iou_and_giou
 from detr_yaml.training.pruning.cuts import Cut, Cutter
 from detr_yaml.training.warm_start import closed_form
@@ -63,7 +64,7 @@ class Trials:
                 continue
             if (saved := whole - flops_of(edit.edited)) <= 0:
                 continue
-            self.hardware.prepare(edit.edited)
+            prepare_checked(edit.edited, self.hardware)
             closed_form.start(edit, self.images, self.usefulness, self.hardware)
             price = _distance(expected, _detect(edit.edited, self.images, self.hardware)) / saved
             # The harm is taken to grow with the square of what is removed, and the saving in proportion to it.

@@ -15,6 +15,7 @@ from detr_yaml.data.loader import images_per_epoch
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import Origin, copy_of
 from detr_yaml.hardware.ranks import Ranks
+from detr_yaml.hardware.row_check import prepare_checked
 from detr_yaml.report.text import table
 from detr_yaml.training.groups import frozen_rows
 from detr_yaml.training.job import Job
@@ -41,6 +42,7 @@ def warm_start(job: Job, graph: Graph, ranks: Ranks) -> None:
         images = ImageSource(job.samples, graph, job.hardware, batch, job.augment, seed, job.workers, job.cache)
         job.hardware.seed(seed)
         try:
+            prepare_checked(edit.original, job.hardware)
             fitted = fit_edit(edit, images, images.usefulness(edit.original), _allowance(job, graph, ranks))
         except Exception as error:
             if not (graph.drop_ins or edit.original.drop_ins):
@@ -94,11 +96,13 @@ def _allowance(job: Job, graph: Graph, ranks: Ranks) -> Allowance:
 def fit_edit(
     edit: Edit, images: ImageSource, usefulness: Callable[[], Usefulness], allowance: Allowance
 ) -> tuple[dict[str, Tensor], dict[str, Origin]]:
-    """The tensors that the fit changes, and the origins that they are to have. `edit.edited` stays as it is."""
+    """The tensors that the fit changes, and the origins that they are to have. `edit.edited` stays as it is.
+
+    Both models' rows have been checked, and the original is on its device.
+    """
     began, loaded, hardware = time.time(), edit.edited.state_dict(), images.hardware
     edit = replace(edit, edited=copy_of(edit.edited))
     hardware.prepare(edit.edited)
-    hardware.prepare(edit.original)
     sample = images.sample()
     fit = closed_form.start(edit, sample, usefulness, hardware)
     norms = batch_norms(edit.edited).items()

@@ -1,0 +1,157 @@
+"""Rows that are wrong in some precision or layout. Where a fault is a library's, a drop-in imitates it too."""
+
+import copy
+import sys
+
+import pytest
+import torch
+
+from detr_yaml import DETR, UserError
+from detr_yaml.graph.model import Form
+from detr_yaml.hardware import row_check
+from detr_yaml.hardware.device import Hardware
+from detr_yaml.hardware.row_check import check_rows, prepare_checked
+from detr_yaml.utils.torch_private import cpu_has_bf16
+from tests.fake_cuda import CUDA, fake_cuda
+from tests.helpers import TINY, built, built_from, write
+
+BF16 = Hardware(torch.device("cpu"), torch.bfloat16)
+FAULTY = """
+import os, signal, time, torch
+from torch import nn
+from torch.nn import functional as F
+
+def is_fast(x):
+    return x.dtype == torch.bfloat16 and not x.is_contiguous()
+
+class Spoilt(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, fault):
+        ctx.fault = fault if is_fast(x) else None
+        return x.clone()
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.fault == "crash":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        began = time.time()
+        while ctx.fault == "hang" and time.time() < began + 2:
+            pass
+        return gradient * {"wrong": 1.3, "nan": torch.nan}.get(ctx.fault, 1), None
+
+class Faulty(nn.Conv2d):
+    def __init__(self, channels, fault=""):
+        super().__init__(channels, channels, 1)
+        self.fault, self.gate = fault, nn.Parameter(torch.zeros(1))
+    def forward(self, x):
+        return self.gate * Spoilt.apply(super().forward(x), self.fault)
+
+class Blur(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, kernel):
+        ctx.kernel = kernel
+        return F.conv2d(x, kernel, padding=1, groups=len(kernel))
+    @staticmethod
+    def backward(ctx, gradient):
+        return F.conv2d(gradient, ctx.kernel, padding=1, groups=len(ctx.kernel)), None
+
+class OwnBackward(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.register_buffer("kernel", torch.full((channels, 1, 3, 3), 1 / 9))
+    def forward(self, x):
+        return Blur.apply(x, self.kernel)
+
+class Broken(nn.Module):
+    def forward(self, x):
+        return x[99] if self.training else x
+"""
+
+
+def with_row(row):
+    write("faulty.py", FAULTY)
+    return write("model.yaml", "imports: [faulty.py]\n" + TINY.replace("[-1, 1, AIFI, [64, 4]]", row))
+
+
+@pytest.fixture
+def in_bf16(monkeypatch):
+    monkeypatch.setattr("detr_yaml.hardware.device.cpu_has_bf16", lambda: True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("wrong", "is off by 30%"),
+        ("nan", "is not finite"),
+        ("hang", "it hangs"),
+        pytest.param("crash", "it crashes", marks=pytest.mark.skipif(sys.platform != "linux", reason="needs fork")),
+    ],
+)
+def test_a_row_that_fails_in_the_quickest_form_takes_the_next(fault, said, monkeypatch, capsys):
+    if fault == "hang":
+        monkeypatch.setattr(row_check, "_SECONDS_TO_HANG", 0.7)
+    forms = check_rows(built(with_row(f"[-1, 1, Faulty, [{fault}]]")).train(), BF16)
+    assert {position: form for position, form in forms.items() if form != Form()} == {4: Form(contiguous=True)}
+    printed = capsys.readouterr().err
+    assert "row 4 (Faulty) runs in bf16 and contiguous, since in bf16 and channels-last" in printed
+    assert said in printed
+
+
+def test_a_backward_of_its_own_trains_in_fp32_and_is_named(in_bf16, cli, shapes):
+    model = with_row("[-1, 1, OwnBackward, []]")
+    printed = cli("train", model, f"data={shapes}", "epochs=1", "plots=false").err
+    assert "row 4 (OwnBackward) runs in fp32 and channels-last" in printed
+    assert "skipped" not in printed
+
+
+def test_a_row_that_fails_in_every_form_is_refused_before_any_folder_is_made(train, tmp_path):
+    with pytest.raises(UserError, match=r"(?s)row 4 \(Broken\): in training, it raises IndexError.*faulty.py:\d+"):
+        train(with_row("[-1, 1, Broken, []]"))
+    assert not (tmp_path / "runs").exists()
+
+
+def test_dropout_is_no_fault():
+    graph = built_from(TINY.replace("AIFI, [64, 4]", "nn.Dropout, [0.5]")).train()
+    assert set(check_rows(graph, BF16).values()) == {Form()}
+
+
+SWEEP = [
+    *(f"Conv, [32, {k}, {s}, None, {g}, {d}]" for g in (1, 4, 32) for k, s, d in ((3, 1, 7), (5, 2, 2), (7, 1, 5))),
+    *(f"DWConv, [32, {k}]" for k in (7, 13, 31, [1, 11])),
+    *(f"nn.ConvTranspose2d, [32, {k}, 2, 1, 0, {g}, true, {d}]" for g in (1, 32) for k, d in ((4, 1), (3, 3))),
+    *(f"nn.{pool}Pool2d, [{geometry}]" for pool in ("Max", "Avg") for geometry in ("3, 2, 1", "5, 1, 2")),
+    *(f"nn.Upsample, [None, 2, {mode}]" for mode in ("nearest", "bilinear", "bicubic")),
+    "nn.AdaptiveAvgPool2d, [3]",
+    "nn.PixelUnshuffle, [2]",
+]
+
+
+@pytest.mark.skipif(not cpu_has_bf16(), reason="emulated bf16 takes other kernels")
+@pytest.mark.parametrize("row", SWEEP)
+def test_a_checked_rows_gradients_are_those_of_fp32(row):
+    graph = built_from(f"imgsz: 40\nbackbone: [[-1, 1, nn.Conv2d, [32, 1]], [-1, 1, {row}]]").train()
+    plain, images = copy.deepcopy(graph), torch.randn(4, 3, 40, 40).bfloat16().float()
+    prepare_checked(graph, BF16)
+    with BF16.autocast():
+        output = graph(images.contiguous(memory_format=torch.channels_last))
+    expected, upstream = plain(images), torch.randn(output.shape)
+    for each in (output, expected):
+        (each * upstream).sum().backward()
+    for found, wanted in zip(graph.parameters(), plain.parameters()):
+        if wanted.dim() > 1:  # a bias before a batch norm has no gradient but rounding
+            tolerance = 0.2 if "Max" in row else 0.05  # rounding makes ties, which send a gradient elsewhere
+            assert (found.grad - wanted.grad).norm() < tolerance * wanted.grad.norm()
+
+
+@pytest.mark.skipif(not cpu_has_bf16(), reason="the faults are in the kernels for bf16")
+@pytest.mark.parametrize("row", ["4: [-1, 1, Conv, [80, 3, {d: 7, g: 32}]]", "1: [-1, 1, DWConv, [32, 31]]"])
+def test_depthwise_rows_that_torch_gets_wrong_train(row, cli, shapes):
+    model = write("model.yaml", f"extends: rtdetr-nano.yaml\ninsert_after: {{{row}}}")
+    assert "skipped" not in cli("train", model, f"data={shapes}", "imgsz=128", "epochs=1", "plots=false").err
+    assert all(tensor.isfinite().all() for tensor in DETR("runs/train/weights/last.pt").model.state_dict().values())
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_the_check_runs_on_cuda(tiny):
+    graph = built(tiny).train()
+    with fake_cuda():
+        assert set(check_rows(graph.to(CUDA), Hardware(CUDA, torch.float16)).values()) == {Form()}
