@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.opencv import cv2
 
 _MIXUP_CONCENTRATION = 32.0  # of the beta distribution: each image's weight stays near a half
+_FORMAT_TRIALS = 8
 _LUMA = (0.299, 0.587, 0.114)
 # (H, W, C) uint8, (N, 4) corners in pixels, (N,) classes, a seeded generator -> the first three.
 Transform = Callable[[np.ndarray, np.ndarray, np.ndarray, np.random.Generator], Any]
@@ -159,3 +161,21 @@ def apply_transform(
     boxes = (boxes.reshape(-1, 4) / np.tile(image.shape[1::-1], 2)).clip(0, 1)
     solid = (boxes[:, 2:] > boxes[:, :2]).all(1)
     return labels[solid].astype(np.int64), boxes[solid]
+
+
+def check_box_format(transform: Transform, shape: tuple[int, int, int]) -> None:
+    """Boxes in another format would mostly be dropped as empty. These small ones far from the origin show it."""
+    centres = np.linspace(0.4, 0.8, 5)[:, None]
+    given = np.hstack([centres - 0.05] * 2 + [centres + 0.05] * 2) * np.tile(shape[1::-1], 2)
+    for seed in range(_FORMAT_TRIALS):
+        random = np.random.default_rng(seed)
+        result = transform(random.integers(0, 256, shape, np.uint8), given.copy(), np.zeros(5, np.int64), random)
+        with suppress(TypeError, ValueError, LookupError):  # `apply_transform` says what is wrong with its form
+            boxes = np.asarray(result[1], float).reshape(-1, 4)
+            if len(boxes) > 1 and boxes.min() > 0 and boxes.max() <= 1:
+                raise UserError("a transform must return corners in pixels, and this one gives fractions of the image")
+            if (boxes[:, 2:] < boxes[:, :2]).any(1).sum() > len(boxes) / 2:
+                raise UserError(
+                    "a transform must return x1, y1, x2, y2, and this one gives an x2 or y2 below x1 or y1: "
+                    "a width and a height, or corners that a flip has turned round"
+                )

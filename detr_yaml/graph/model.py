@@ -200,9 +200,11 @@ class Graph(nn.Module):
                     del outputs[number]
         return {number: outputs[number] for number in numbers}
 
-    def run_row(self, position: int, maps: dict[int, Any], padding_mask: Tensor | None = None) -> dict[int, Any]:
+    def run_row(
+        self, position: int, maps: dict[int, Any], padding_mask: Tensor | None = None, targets: Targets | None = None
+    ) -> dict[int, Any]:
         """Its outputs by their numbers, from `maps` that hold its inputs by theirs."""
-        return self._run(next(step for step in self.steps if step.position == position), maps, None, padding_mask)
+        return self._run(next(step for step in self.steps if step.position == position), maps, targets, padding_mask)
 
     def _run(self, step: _Step, maps: dict[int, Any], targets: Targets | None, mask: Tensor | None) -> dict[int, Any]:
         row, context = self.spec.rows[step.position], {"targets": targets, "padding_mask": mask}

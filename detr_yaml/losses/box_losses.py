@@ -97,6 +97,8 @@ class Inner(nn.Module):
 
     def __init__(self, loss: BoxLoss, ratio: float) -> None:
         super().__init__()
+        if not ratio > 0:
+            raise ValueError(f"ratio must be above 0, not {ratio}")
         self.loss, self.ratio = loss, ratio
 
     def forward(self, predicted: Tensor, target: Tensor) -> Tensor:

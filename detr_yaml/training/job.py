@@ -17,6 +17,7 @@ from detr_yaml.data.formats.discovery import discover
 from detr_yaml.data.loader import Loader, cached_bytes, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.table import Samples, Split
+from detr_yaml.data.transforms import check_box_format
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.model import Form, TrainedOn, copy_of
 from detr_yaml.graph.registry import code_digest
@@ -39,6 +40,7 @@ from detr_yaml.training import optim, trial
 from detr_yaml.training.batch_size import largest_batch
 from detr_yaml.training.distillation import Teacher, pseudo_label
 from detr_yaml.training.groups import freeze
+from detr_yaml.training.mistakes import check_drop_ins
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.request import DATA_PATHS, Request, cannot_resume
 from detr_yaml.training.step import criterion_of
@@ -172,6 +174,7 @@ def settle(
         source = replace(source, spec=replace(source.spec, head_arguments={"queries": options.queries}))
     preprocessing = source.preprocessing if resumed else _preprocessing(source, options, data)
     graph, report = build_model(source, preprocessing, data, options.seed, resumed)
+    check_drop_ins(graph)
     _check_parts(graph, options)
     if options.multi_scale:
         _check_smallest_size(graph)
@@ -299,7 +302,8 @@ def _scored_images(options: TrainOptions, data: TrainingData) -> np.ndarray:
 def _check_parts(graph: Graph, options: TrainOptions) -> None:
     parts = Parts(graph.spec.imports)
     criterion_of(graph, parts.loss_settings(options.part(LossOptions)))
-    parts.transform(options.transform)
+    if transform := parts.transform(options.transform):
+        check_box_format(transform, (*sides(graph.preprocessing.imgsz), graph.preprocessing.channels))
     if options.optimizer not in OWN_OPTIMIZERS:
         optim.dry_run(options, parts)
     for note in parts.notes(options):

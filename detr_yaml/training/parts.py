@@ -113,6 +113,7 @@ class Parts:
             predicted = (target + torch.linspace(0.01, 0.05, 5)[:, None]).requires_grad_()
             with _refusing_unsaved_state(loss := make()):
                 _check_loss(loss(predicted, target), (5,), "(5, 4) boxes")
+            _refuse_similarity(make(), target)
             return make()  # afresh, since the trial may have changed its state
 
     def _class_loss(self, choice: Choice) -> ClassLoss:
@@ -187,3 +188,14 @@ def _check_loss(loss: Any, shape: tuple[int, ...], given: str) -> None:
         raise ValueError(f"for {given} it must give an unreduced loss of shape {tuple(shape)}, not {found}")
     if not loss.requires_grad:
         raise ValueError("its result has no gradient")
+
+
+def _refuse_similarity(loss: BoxLoss, target: Tensor) -> None:
+    """The first box is all but right. The others still overlap, since a focal loss may rightly ignore a miss."""
+    shifts = torch.tensor([0.001, 0.03, 0.04, 0.05, 0.06])[:, None]
+    right, *wrong = loss((target + shifts).requires_grad_(), target).tolist()
+    if not right < max(wrong):
+        raise ValueError(
+            f"it gives {right:.3g} for a right box and at most {max(wrong):.3g} for wrong ones, so training would not "
+            "prefer the right one; if it is a similarity such as IoU, return 1 minus that"
+        )

@@ -214,9 +214,10 @@ class Trainer:
 
     def _mean_losses(self, batch: Batch, whole_epoch: bool = False) -> dict[str, float]:
         """Since the epoch began. Stops the run if its steps keep being skipped."""
-        *sums, finite_steps, _, in_a_row = torch.cat([self.step.totals, self.step.skipped]).tolist()
+        *sums, finite_steps, skipped, in_a_row = torch.cat([self.step.totals, self.step.skipped]).tolist()
         lost_epoch = whole_epoch and in_a_row >= max(self.steps_per_epoch, 3) and not self.step.scales_loss
-        if in_a_row >= _MOST_SKIPPED or lost_epoch:
+        lost_run = self.progress.complete and skipped == self.progress.step
+        if in_a_row >= _MOST_SKIPPED or lost_epoch or lost_run:
             where = first_bad_row(self.step.graph, lambda: self.step.loss_terms(batch.to(self.hardware.device)))
             remedy = f"lr0={self.step.optimizer.highest_lr / 10:.2g}"
             if self.hardware.dtype != torch.float32:
@@ -226,7 +227,8 @@ class Trainer:
             rest = [options_text({name: written[name]}) for name in written if name not in INHERITED]
             command = self._command(f"cfg={self.folder / 'args.yaml'}", *rest, remedy)
             raise UserError(
-                f"{in_a_row:.0f} steps in a row were not finite; NaN or infinity first appears in {where}\n"
+                f"{'no step was' if lost_run else f'{in_a_row:.0f} steps in a row were not'} finite; "
+                f"NaN or infinity first appears in {where}\n"
                 f"hint: the saved weights are finite. To start a new run from them:\n  {command}"
             )
         return {loss_column(name): value / max(finite_steps, 1) for name, value in zip(self.step.term_names, sums)}
