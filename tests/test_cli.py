@@ -1,3 +1,4 @@
+import configparser
 import os
 import shutil
 import subprocess
@@ -147,3 +148,10 @@ def test_each_of_their_options_is_taken_or_answered():
                 command.options.parse({name: 1})
             assert name in ANSWERS or "belongs to other commands" in str(error.value), name
             assert "did you mean" not in str(error.value)
+
+
+def test_the_wheel_lists_every_package():
+    settings = configparser.ConfigParser()
+    settings.read(ROOT / "setup.cfg")
+    found = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("detr_yaml/**/__init__.py")}
+    assert set(settings["options"]["packages"].split()) == found | {"detr_yaml.cfg", "detr_yaml.cfg.recipes"}
