@@ -65,6 +65,12 @@ def ablate(operands: Sequence[str], values: Layer) -> dict[str, Any]:
         variants = [replace(variant, backbone_only=True) for variant in variants]
         requests = {variant: variant.request(command) for variant in variants}
         identities = settle_all(list(requests.values()), devices[0], check_fairness=False)
+    # Batch norms learn otherwise from a smaller batch, so the default one is the same for all.
+    if batches := {identities[each.name].parts["batch"] for each in variants if requests[each].options.batch is None}:
+        variants = [replace(variant, fitting_images=min(batches)) for variant in variants]
+        requests = {variant: variant.request(command) for variant in variants}
+        if len(batches) > 1:
+            identities = settle_all(list(requests.values()), devices[0], check_fairness=False)
     for note in dict.fromkeys(note for request in requests.values() for note in request.notes):
         log.info(note)
     log.info(f"all {len(variants)} models build")

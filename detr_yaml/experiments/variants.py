@@ -39,6 +39,7 @@ class Variant:
     models: tuple[str, ...]  # to be combined
     recipes: tuple[str, ...] = ()  # files of training options alone
     backbone_only: bool = False  # unless the options say
+    fitting_images: int | None = None  # of the model that takes the most memory
 
     def request(self, command: Layer, overrides: Layer | None = None) -> Request:
         recipe, model = self._recipe(), self.models if len(self.models) > 1 else self.models[0]
@@ -49,7 +50,8 @@ class Variant:
             for key, value in own.items():
                 if value != inherited.get(key) and recipe.get(key, value) != value:
                     raise UserError(f"the parts of {self.name} cannot be combined: they differ in {key}")
-        return replace(request, source=replace(source, spec=replace(source.spec, name=self.name)))
+        source = replace(source, spec=replace(source.spec, name=self.name))
+        return replace(request, source=source, fitting_images=self.fitting_images)
 
     def _recipe(self) -> Layer:
         recipe: Layer = {}

@@ -264,7 +264,11 @@ class TrainOptions(
     epochs: int | None = option(None, "passes over the data (default: 72, or as many as `time` allows)", 1)
     time: float | None = option(None, "hours for the whole run; the schedule is fitted to them", 1e-6)
     batch: int | None = option(
-        None, "images in a batch, over all devices; -1 for the most that fit (default: 16, or 4 on a CPU)", -1, 65536
+        None,
+        "images in a batch, over all devices; -1 for the most that fit "
+        "(default: 16, accumulated from smaller batches if it does not fit; 4 on a CPU)",
+        -1,
+        65536,
     )
     queries: int | None = option(
         None, "the head's query count, for crowded images (default: the model file's)", 1, limits.ARGUMENT

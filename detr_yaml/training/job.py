@@ -37,7 +37,7 @@ from detr_yaml.options.commands import (
     TrainOptions,
 )
 from detr_yaml.training import optim, trial
-from detr_yaml.training.batch_size import largest_batch
+from detr_yaml.training.batch_size import settle_batch
 from detr_yaml.training.distillation import Teacher, pseudo_label
 from detr_yaml.training.groups import freeze
 from detr_yaml.training.mistakes import check_drop_ins
@@ -183,7 +183,7 @@ def settle(
 
     hardware = choose_hardware(options, device)
     graph.set_forms(_safe_forms(graph, options, hardware, ranks))
-    batch = _batch(graph, options, data, hardware, ranks)
+    batch, accumulate = settle_batch(graph, options, data.train.samples, hardware, ranks, request.fitting_images)
     options = replace(
         options,
         **{name: _absolute(getattr(options, name)) for name in DATA_PATHS},
@@ -191,6 +191,7 @@ def settle(
         tile=preprocessing.tile or options.tile,
         epochs=options.epochs or (None if options.time else DEFAULT_EPOCHS),
         batch=batch,
+        accumulate=accumulate,
     )
     _check_mixing(options)
     arguments = options.values()
@@ -332,22 +333,6 @@ def _safe_forms(graph: Graph, options: TrainOptions, hardware: Hardware, ranks: 
     if launched_externally():  # each rank has tried its own device, and all must lay their weights out alike
         found = [forms for own in ranks.all_gather(found) for forms in own]
     return {position: Form.safest([forms[position] for forms in found]) for position in graph.forms}
-
-
-def _batch(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware, ranks: Ranks) -> int:
-    if options.batch is None:
-        return math.ceil((4 if hardware.is_cpu else 16) / ranks.count) * ranks.count
-    if options.batch == 0:
-        raise UserError("batch must be at least 1, or -1 for the most that fit")
-    if options.batch == -1:
-        batch = largest_batch(graph, options, data.train.samples, hardware, ranks) * ranks.count
-        log.info(f"batch=-1: using batch={batch}")
-        return batch
-    if options.batch % ranks.count:
-        raise UserError(
-            f"batch={options.batch} is shared among {ranks.count} devices, so it must be a multiple of {ranks.count}"
-        )
-    return options.batch
 
 
 def _lasts(options: TrainOptions, data: TrainingData, images: float, hours: float) -> bool:

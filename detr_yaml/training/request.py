@@ -49,6 +49,7 @@ class Request:
     notes: list[str] = field(default_factory=list)
     is_demo: bool = False
     own_folder: Path | None = None  # in which a resumed run goes on
+    fitting_images: int | None = None  # on a device, where `ablate` has settled that for all of its models
 
     @property
     def resumed(self) -> dict[str, Any]:

@@ -10,20 +10,23 @@ import psutil
 import pytest
 import torch
 
-from detr_yaml import DETR, UserError
+from detr_yaml import DETR, UserError, ablate
 from detr_yaml.hardware.cuda import problems
-from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
+from detr_yaml.hardware.device import CPU, Hardware, choose_hardware, parse_devices
 from detr_yaml.hardware.memory import memory_bytes
+from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.detection import choose_detections
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import HardwareOptions, StepOptions
+from detr_yaml.training.batch_size import settle_batch
+from detr_yaml.training.job import load_data, settle
 from detr_yaml.training.step import Step
 from detr_yaml.training.trial import random_batch
 from detr_yaml.utils import torch_private
 from detr_yaml.utils.errors import shell_command
 from detr_yaml.utils.log import progress_bar
 from detr_yaml.weights.stored import batch_norms
-from tests.helpers import built
+from tests.helpers import built, job_of, stopped_and_resumed, write
 
 
 @pytest.fixture
@@ -174,3 +177,46 @@ print([is_mapped_on_its_own() for _ in range(8)][-1])
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "True\n", done.stderr
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    """The CPU stands in for a card, on which this many of a model's images fit."""
+
+    def imitate(fitting):
+        def settle(graph, options, samples, hardware, *rest):
+            return settle_batch(graph, options, samples, Hardware(torch.device("cuda", 0)), *rest)
+
+        monkeypatch.setattr("detr_yaml.training.job.settle_batch", settle)
+        monkeypatch.setattr("detr_yaml.training.batch_size._images_that_fit", lambda graph, *_: fitting(graph))
+
+    return imitate
+
+
+@pytest.mark.parametrize(("fitting", "batch", "accumulate"), [(100, 16, 1), (15, 8, 2), (7, 4, 4), (1, 1, 16)])
+def test_the_default_batch_fits_the_card_and_adds_up_to_16(
+    small_card, tiny, shapes, capsys, fitting, batch, accumulate
+):
+    small_card(lambda graph: fitting)
+    job = job_of(tiny, data=shapes)
+    assert (job.batch, job.step.accumulate, job.record.arguments["accumulate"]) == (batch, accumulate, accumulate)
+    assert (f"using batch={batch} accumulate={accumulate}" in capsys.readouterr().err) == (accumulate > 1)
+    assert job_of(tiny, data=shapes, batch=12).batch == 12
+
+
+def test_a_run_resumes_with_its_own_batch_on_a_larger_card(small_card, train, tiny):
+    small_card(lambda graph: 5)
+    stopped = stopped_and_resumed(train, tiny, resume=False, step=1, batch=None)
+    small_card(lambda graph: 100)
+    assert torch.load(DETR(stopped.last).train(resume=True).last)["options"]["accumulate"] == 4
+
+
+def test_ablate_gives_every_model_the_batch_that_fits_the_largest(small_card, tiny, shapes, monkeypatch):
+    def train_all(runs, command, devices):
+        requests = [run.variant.request(command) for run in runs]
+        raise SystemExit({settle(each, load_data(each.options), CPU.device, Ranks())[0].batch for each in requests})
+
+    small_card(lambda graph: 5 if graph.spec.name == "large" else 9)
+    monkeypatch.setattr("detr_yaml.experiments.ablate._train_all", train_all)
+    with pytest.raises(SystemExit, match=r"\{4\}"):
+        ablate(tiny, write("large.yaml", f"extends: {tiny}\nswap: {{RepC3: C2f}}"), data=shapes, seeds=1)
