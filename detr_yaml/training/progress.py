@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
+
 Item = TypeVar("Item")
 
 
@@ -54,17 +56,36 @@ class Budget:
 
 
 class Pace:
-    """How an epoch's time was spent."""
+    """How an epoch's time was spent.
 
-    def __init__(self) -> None:
-        self.began, self.waited, self.steps = time.perf_counter(), 0.0, 0
+    The host runs ahead of a CUDA device, so its waits cost nothing while the device is busy. Events that are queued on
+    both sides of a wait are then reached at one moment.
+    """
+
+    def __init__(self, by_cuda_events: bool = False) -> None:
+        self.began, self.steps, self.by_cuda_events = time.perf_counter(), 0, by_cuda_events
+        self._waits: list[tuple[Any, Any]] = []
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self.began
 
     def wait_for(self, stream: Iterator[Item], count: int) -> list[Item]:
-        asked = time.perf_counter()
+        asked = self._mark()
         items = list(itertools.islice(stream, count))
-        self.waited, self.steps = self.waited + time.perf_counter() - asked, self.steps + 1
+        self._waits.append((asked, self._mark()))
+        self.steps += 1
         return items
+
+    def _mark(self) -> Any:
+        if not self.by_cuda_events:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def idle_seconds(self) -> float:
+        """For which the device waited for images. It must have caught up with the host."""
+        if self.by_cuda_events:
+            return sum(asked.elapsed_time(given) for asked, given in self._waits) / 1000
+        return sum(given - asked for asked, given in self._waits)

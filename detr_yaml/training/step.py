@@ -301,6 +301,10 @@ class Accelerated:
         else:
             self.step.update(schedule.to(self.hardware.device, non_blocking=self.hardware.is_cuda))
 
+    def release(self) -> None:
+        for captured in filter(None, [self.captured_accumulate, self.captured_update]):
+            captured.release()
+
     def _accumulate(self, batch: Batch) -> None:
         if self._compiled_loss:
             try:

@@ -100,6 +100,7 @@ class Trainer:
     def run(self) -> TrainResult:
         progress = self.progress
         with ExitStack() as stack:
+            stack.callback(self.fast.release)  # a notebook keeps the last error's frames, and with them this
             self.stop_request = stack.enter_context(stop_requests())
             if self.recorder:
                 stack.enter_context(self.recorder.recording(self.steps_per_epoch))
@@ -127,7 +128,7 @@ class Trainer:
         title = f"epoch {epoch + 1}" + (f"/{job.epochs}" if job.epochs < math.inf else "")
         if job.augment.close_mosaic and job.hours < math.inf:
             self._close_mosaic_in_time(epoch)
-        pace = Pace()
+        pace = Pace(self.hardware.is_cuda and epoch == 1)
         with progress_bar(
             shown=self.ranks.leads, desc=title, total=self.steps_per_epoch, initial=done, unit="step"
         ) as bar:
@@ -154,9 +155,9 @@ class Trainer:
             "train/skipped_steps": self.step.skipped[0].item(),
         }
         self.step.totals.zero_()
-        if epoch == 1 and pace.waited > 0.1 * pace.seconds and not self.hardware.is_cpu:
+        if epoch == 1 and not self.hardware.is_cpu and (waited := pace.idle_seconds() / pace.seconds) > 0.1:
             log.warning(
-                f"the device waited for images for {pace.waited / pace.seconds:.0%} of that epoch, with "
+                f"the device waited for images for {waited:.0%} of that epoch, with "
                 f"workers={self.job.workers}: more cores, cache=true or smaller image files would speed training up"
             )
 

@@ -1,8 +1,11 @@
 """Replaying work as a CUDA graph, and finding what would keep it from being replayed."""
 
+import gc
+import inspect
 import pickle
 import random
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -27,25 +30,32 @@ class Captured:
     """Inputs may be on the host. The result is overwritten by the next call."""
 
     def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
-        self.function, self.device = function, device
+        # A method's owner holds this in turn, and such a cycle would keep the graphs' memory until some collection.
+        self._function = weakref.WeakMethod(function) if inspect.ismethod(function) else lambda: function
+        self.device = device
         self.calls: Counter[Hashable] = Counter()
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any, Any]] = {}
         self.pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, so they can share their memory
         self.stream = torch.cuda.Stream(device)
         self.gave_up = False
 
+    @property
+    def function(self) -> Any:
+        return self._function()
+
     def __call__(self, *inputs: Any) -> Any:
         key = map_tensors(Tensor.size, inputs)
         if key not in self.graphs:
             self.calls[key] += 1
             if self.graphs and self.calls[key] <= _REAL_CALLS_FIRST:
-                self._release_graphs()
+                self.release()  # a real call cannot use the graphs' memory, and may not fit beside it
             placed = map_tensors(lambda tensor: tensor.to(self.device, copy=True), inputs)
             if self.gave_up or self.calls[key] < _REAL_CALLS_FIRST:
                 return self._call_aside(placed)
             if self.calls[key] == _REAL_CALLS_FIRST:
                 return self._dry_run(placed)
             if not self._capture(key, placed):
+                self.release()
                 return self._call_aside(placed)
         graph, static, output = self.graphs[key]
         for target, source in zip(tensors_in(static), tensors_in(inputs)):
@@ -53,8 +63,8 @@ class Captured:
         graph.replay()
         return output
 
-    def _release_graphs(self) -> None:
-        """A real call cannot use the graphs' memory, and may not fit beside it. They are captured again when needed."""
+    def release(self) -> None:
+        """Give the graphs' memory back. They are captured again if they are needed."""
         torch.cuda.synchronize(self.device)
         self.graphs.clear()
         self.pool = torch.cuda.graph_pool_handle()
@@ -85,9 +95,14 @@ class Captured:
     def _capture(self, key: Hashable, inputs: Any) -> bool:
         """Recording runs nothing, so after a failure the function can still be called for real."""
         graph = torch.cuda.CUDAGraph()
+        gc.collect()  # freeing some other graph in the middle of a capture would spoil it
         try:
-            # The loader's threads go on pinning memory meanwhile.
-            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+            # A capture that fails to end leaves its own stream as the current one, unless this puts the other back.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),
+                # The loader's threads go on pinning memory meanwhile.
+                torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
+            ):
                 output = self.function(*inputs)
         except RuntimeError as error:
             log.warning(f"running without a CUDA graph, since capturing one failed: {first_line(error)}")
