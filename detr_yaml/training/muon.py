@@ -66,18 +66,26 @@ class GramBatch:
         counts, like = [len(member.weights) for member in members], members[0].weights
         self.gram = like.new_zeros(sum(counts), like.shape[1], like.shape[1])
         self.parts = self.gram.split(counts)
+        # On macOS 14, a product that is written into a view with an offset is lost.
+        self.multiplies_in_place = not like.is_mps
         self.transposed = [member.directions.mT for member in members]
         scales = [member.lr * member.scale for member in members]
         self.scales = torch.cat([like.new_full((count, 1, 1), scale) for count, scale in zip(counts, scales)])
 
     def step(self, lr_factor: Tensor) -> None:
         for member, transposed, gram in zip(self.members, self.transposed, self.parts):
-            torch.bmm(member.directions, transposed, out=gram)
+            if self.multiplies_in_place:
+                torch.bmm(member.directions, transposed, out=gram)
+            else:
+                gram.copy_(member.directions.bmm(transposed))
         squared_norm = self.gram.diagonal(dim1=1, dim2=2).sum(1).view(-1, 1, 1) + 1e-30
         preconditioners = _iterated(self.gram / squared_norm).mul_(squared_norm.rsqrt())
         torch.mul(preconditioners, self.scales * lr_factor, out=self.gram)
         for member, preconditioner in zip(self.members, self.parts):
-            member.weights.baddbmm_(preconditioner, member.directions)
+            if self.multiplies_in_place:
+                member.weights.baddbmm_(preconditioner, member.directions)
+            else:
+                member.weights.copy_(member.weights.baddbmm(preconditioner, member.directions))
 
 
 def gram_batches(matrices: list[Matrices], block: int) -> list[GramBatch]:

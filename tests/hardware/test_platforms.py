@@ -18,6 +18,7 @@ from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.inference.detection import choose_detections
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import HardwareOptions, StepOptions
+from detr_yaml.training import muon
 from detr_yaml.training.batch_size import settle_batch
 from detr_yaml.training.job import load_data, settle
 from detr_yaml.training.step import Step
@@ -31,13 +32,13 @@ from tests.helpers import built, job_of, stopped_and_resumed, write
 
 @pytest.fixture
 def machine(monkeypatch):
-    def imitate(name, driver="590.1", cuda="13.0", capability=None):
+    def imitate(name, driver="590.1", cuda="13.0", capability=None, listed_as=6.1, newest="compute_120"):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(problems, "nvidia_cards", lambda: [problems.Card(name, driver)])
+        monkeypatch.setattr(problems, "nvidia_cards", lambda: [problems.Card(name, driver, listed_as)])
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: capability is not None)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: int(capability is not None))
-        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90a", "compute_120"])
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90a", newest])
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
 
@@ -47,9 +48,12 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "cause", "cure"),
     [
-        ({"cuda": None}, "built without CUDA", "--index-url"),
-        ({"driver": "535.104.05"}, "535.104.05, is too old", "update the driver to 580"),
-        ({"capability": (6, 1)}, "is sm_61", "cu126"),
+        ({"cuda": None}, "built without CUDA", "whl/cu126"),
+        ({"cuda": None, "listed_as": 8.9}, "built without CUDA", "whl/cu130"),
+        ({"driver": "535.104.05"}, "535.104.05, is too old", "hint: pip install"),
+        ({"driver": "572.16", "listed_as": 12.0}, "572.16, is too old", "hint: update the driver to 580 or later\n"),
+        ({"capability": (6, 1)}, "is sm_61", "whl/cu126"),
+        ({"capability": (12, 0), "cuda": "12.6", "newest": "sm_90"}, "is sm_120", "whl/cu130"),
     ],
 )
 def test_a_card_that_cannot_be_used_is_explained_at_the_start(machine, capsys, settings, cause, cure):
@@ -220,3 +224,17 @@ def test_ablate_gives_every_model_the_batch_that_fits_the_largest(small_card, ti
     monkeypatch.setattr("detr_yaml.experiments.ablate._train_all", train_all)
     with pytest.raises(SystemExit, match=r"\{4\}"):
         ablate(tiny, write("large.yaml", f"extends: {tiny}\nswap: {{RepC3: C2f}}"), data=shapes, seeds=1)
+
+
+def test_muon_trains_where_products_into_views_are_lost(monkeypatch):
+    def stepped():
+        torch.manual_seed(0)
+        weights, directions = (torch.randn(3, 8, 16)[1:] for _ in range(2))
+        muon.GramBatch([muon.Matrices(weights, directions, 0.1)]).step(torch.tensor(1.0))
+        return weights
+
+    expected, bmm = stepped(), torch.bmm
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    monkeypatch.setattr(torch.Tensor, "baddbmm_", lambda *_: None)
+    monkeypatch.setattr(torch, "bmm", lambda first, second, out=None: bmm(first, second))
+    torch.testing.assert_close(stepped(), expected)
