@@ -73,7 +73,7 @@ def _system(hardware: Hardware) -> dict[str, str]:
         "system": platform.platform(),
         "processor": f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}",
         "memory": f"{memory_bytes() / 2**30:.0f} GB",
-        "NVIDIA cards": ", ".join(f"{name} (driver {driver})" for name, driver in problems.nvidia_cards()) or "none",
+        "NVIDIA cards": ", ".join(f"{card.name} (driver {card.driver})" for card in problems.nvidia_cards()) or "none",
         "runs on": str(hardware),
     }
     if hardware.is_cuda:

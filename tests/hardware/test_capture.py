@@ -50,7 +50,7 @@ def test_a_capture_that_fails_costs_one_warning_and_no_call(events, capsys):
 
 def test_a_second_shape_that_runs_out_of_memory_frees_the_first_and_falls_back(events, capsys):
     def function(x):
-        if len(x) == 2 and events[-1] == "record":
+        if len(x) == 2 and events[-1:] == ["record"]:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return len(x)
 

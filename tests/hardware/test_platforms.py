@@ -210,7 +210,7 @@ def test_the_default_batch_fits_the_card_and_adds_up_to_16(
 
 def test_a_run_resumes_with_its_own_batch_on_a_larger_card(small_card, train, tiny):
     small_card(lambda graph: 5)
-    stopped = stopped_and_resumed(train, tiny, resume=False, step=1, batch=None)
+    stopped = stopped_and_resumed(train, tiny, resume=False, step=1, batch=None, epochs=4)
     small_card(lambda graph: 100)
     assert torch.load(DETR(stopped.last).train(resume=True).last)["options"]["accumulate"] == 4
 
