@@ -53,6 +53,9 @@ class Timm(nn.Module):
         self.settings = {"features_only": True, "in_chans": in_channels, **settings}
         self.settings |= {"pretrained_cfg_overlay": {"file": file}} if file else {}
         self.m = self._create(pretrained=False)
+        for module in self.m.modules():
+            if hasattr(module, "qkv_bias_separate"):  # else it reads its layer's weight, unseen by hooks on that layer
+                module.qkv_bias_separate = True
         self.channels_last = str(getattr(self.m, "output_fmt", "")).endswith("NHWC")
         for statistic in ("mean", "std"):
             self.register_buffer(f"input_{statistic}", _for_channels(self.m.pretrained_cfg[statistic], in_channels))

@@ -1,7 +1,7 @@
 """Any of timm's plain vision transformers, as a backbone of stride 16."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detr_yaml.nn.backbones import Timm
-from detr_yaml.nn.constants import shape_constant
+from detr_yaml.nn.constants import kept, shape_constant
 
 STRIDE = 16
 
@@ -80,6 +80,7 @@ class ViT(Timm):
         if not taps or not all(-depth <= tap < depth for tap in taps) or min(window, frozen) < 0:
             raise ValueError(f"taps must be blocks from 0 to {depth - 1}, and window and frozen at least 0")
         self.taps, self.window, self.layer_decay = sorted(tap % depth for tap in taps), window, layer_decay
+        self._rotations: dict[Hashable, Tensor] = {}
         del self.m.blocks[self.taps[-1] + 1 :]
         for unused in ("attn_pool", "fc_norm"):
             setattr(self.m, unused, None)
@@ -109,7 +110,7 @@ class ViT(Timm):
         if size != list(x.shape[2:]):  # DINOv2's patches of 14 then stand for 16 pixels
             x = F.interpolate(x, size, mode="bilinear")
         tokens = self.m.norm_pre(self._placed(self.m.patch_embed(x).flatten(1, 2), grid))
-        rope = self.m.rope.get_embed(shape=grid) if getattr(self.m, "rope", None) else None
+        rope = self._rope(tokens, grid) if getattr(self.m, "rope", None) else None
         prefix, maps = self.m.num_prefix_tokens, []
         for number, block in enumerate(self.m.blocks):
             own_rope = rope[number] if rope is not None and getattr(self.m, "rope_mixed", False) else rope
@@ -120,6 +121,13 @@ class ViT(Timm):
             if number in self.taps:
                 maps.append(self.m.norm(tokens[:, prefix:]))
         return torch.cat(maps, 2).unflatten(1, grid).permute(0, 3, 1, 2)
+
+    def _rope(self, like: Tensor, grid: tuple[int, int]) -> Tensor:
+        """timm builds the rotations on the host, which no captured step may do, so fixed ones are built only once."""
+        rope = self.m.rope
+        if list(rope.parameters()) or (rope.training and getattr(rope, "aug_active", False)):
+            return rope.get_embed(shape=grid)
+        return kept(self._rotations, like, grid, lambda: rope.get_embed(shape=grid))
 
     def _placed(self, patches: Tensor, grid: tuple[int, int]) -> Tensor:
         """(B, cells, C) -> with the class and register tokens before them, and the position embedding added."""
