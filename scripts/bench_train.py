@@ -3,6 +3,7 @@
 python scripts/bench_train.py                      every case
 python scripts/bench_train.py r18:640:4:sparse     model:imgsz:batch:labels
 python scripts/bench_train.py dfine-s:640:4:sparse --only ...
+python scripts/bench_train.py --data PATH          on a YOLO set's photographs, in place of generated images
 python scripts/bench_train.py --loader             the loaders alone, on one core
 """
 
@@ -74,12 +75,12 @@ def ours(job, clock, **settings):
     DETR(peers.our_name(job["size"]), imgsz=128).train(**common(job), pretrained=False, callbacks=[Timer()], **settings)
 
 
-def ultralytics(job, clock, best=False):
+def ultralytics(job, clock, tuned=False, compile=False):
     model, threads, settings = peers.ultralytics_model(job["size"], job["project"]), torch.get_num_threads(), {}
     model.add_callback("on_train_start", lambda _: torch.set_num_threads(threads))  # it would leave a core idle
-    if best:
+    if tuned:
         settings = {"deterministic": False, "cache": "ram", "mosaic": 0.0, "channels_last": True}
-        settings |= {"compile": True, "amp": "bf16", "workers": 16} if job["device"] == "cuda" else {}
+        settings |= {"compile": compile, "amp": "bf16", "workers": 16} if job["device"] == "cuda" else {}
     model.add_callback("on_train_batch_end", clock.tick)
     model.train(**common(job), val=False, **settings)
 
@@ -96,7 +97,8 @@ def transformers(job, clock, tuned=False):
 
         def __getitem__(self, index):
             file = self.files[index % len(self.files)]
-            rows = torch.from_numpy(np.loadtxt(file.parents[1] / "labels" / f"{file.stem}.txt", np.float32, ndmin=2))
+            numbers = (file.parents[1] / "labels" / f"{file.stem}.txt").read_text().split()
+            rows = torch.from_numpy(np.array(numbers, np.float32).reshape(-1, 5))
             return torch.from_numpy(cv2.resize(cv2.imread(str(file)), (job["imgsz"],) * 2)), rows
 
     device, layout = job["device"], torch.channels_last if tuned else torch.contiguous_format
@@ -128,18 +130,24 @@ CONTENDERS = {
     "detr-yaml plain": (ours, {"kernels": False, "cuda_graph": False}),
     "detr-yaml compiled": (ours, {"kernels": True, "cuda_graph": True, "compile": True}),
     "ultralytics": (ultralytics, {}),
-    "ultralytics best": (ultralytics, {"best": True}),
+    "ultralytics tuned": (ultralytics, {"tuned": True}),
+    "ultralytics compiled": (ultralytics, {"tuned": True, "compile": True}),
     "transformers": (transformers, {}),
     "transformers tuned": (transformers, {"tuned": True}),
 }
 
 
-def run_case(case, names, device, laps):
+def run_case(case, names, device, laps, real_data):
     size, imgsz, batch, labels = case.split(":")
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         steps = 32 + 8 * laps if device == "cuda" else 4 + laps  # all within one epoch
-        data = peers.write_dataset(Path(folder, "data"), int(batch) * steps, BOXES[labels])
+        data, images = Path(folder, "data"), int(batch) * steps
+        data = (
+            peers.repeat_dataset(data, images, real_data)
+            if real_data
+            else peers.write_dataset(data, images, BOXES[labels])
+        )
         for name in names:
             job = {"name": name, "size": size, "imgsz": int(imgsz), "batch": int(batch), "laps": laps, "device": device}
             job |= {"data": str(data), "project": folder, "began": time.time()}
@@ -212,6 +220,7 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=CASES)
     parser.add_argument("--only", type=lambda text: text.split(","), help=f"some of: {','.join(CONTENDERS)}")
     parser.add_argument("--laps", type=int, default=6, help="timed laps: a step on a CPU, 8 steps on a GPU")
+    parser.add_argument("--data", type=Path, help="holds train/images and train/labels")
     parser.add_argument("--loader", action="store_true")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -227,10 +236,10 @@ def main():
         names = [
             name
             for name, (_, settings) in CONTENDERS.items()
-            if arguments.device == "cuda" or "kernels" not in settings
+            if arguments.device == "cuda" or not {"kernels", "compile"} & set(settings)
         ]
         for case in arguments.cases or CASES[arguments.device]:
-            run_case(case, arguments.only or names, arguments.device, arguments.laps)
+            run_case(case, arguments.only or names, arguments.device, arguments.laps, arguments.data)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Our models as Ultralytics and transformers build them, and data for benchmarks. Neither is a dependency."""
 
+import itertools
 import os
+import shutil
 from pathlib import Path
 
 import cv2
@@ -133,6 +135,22 @@ def write_dataset(folder, images, boxes):
                 [random.integers(80, size=(len(sides), 1)), random.uniform(sides / 2, 1 - sides / 2), sides]
             )
             np.savetxt(folder / split / "labels" / f"{index}.txt", rows, "%d %.5f %.5f %.5f %.5f")
+    return _describe(folder)
+
+
+def repeat_dataset(folder, images, source):
+    """A YOLO set's training images, as many times over as it takes. Eight of them are kept for validation."""
+    files = sorted(Path(source, "train/images").iterdir())
+    for split, chosen in (("train", itertools.islice(itertools.cycle(files[8:]), images)), ("val", files[:8])):
+        for kind in ("images", "labels"):
+            (folder / split / kind).mkdir(parents=True)
+        for index, file in enumerate(chosen):
+            shutil.copy(file, folder / split / "images" / f"{index}{file.suffix}")
+            shutil.copy(file.parents[1] / "labels" / f"{file.stem}.txt", folder / split / "labels" / f"{index}.txt")
+    return _describe(folder)
+
+
+def _describe(folder):
     names = [f"class{index}" for index in range(80)]
     (folder / "data.yaml").write_text(
         yaml.safe_dump({"path": str(folder), "train": "train/images", "val": "val/images", "names": names})
