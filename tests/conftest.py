@@ -10,7 +10,6 @@ from detr_yaml.data.demo import write_demo
 from detr_yaml.utils.log import warn_once
 from tests.helpers import ROOT, TINY
 
-os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported; `detr-yaml doctor` covers real GPUs
 os.environ["HF_HUB_OFFLINE"] = "1"  # a test that forgets pretrained=False fails, and downloads nothing
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,11 +18,25 @@ settings.load_profile("seeded")
 SHARED = Path(os.environ.get("DETR_YAML_SHARED", ROOT.parent / "shared")).absolute()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests in tests/gpu, in place of all others")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name.startswith("test_") and (collection_path.parent.name == "gpu") != config.getoption("gpu"):
+        return True
+    return None
+
+
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torch.manual_seed(0)
     warn_once.cache_clear()
 

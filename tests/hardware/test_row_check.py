@@ -1,6 +1,5 @@
 """Rows that are wrong in some precision or layout. Where a fault is a library's, a drop-in imitates it too."""
 
-import copy
 import sys
 
 import pytest
@@ -10,9 +9,10 @@ from detr_yaml import DETR, UserError
 from detr_yaml.graph.model import Form
 from detr_yaml.hardware import row_check
 from detr_yaml.hardware.device import Hardware
-from detr_yaml.hardware.row_check import check_rows, prepare_checked
+from detr_yaml.hardware.row_check import check_rows
 from detr_yaml.utils.torch_private import cpu_has_bf16
 from tests.fake_cuda import CUDA, fake_cuda
+from tests.hardware.sweep import SWEEP, assert_gradients_are_right
 from tests.helpers import TINY, built, built_from, write
 
 BF16 = Hardware(torch.device("cpu"), torch.bfloat16)
@@ -114,32 +114,10 @@ def test_dropout_is_no_fault():
     assert set(check_rows(graph, BF16).values()) == {Form()}
 
 
-SWEEP = [
-    *(f"Conv, [32, {k}, {s}, None, {g}, {d}]" for g in (1, 4, 32) for k, s, d in ((3, 1, 7), (5, 2, 2), (7, 1, 5))),
-    *(f"DWConv, [32, {k}]" for k in (7, 13, 31, [1, 11])),
-    *(f"nn.ConvTranspose2d, [32, {k}, 2, 1, 0, {g}, true, {d}]" for g in (1, 32) for k, d in ((4, 1), (3, 3))),
-    *(f"nn.{pool}Pool2d, [{geometry}]" for pool in ("Max", "Avg") for geometry in ("3, 2, 1", "5, 1, 2")),
-    *(f"nn.Upsample, [None, 2, {mode}]" for mode in ("nearest", "bilinear", "bicubic")),
-    "nn.AdaptiveAvgPool2d, [3]",
-    "nn.PixelUnshuffle, [2]",
-]
-
-
 @pytest.mark.skipif(not cpu_has_bf16(), reason="emulated bf16 takes other kernels")
 @pytest.mark.parametrize("row", SWEEP)
 def test_a_checked_rows_gradients_are_those_of_fp32(row):
-    graph = built_from(f"imgsz: 40\nbackbone: [[-1, 1, nn.Conv2d, [32, 1]], [-1, 1, {row}]]").train()
-    plain, images = copy.deepcopy(graph), torch.randn(4, 3, 40, 40).bfloat16().float()
-    prepare_checked(graph, BF16)
-    with BF16.autocast():
-        output = graph(images.contiguous(memory_format=torch.channels_last))
-    expected, upstream = plain(images), torch.randn(output.shape)
-    for each in (output, expected):
-        (each * upstream).sum().backward()
-    for found, wanted in zip(graph.parameters(), plain.parameters()):
-        if wanted.dim() > 1:  # a bias before a batch norm has no gradient but rounding
-            tolerance = 0.2 if "Max" in row else 0.05  # rounding makes ties, which send a gradient elsewhere
-            assert (found.grad - wanted.grad).norm() < tolerance * wanted.grad.norm()
+    assert_gradients_are_right(row, BF16)
 
 
 @pytest.mark.skipif(not cpu_has_bf16(), reason="the faults are in the kernels for bf16")
