@@ -1,6 +1,7 @@
 """A whole data set: its splits under one list of classes, the checks before using it, and choosing from it."""
 
 import filecmp
+import itertools
 import os
 import zlib
 from collections import Counter
@@ -11,9 +12,9 @@ from pathlib import PurePath
 import numpy as np
 
 from detr_yaml.data.formats.cache import read_split
-from detr_yaml.data.formats.coco import CocoReader
+from detr_yaml.data.formats.coco import CocoReader, id_key
 from detr_yaml.data.formats.discovery import Layout, left_out
-from detr_yaml.data.paths import UNSPLIT
+from detr_yaml.data.paths import UNSPLIT, image_ids
 from detr_yaml.data.repair import place_boxes, repair
 from detr_yaml.data.table import Annotations, DataSet, Samples, Split
 from detr_yaml.options.commands import ClassOptions
@@ -21,45 +22,80 @@ from detr_yaml.utils import limits
 from detr_yaml.utils.classes import clean_name, indices_of
 from detr_yaml.utils.errors import UserError, counted, listing
 
-_ORDER = ("train", UNSPLIT, "val", "test")
+_LEARNT_OR_SCORED = ("train", UNSPLIT, "val")
+_ORDER = (*_LEARNT_OR_SCORED, "test")
 _FRACTION, _MOST = 0.2, 5_000
 _SINGLE_CLASS = "object"
 
 
-def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER) -> DataSet:
-    """Classes are matched across splits by name, and ordered as the first split lists them."""
-    read = {name: read_split(layout.readers[name]) for name in _ORDER if name in splits and name in layout.readers}
-    for annotations, _ in read.values():
-        annotations.categories = [(identifier, clean_name(name)) for identifier, name in annotations.categories]
-    categories = [category for annotations, _ in read.values() for category in annotations.categories]
-    names = list(dict.fromkeys(name for _, name in categories))
-    if all(identifier is None for identifier, _ in categories):
-        names.sort()
+def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER, numbered: bool = False) -> DataSet:
+    """Classes are matched across files by name. With `numbered`, each has the same index whichever splits are read."""
+    read = {
+        name: list(map(read_split, layout.readers[name]))
+        for name in _ORDER
+        if name in splits and name in layout.readers
+    }
+    parts = {name: [annotations for annotations, _ in own] for name, own in read.items()}
+    earlier = {}
+    if numbered:
+        unread = (name for name in _LEARNT_OR_SCORED if name in layout.readers and name not in read)
+        earlier = {name: [reader.read() for reader in layout.readers[name]] for name in unread}
+    names = _class_names(parts | earlier)
     if len(names) > limits.CLASSES:
         raise UserError(f"{origin} has {len(names):,} classes, past the limit of {limits.CLASSES:,}")
-    unused = left_out(layout, {name: annotations for name, (annotations, _) in read.items()})
+    unused = left_out(layout, parts)
     notes = list(layout.notes)
-    notes += [f"{name} is {reader.file}" for name in read if isinstance(reader := layout.readers[name], CocoReader)]
+    for name in read:
+        notes += [f"{name} is {reader.file}" for reader in layout.readers[name] if isinstance(reader, CocoReader)]
     for why, files in unused.items():
         notes.append(f"leaving out {counted(len(files), 'file')}, since {why}:{listing(files, 5)}")
-    for annotations, _ in read.values():
-        listed = Counter(name for _, name in annotations.categories)
+    for annotations in itertools.chain(*parts.values()):
+        listed = Counter(clean_name(name) for _, name in annotations.categories)
         notes += [f"{n} classes are named {name!r}; they count as one" for name, n in listed.items() if n > 1]
-    built = {name: _split(name, *found, names) for name, found in read.items()}
-    kind = next(iter(layout.readers.values())).format
+    built = {name: _joined([_split(name, *found, names) for found in own]) for name, own in read.items()}
+    kind = " and ".join(dict.fromkeys(reader.format for own in layout.readers.values() for reader in own))
     return DataSet(origin, kind, names, built, list(dict.fromkeys(notes)), layout.channels, unused)
+
+
+def _class_names(parts: dict[str, list[Annotations]]) -> list[str]:
+    """As the first file lists them or, where no file numbers them, by the alphabet. Those only in `test` come last."""
+    names: list[str] = []
+    for splits in (_LEARNT_OR_SCORED, ("test",)):
+        categories = [category for split in splits for part in parts.get(split, []) for category in part.categories]
+        found = [clean_name(name) for _, name in categories]
+        names += sorted(found) if all(identifier is None for identifier, _ in categories) else found
+    return list(dict.fromkeys(names))
+
+
+def _joined(parts: list[Split]) -> Split:
+    """One split from several files. Their own ids are kept unless they clash."""
+    if len(parts) == 1:
+        return parts[0]
+    samples, truth = (Samples.joined([getattr(part, name) for part in parts]) for name in ("samples", "truth"))
+    if twice := [path for path, count in Counter(samples.paths).items() if count > 1]:
+        raise UserError(f"{twice[0]} is labelled in two of the files of the {parts[0].name} split")
+    if len(set(map(id_key, samples.ids))) < len(samples):
+        samples, truth = (replace(each, ids=image_ids(each.paths)) for each in (samples, truth))
+    ids = parts[0].category_ids
+    if any(part.category_ids != ids for part in parts):
+        ids = list(range(len(ids)))
+    facts, repairs = np.concatenate([part.facts for part in parts]), sum((p.repairs for p in parts), Counter[str]())
+    return Split(parts[0].name, samples, truth, ids, facts, repairs, [each for p in parts for each in p.problems])
 
 
 def _split(name: str, annotations: Annotations, facts: np.ndarray, names: list[str]) -> Split:
     repairs = Counter(annotations.skipped)
     classes = {name: index for index, name in enumerate(names)}
     written = place_boxes(annotations, facts, repairs)
-    to_class = np.array([classes[name] for _, name in annotations.categories], np.int32)
+    categories = [(identifier, clean_name(name)) for identifier, name in annotations.categories]
+    to_class = np.array([classes[name] for _, name in categories], np.int32)
     usable = np.ones(len(written), bool)
     usable[list(annotations.problems)] = False
     written = replace(written, labels=to_class[written.labels]).keep_images(usable)
     samples = repair(written, repairs)
-    ids = {name: classes[name] if identifier is None else identifier for identifier, name in annotations.categories}
+    ids = {name: identifier for identifier, name in categories}
+    if all(identifier is None for identifier in ids.values()):
+        ids = classes
     problems = [annotations.problems[index] for index in sorted(annotations.problems)]
     truth = written if annotations.scored_as_written else samples
     return Split(name, samples, truth, [ids.get(name) for name in names], facts[usable], repairs, problems)

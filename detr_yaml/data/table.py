@@ -1,9 +1,10 @@
 """Annotations as arrays, whatever format they came in."""
 
 import hashlib
+import itertools
 import math
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -38,6 +39,14 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    @classmethod
+    def joined(cls, parts: list["Samples"]) -> "Samples":
+        firsts = np.cumsum([0, *map(len, parts)])
+        parts = [replace(part, owners=part.owners + first) for part, first in zip(parts, firsts.tolist())]
+        columns = ([getattr(part, column.name) for part in parts] for column in fields(cls))
+        paths, ids, *arrays = columns
+        return cls([*itertools.chain(*paths)], [*itertools.chain(*ids)], *map(np.concatenate, arrays))
 
     def starts(self) -> np.ndarray:
         """(N + 1,): image i has the boxes from starts[i] to starts[i + 1]."""

@@ -60,7 +60,7 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     path = Path(model).expanduser()
     if not path.is_file():
         raise UserError(f"no such file: {path}")
-    whole, split = load_split(replace(options, classes=(), single_cls=False))
+    whole, split = load_split(options)
     found = read_predictions(path, whole, split, options)
     found = found._replace(labels=new_labels(whole.names, options)[found.labels])
     dataset = select_classes(whole, options)
@@ -88,7 +88,7 @@ def _as_trained(trained_on: TrainedOn, names: list[str], options: ValOptions) ->
 
 def load_split_for(card: ModelCard, options: ValOptions) -> tuple[ValOptions, list[str], Split]:
     """The options as the model completes them, the data's classes that count, and the split with only those."""
-    whole, split = load_split(replace(options, classes=(), single_cls=False), card.trained_on)
+    whole, split = load_split(options, card.trained_on)
     options = _as_trained(card.trained_on, whole.names, options)
     dataset = select_classes(whole, options)
     if problems := faults(dataset, skip_bad=True):
@@ -159,6 +159,7 @@ def _report(
 
 
 def load_split(options: ValOptions, trained_on: TrainedOn | None = None) -> tuple[DataSet, Split]:
+    """With every class."""
     held_out = trained_on.held_out if trained_on else None
     if not options.data:
         raise UserError("val needs data=PATH: a data set's folder, data.yaml or COCO JSON")
@@ -170,7 +171,9 @@ def load_split(options: ValOptions, trained_on: TrainedOn | None = None) -> tupl
         name = next(other for other in ("all", "train", "test") if other in layout.readers)
     if name not in layout.readers:
         raise UserError(f"{options.data} has no {options.split} split; it has {', '.join(layout.readers)}")
-    dataset = select_classes(load_dataset(options.data, layout, [name]), options)
+    # A class's number must be the one that it has in training, and the split alone may not show that.
+    numbered = any(map(str.isdecimal, options.classes)) or not layout.lists_its_classes
+    dataset = load_dataset(options.data, layout, [name], numbered)
     split = dataset.splits[name]
     validate_dataset(dataset, options.skip_bad)
     has_record = held_out is not None and "val" not in layout.readers and asked in (None, "val")

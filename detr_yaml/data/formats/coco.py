@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from detr_yaml.data.paths import UNSPLIT, ImageFinder, split_named, split_of, without_split
+from detr_yaml.data.formats.pairing import by_folder
+from detr_yaml.data.paths import UNSPLIT, ImageFinder, files_under, split_named, split_of, without_split
 from detr_yaml.data.table import Annotations, turned
 from detr_yaml.utils.errors import Location, UserError, listing, nearest
 
@@ -162,6 +163,15 @@ def files_in(root: Path) -> list[Path]:
     files = [file for folder in folders for file in sorted(folder.glob("[!.]*.[jJ][sS][oO][nN]"))]
     files = [file for file in files if file.name.startswith("instances_")] or files
     return [file for file in files if has_keys(file, "categories", "annotations")]
+
+
+def files_below(root: Path, found: list[Path]) -> list[str]:
+    """The COCO files in other folders than those of the `found` ones. A folder full of JSON has one for each image."""
+    folders = by_folder(files_under(root, (".json",)))
+    others = [
+        own for folder, own in folders.items() if len(own) <= 20 and Path(folder) not in {f.parent for f in found}
+    ]
+    return [file for own in others for file in own if has_keys(Path(file), "categories", "annotations")]
 
 
 def split_of_file(file: Path, root: Path) -> str:

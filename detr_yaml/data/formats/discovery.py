@@ -28,16 +28,22 @@ from detr_yaml.utils.errors import UserError
 Reader = CocoReader | FileForEachImage | YoloReader
 _LABEL_SUFFIXES = (".xml", ".txt", ".json", ".names", ".labels")
 _UNTAKEN, _UNLISTED = "no image takes them", "no split has them"
+_DEEPER = "they are the COCO files of other folders (a data.yaml can list several for a split)"
 _COPIES = "they are named like labelled images, as previews and masks are (a folder named `backgrounds` is used)"
 
 
 @dataclass
 class Layout:
-    readers: dict[str, Reader] = field(default_factory=dict)
+    readers: dict[str, list[Reader]] = field(default_factory=dict)  # by split
     notes: list[str] = field(default_factory=list)
     pointed_at: str | None = None  # the split whose own file `data=` names
     channels: int | None = None  # as its description states them
     seen: dict[str, str] = field(default_factory=dict)  # images and label files, with what to say if they go unused
+
+    @property
+    def lists_its_classes(self) -> bool:
+        """In other formats, a split has only the classes that its boxes name."""
+        return all(isinstance(reader, CocoReader | YoloReader) for own in self.readers.values() for reader in own)
 
 
 def discover(data: str | Path) -> Layout:
@@ -58,21 +64,38 @@ def discover(data: str | Path) -> Layout:
 
 def _described(description: Description, layout: Layout) -> None:
     root, layout.channels = description.root, description.channels
-    listed = {split: listed_images(sources, root, split) for split, sources in description.splits.items()}
-    _yolo(listed, dict.fromkeys(listed, description.names), layout, description.boxes_first)
-    for split, (first, *others) in description.splits.items():
-        if first.suffix.lower() == ".json":
-            _coco(root, {split: first}, layout)
-        elif first.is_dir() and not others and not layout.readers[split].files() and _has_other_labels(first):
-            _in_folder(first, inner := Layout(notes=layout.notes, seen=layout.seen), may_be_described=False)
-            layout.readers[split] = next(iter(inner.readers.values()))
-        elif not layout.readers[split].files() and (paired := pair_labels(listed[split][0], ".xml").labels):
-            entries = [Entry(paired.get(image), image, stem_of(image)) for image in listed[split][0]]
-            layout.readers[split] = VocReader(entries, root, split)
-        for folder in {each for source in (first, *others) for each in (source, *mirrors(source, ".txt"))}:
+    sources = [(split, source) for split, own in description.splits.items() for source in own]
+    listed = {(split, source): listed_images([source], root, split) for split, source in sources}
+    labels = _yolo_labels([image for images, _ in listed.values() for image in images], layout)
+    for split, own in description.splits.items():
+        images, missing, readers = list[str](), list[str](), list[Reader]()
+        for source in dict.fromkeys(own):
+            found, absent = listed[split, source]
+            if labels.keys().isdisjoint(found) and (others := _in_another_format(source, found, root, split, layout)):
+                readers += others
+            else:
+                images, missing = images + found, missing + absent
+        if images or missing or not readers:
+            images = list(dict.fromkeys(images))
+            files, names = list(map(labels.get, images)), description.names
+            readers.insert(0, YoloReader(images, files, names, tuple(missing), description.boxes_first))
+        layout.readers[split] = readers
+        for folder in {each for source in own for each in (source, *mirrors(source, ".txt"))}:
             for file in files_under(folder, (*IMAGE_SUFFIXES, ".txt")):
                 if not _is_note(file):
                     layout.seen.setdefault(file, _UNTAKEN if file.lower().endswith(".txt") else _UNLISTED)
+
+
+def _in_another_format(source: Path, images: list[str], root: Path, split: str, layout: Layout) -> list[Reader]:
+    """For what a data.yaml lists, where that has no YOLO labels."""
+    if source.suffix.lower() == ".json":
+        return [CocoReader(source, root)]
+    if source.is_dir() and _has_other_labels(source):
+        _in_folder(source, inner := Layout(notes=layout.notes, seen=layout.seen), may_be_described=False)
+        return next(iter(inner.readers.values()))
+    paired = pair_labels(images, ".xml").labels
+    entries = [Entry(paired.get(image), image, stem_of(image)) for image in images]
+    return [VocReader(entries, root, split)] if paired else []
 
 
 def _has_other_labels(folder: Path) -> bool:
@@ -83,6 +106,7 @@ def _in_folder(root: Path, layout: Layout, may_be_described: bool = True) -> Non
     if may_be_described and (description := split_lists.description_in(root)):
         return _described(read_description(description, layout.notes), layout)
     if found := coco.files_in(root):
+        layout.seen |= dict.fromkeys(coco.files_below(root, found), _DEEPER)
         return _coco(root, _one_for_each_split(root, found, layout), layout)
     files = files_under(root, (*IMAGE_SUFFIXES, *_LABEL_SUFFIXES, ".yaml", ".yml"))
     start = len(str(root).rstrip(os.sep)) + 1
@@ -134,7 +158,11 @@ def _unlisted(root: Path, files: list[str], layout: Layout) -> None:
     listed = {
         split: listed_images([file], root, split, others) for split, (file, *others) in lists_in(root).items()
     } or {split: (own, []) for split, own in _by_split(root, images, paired, layout).items()}
-    return _yolo(listed, {split: _names(root, name_files, split) for split in listed}, layout)
+    labels = _yolo_labels([image for own, _ in listed.values() for image in own], layout)
+    for split, (own, missing) in listed.items():
+        names = _names(root, name_files, split)
+        layout.readers[split] = [YoloReader(own, list(map(labels.get, own)), names, tuple(missing))]
+    return None
 
 
 def _stems_of(files: list[str]) -> list[str]:
@@ -198,21 +226,14 @@ def _one_for_each_split(root: Path, files: list[Path], layout: Layout) -> dict[s
 
 
 def _coco(root: Path, files: dict[str, Path], layout: Layout) -> None:
-    layout.readers |= {split: CocoReader(file, root) for split, file in files.items()}
+    layout.readers |= {split: [CocoReader(file, root)] for split, file in files.items()}
 
 
-def _yolo(
-    listed: dict[str, tuple[list[str], list[str]]],
-    names: dict[str, dict[int, str] | None],
-    layout: Layout,
-    boxes_first: bool | None = None,
-) -> None:
-    """`listed` has each split's images, and its problems with those that were not found."""
-    pairing = pair_labels(list(dict.fromkeys(image for images, _ in listed.values() for image in images)), ".txt")
+def _yolo_labels(images: list[str], layout: Layout) -> dict[str, str]:
+    """By image."""
+    pairing = pair_labels(list(dict.fromkeys(images)), ".txt")
     layout.seen |= {file: _UNTAKEN for file in pairing.seen.difference(pairing.labels.values()) if not _is_note(file)}
-    for split, (images, missing) in listed.items():
-        labels = list(map(pairing.labels.get, images))
-        layout.readers[split] = YoloReader(images, labels, names[split], tuple(missing), boxes_first)
+    return pairing.labels
 
 
 def _names(root: Path, name_files: list[str], split: str) -> dict[int, str] | None:
@@ -255,7 +276,7 @@ def _file_for_each_image(root: Path, files: list[str], images: list[str], listin
                 by_path.setdefault(image, Entry(None, image, _name_of(image, root)))
         for split, paths in _by_split(root, list(by_path), {*files, *labelled}, layout).items():
             entries[split] = [by_path[path] for path in paths]
-    layout.readers |= {split: reader(own, root, split) for split, own in entries.items() if own}
+    layout.readers |= {split: [reader(own, root, split)] for split, own in entries.items() if own}
 
 
 def _name_of(path: str, root: Path) -> str:
@@ -277,12 +298,12 @@ def _image_of_each(root: Path, files: list[str], images: list[str], reader: type
     return image_of
 
 
-def left_out(layout: Layout, read: dict[str, Annotations]) -> dict[str, list[str]]:
+def left_out(layout: Layout, read: dict[str, list[Annotations]]) -> dict[str, list[str]]:
     """By reason. Which images a split uses is known only once it is read, so with any unread, only labels count."""
-    used = {file for reader in layout.readers.values() for file in reader.files()}
+    used = {file for readers in layout.readers.values() for reader in readers for file in reader.files()}
     seen = dict(layout.seen)
     if read.keys() == layout.readers.keys():
-        images = {path for annotations in read.values() for path in annotations.paths}
+        images = {path for parts in read.values() for part in parts for path in part.paths}
         used |= images
         for folder in filter(os.path.isdir, {path.rpartition(os.sep)[0] for path in images}):
             for name in os.listdir(folder):  # noqa: PTH208
