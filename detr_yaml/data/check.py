@@ -36,6 +36,8 @@ def validate_dataset(dataset: DataSet, skip_bad: bool) -> None:
     """Say what was repaired or is doubtful, and refuse what cannot be used."""
     for note in dataset.notes:
         log.info(note)
+    for doubt in dataset.doubts:
+        log.warning(doubt)
     if found := faults(dataset, skip_bad):
         raise UserError("\n".join(found))
     for split in dataset.splits.values():
@@ -93,7 +95,7 @@ def check(options: CheckOptions) -> dict[str, Any]:
         "advice": advise(learnt.samples) if learnt.samples.counts().any() else None,
         "left_out": dataset.left_out,
         "shared": [{"splits": list(names), "images": list(map(list, pairs))} for names, pairs in shared.items()],
-        "notes": dataset.notes + list(filter(None, warnings)),
+        "notes": dataset.notes + dataset.doubts + list(filter(None, warnings)),
         "faults": faults(dataset) + list(filter(None, mismatches)),
         "contact_sheet": str(sheet) if sheet.exists() else None,
     }

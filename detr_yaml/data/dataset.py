@@ -7,20 +7,23 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 import numpy as np
 
 from detr_yaml.data.formats.cache import read_split
 from detr_yaml.data.formats.coco import CocoReader, id_key
-from detr_yaml.data.formats.discovery import Layout, left_out
+from detr_yaml.data.formats.discovery import Layout, Reader, left_out
+from detr_yaml.data.formats.one_file import OneFileReader
+from detr_yaml.data.formats.pairing import by_folder
 from detr_yaml.data.paths import UNSPLIT, image_ids
-from detr_yaml.data.repair import place_boxes, repair
+from detr_yaml.data.repair import other_convention, place_boxes, repair
 from detr_yaml.data.table import Annotations, DataSet, Samples, Split
 from detr_yaml.options.commands import ClassOptions
 from detr_yaml.utils import limits
 from detr_yaml.utils.classes import clean_name, indices_of
 from detr_yaml.utils.errors import UserError, counted, listing
+from detr_yaml.utils.output_folder import OUTPUT_MARK, listed_results
 
 _LEARNT_OR_SCORED = ("train", UNSPLIT, "val")
 _ORDER = (*_LEARNT_OR_SCORED, "test")
@@ -43,18 +46,45 @@ def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER, nu
     names = _class_names(parts | earlier)
     if len(names) > limits.CLASSES:
         raise UserError(f"{origin} has {len(names):,} classes, past the limit of {limits.CLASSES:,}")
+    if picture := _result_among([path for part in itertools.chain(*parts.values()) for path in part.paths]):
+        raise UserError(
+            f"{picture} is a picture that detr-yaml drew, which must not be learnt from or scored\n"
+            "hint: put the labels with the original images"
+        )
     unused = left_out(layout, parts)
     notes = list(layout.notes)
     for name in read:
-        notes += [f"{name} is {reader.file}" for reader in layout.readers[name] if isinstance(reader, CocoReader)]
+        notes += [
+            f"{name} is {reader.file}"
+            for reader in layout.readers[name]
+            if isinstance(reader, CocoReader | OneFileReader)
+        ]
     for why, files in unused.items():
         notes.append(f"leaving out {counted(len(files), 'file')}, since {why}:{listing(files, 5)}")
     for annotations in itertools.chain(*parts.values()):
         listed = Counter(clean_name(name) for _, name in annotations.categories)
         notes += [f"{n} classes are named {name!r}; they count as one" for name, n in listed.items() if n > 1]
+    for name, own in read.items():
+        for reader, found in zip(layout.readers[name], own):
+            _check_convention(reader, *found)
     built = {name: _joined([_split(name, *found, names) for found in own]) for name, own in read.items()}
     kind = " and ".join(dict.fromkeys(reader.format for own in layout.readers.values() for reader in own))
-    return DataSet(origin, kind, names, built, list(dict.fromkeys(notes)), layout.channels, unused)
+    doubts = [
+        f"{part.without_a_file:,} of the {len(part.paths):,} images of {name} have no label file, so they count as "
+        "backgrounds: move away any that are still to be labelled"
+        for name, own in parts.items()
+        for part in own
+        if len(part.paths) > part.without_a_file > len(part.paths) / 2
+    ]
+    return DataSet(origin, kind, names, built, list(dict.fromkeys(notes)), doubts, layout.channels, unused)
+
+
+def _result_among(paths: list[str]) -> str | None:
+    for folder, inside in by_folder(paths).items():
+        for owner in (each for each in (Path(folder), *Path(folder).parents) if (each / OUTPUT_MARK).exists()):
+            if drawn := {str(owner / name) for name in listed_results(owner)}.intersection(inside):
+                return min(drawn)
+    return None
 
 
 def _class_names(parts: dict[str, list[Annotations]]) -> list[str]:
@@ -65,6 +95,15 @@ def _class_names(parts: dict[str, list[Annotations]]) -> list[str]:
         found = [clean_name(name) for _, name in categories]
         names += sorted(found) if all(identifier is None for identifier, _ in categories) else found
     return list(dict.fromkeys(names))
+
+
+def _check_convention(reader: Reader, annotations: Annotations, facts: np.ndarray) -> None:
+    if annotations.normalised:
+        return
+    sizes = np.where(annotations.sizes > 0, annotations.sizes, facts["size"])[annotations.boxes[:, 0].astype(int)]
+    known = (sizes > 0).all(1)
+    if likely := other_convention(annotations.boxes[known, 2:6], sizes[known], isinstance(reader, CocoReader)):
+        raise UserError(f"the boxes of {reader.files()[0]} look like {likely}, as {reader.format} has them")
 
 
 def _joined(parts: list[Split]) -> Split:

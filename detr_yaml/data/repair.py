@@ -9,6 +9,25 @@ from detr_yaml.data.table import Annotations, Samples
 from detr_yaml.utils import limits
 
 _ROUNDING = 0.51  # pixels by which a box may pass the edge without being counted as overhanging
+_FEWEST = 5  # boxes to judge a convention by
+_MANY, _NEARLY_ALL = 0.1, 0.98  # the fractions of them that overhang, and that fit another reading
+
+
+def other_convention(boxes: np.ndarray, sizes: np.ndarray, had_sides: bool) -> str | None:
+    """What (K, 4) corners in images of (K, 2) sizes seem to have been written as, if not as their format says.
+
+    With `had_sides` they were read as x, y, width and height.
+    """
+    if len(boxes) and np.abs(boxes).max() <= 2 and sizes.min() >= 16:
+        return "fractions of the image, and not pixels"
+    starts, sides, slack = boxes[:, :2], boxes[:, 2:] - boxes[:, :2], 1 + 0.02 * sizes
+    if not had_sides or len(boxes) < _FEWEST or (boxes[:, 2:] > sizes + slack).any(1).mean() < _MANY:
+        return None
+    if ((sides > starts) & (sides <= sizes + slack)).all(1).mean() >= _NEARLY_ALL:
+        return "two corners, [x1, y1, x2, y2], and not [x, y, width, height]"
+    if ((starts - sides / 2 >= -slack) & (starts + sides / 2 <= sizes + slack)).all(1).mean() >= _NEARLY_ALL:
+        return "a centre and a size, and not a top left corner and a size"
+    return None
 
 
 def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[str]) -> Samples:
@@ -20,6 +39,10 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
     starts = np.searchsorted(owners, np.arange(len(actual) + 1))
     if annotations.normalised:
         boxes *= np.tile(actual[owners], 2)
+    if is_reversed := int((boxes[:, :2] > boxes[:, 2:]).any(1).sum()):
+        boxes = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4)
+        areas = np.abs(areas)
+        repairs["boxes with reversed corners turned round"] += is_reversed
     for image in np.flatnonzero((stated > 0).all(1) & (actual > 0).all(1) & (stated != actual).any(1)).tolist():
         own = slice(starts[image], starts[image + 1])
         fractions, ratios = boxes[own] / np.tile(stated[image], 2), actual[image] / stated[image]

@@ -96,6 +96,7 @@ class Annotations:
     scored_as_written: bool = False  # a benchmark's figures depend on its labels, faults included
     problems: dict[int, str] = field(default_factory=dict)  # by image
     skipped: Counter[str] = field(default_factory=Counter)  # what the files hold and no box keeps
+    without_a_file: int = 0  # images that count as backgrounds only because no label file was found
 
 
 @dataclass(frozen=True)
@@ -135,5 +136,6 @@ class DataSet:
     names: list[str]
     splits: dict[str, Split]
     notes: list[str]
+    doubts: list[str]
     channels: int | None  # as its description states them
     left_out: dict[str, list[str]]  # the files that no split uses, by reason

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
-from detr_yaml.data.formats import coco, split_lists
+from detr_yaml.data.formats import benchmarks, coco, split_lists
 from detr_yaml.data.formats.coco import CocoReader
+from detr_yaml.data.formats.one_file import OneFileReader, format_of
 from detr_yaml.data.formats.pairing import NAME_FILES, by_folder, copies_among, mirrors, pair_labels
 from detr_yaml.data.formats.per_image import (
     Entry,
@@ -18,15 +19,16 @@ from detr_yaml.data.formats.per_image import (
     find_image,
     looks_like_labelme,
 )
-from detr_yaml.data.formats.split_lists import Description, listed_images, listed_names, lists_in, read_description
+from detr_yaml.data.formats.split_lists import Description, image_sets, listed_images, lists_in, read_description
 from detr_yaml.data.formats.yolo import YoloReader
 from detr_yaml.data.image_io import IMAGE_SUFFIXES
 from detr_yaml.data.paths import UNSPLIT, ImageFinder, files_under, read_lines, split_named, split_of, stem_of
 from detr_yaml.data.table import Annotations
 from detr_yaml.utils.errors import UserError
 
-Reader = CocoReader | FileForEachImage | YoloReader
+Reader = CocoReader | FileForEachImage | OneFileReader | YoloReader
 _LABEL_SUFFIXES = (".xml", ".txt", ".json", ".names", ".labels")
+_ONE_FILE_SUFFIXES = (".xml", ".json", ".csv")
 _UNTAKEN, _UNLISTED = "no image takes them", "no split has them"
 _DEEPER = "they are the COCO files of other folders (a data.yaml can list several for a split)"
 _COPIES = "they are named like labelled images, as previews and masks are (a folder named `backgrounds` is used)"
@@ -54,11 +56,14 @@ def discover(data: str | Path) -> Layout:
         raise UserError(f"data: no such file or folder: {data}")
     elif path.suffix.lower() in (".yaml", ".yml"):
         _described(read_description(path, layout.notes), layout)
+    elif path.suffix.lower() in _ONE_FILE_SUFFIXES and format_of(str(path)):
+        _in_one_file_each(path.parent, [str(path)], layout)
+        layout.pointed_at = next(iter(layout.readers))
     elif path.suffix.lower() == ".json":
         root, layout.pointed_at, files = coco.with_relatives(path)
         _coco(root, files, layout)
     else:
-        raise UserError(f"data must be a folder, a data.yaml or a COCO JSON, not {data}")
+        raise UserError(f"data must be a folder, a data.yaml or a file of labels such as a COCO JSON, not {data}")
     return layout
 
 
@@ -88,6 +93,8 @@ def _described(description: Description, layout: Layout) -> None:
 
 def _in_another_format(source: Path, images: list[str], root: Path, split: str, layout: Layout) -> list[Reader]:
     """For what a data.yaml lists, where that has no YOLO labels."""
+    if source.suffix.lower() in _ONE_FILE_SUFFIXES and (kind := format_of(str(source))):
+        return [OneFileReader(source, root, kind)]
     if source.suffix.lower() == ".json":
         return [CocoReader(source, root)]
     if source.is_dir() and _has_other_labels(source):
@@ -99,7 +106,15 @@ def _in_another_format(source: Path, images: list[str], root: Path, split: str, 
 
 
 def _has_other_labels(folder: Path) -> bool:
-    return any(folder.glob("*.xml")) or any(folder.glob("*.json")) or bool(coco.files_in(folder))
+    return (
+        any(any(folder.glob(f"*{suffix}")) for suffix in (".xml", ".json"))
+        or _has_table(folder)
+        or bool(coco.files_in(folder))
+    )
+
+
+def _has_table(folder: Path) -> bool:
+    return any(format_of(str(file)) for file in folder.glob("*.csv"))
 
 
 def _in_folder(root: Path, layout: Layout, may_be_described: bool = True) -> None:
@@ -108,7 +123,8 @@ def _in_folder(root: Path, layout: Layout, may_be_described: bool = True) -> Non
     if found := coco.files_in(root):
         layout.seen |= dict.fromkeys(coco.files_below(root, found), _DEEPER)
         return _coco(root, _one_for_each_split(root, found, layout), layout)
-    files = files_under(root, (*IMAGE_SUFFIXES, *_LABEL_SUFFIXES, ".yaml", ".yml"))
+    files = files_under(root, (*IMAGE_SUFFIXES, *_LABEL_SUFFIXES, ".csv", ".yaml", ".yml"))
+    files = [file for file in files if not file.lower().endswith(".csv") or format_of(file)]
     start = len(str(root).rstrip(os.sep)) + 1
     tops = {file[start:].partition(os.sep)[0] for file in files if not _is_aside(file[start:])}
     if len(tops) == 1 and (inner := root / min(tops)).is_dir() and not (inner.is_symlink() or split_named(inner.name)):
@@ -134,6 +150,9 @@ def _unlisted(root: Path, files: list[str], layout: Layout) -> None:
     by_suffix = {".xml": having(".xml"), ".txt": having(".txt"), ".json": labelme}
     labelled = {suffix: stems.intersection(_stems_of(own)) for suffix, own in by_suffix.items()}
     suffix = max(labelled, key=lambda suffix: len(labelled[suffix]))
+    if images and not labelled[suffix] and (tables := list(filter(format_of, having(*_ONE_FILE_SUFFIXES)))):
+        layout.seen |= dict.fromkeys(images, _UNLISTED)
+        return _in_one_file_each(root, tables, layout)
     if not labelled[suffix]:  # XML and JSON files may name their images themselves
         suffix = ".xml" if by_suffix[".xml"] else ".json" if by_suffix[".json"] else ".txt"
     if not images or (suffix == ".txt" and not labelled[suffix] and not lists_in(root)):
@@ -147,9 +166,13 @@ def _unlisted(root: Path, files: list[str], layout: Layout) -> None:
 
     layout.seen |= dict.fromkeys(images, _UNLISTED)
     if suffix != ".txt":
-        return _file_for_each_image(root, by_suffix[suffix], images, _folders_with_lists(root, files), layout)
+        reader = VocReader if suffix == ".xml" else LabelMeReader
+        return _file_for_each_image(reader, root, by_suffix[suffix], images, _folders_with_lists(root, files), layout)
+    labels = pair_labels(images, suffix).labels
+    if of_a_benchmark := benchmarks.reader_of(list(labels.values())):
+        return _file_for_each_image(of_a_benchmark, root, list(dict.fromkeys(labels.values())), images, [], layout)
 
-    paired = set(pair_labels(images, suffix).labels)
+    paired = set(labels)
     images = _without_copies(root, images, paired, layout)
     name_files = [file for name in NAME_FILES for file in files if os.path.basename(file).lower() == name]  # noqa: PTH119
     for file in by_suffix[suffix]:
@@ -190,7 +213,7 @@ def _no_labels(root: Path, images: list[str], json_files: list[str]) -> UserErro
     hint = f"\nhint: if its labels lie beside it, give the whole data set's folder, such as {root.parent}"
     return UserError(
         f"{root} holds {'images but no labels' if images else 'no images'}: expected a data.yaml, COCO JSON, "
-        f"Pascal VOC XML, LabelMe JSON or YOLO text files{hint if images else ''}"
+        f"Pascal VOC or CVAT XML, LabelMe or CreateML JSON, a CSV of boxes, or YOLO text files{hint if images else ''}"
     )
 
 
@@ -225,6 +248,14 @@ def _one_for_each_split(root: Path, files: list[Path], layout: Layout) -> dict[s
     return {split: coco.the_only(own, root) for split, own in _settled(groups, set(), layout).items()}
 
 
+def _in_one_file_each(root: Path, files: list[str], layout: Layout) -> None:
+    groups = defaultdict[str, list[str]](list)
+    for file in files:
+        groups[coco.split_of_file(Path(file), root)].append(file)
+    for split, own in _settled(groups, set(), layout).items():
+        layout.readers[split] = [OneFileReader(Path(file), root, str(format_of(file))) for file in own]
+
+
 def _coco(root: Path, files: dict[str, Path], layout: Layout) -> None:
     layout.readers |= {split: [CocoReader(file, root)] for split, file in files.items()}
 
@@ -249,8 +280,9 @@ def _folders_with_lists(root: Path, files: list[str]) -> list[Path]:
     return [root] if root in folders else [folder for folder in folders if not split_of(str(folder), root)]
 
 
-def _file_for_each_image(root: Path, files: list[str], images: list[str], listing: list[Path], layout: Layout) -> None:
-    reader = VocReader if files[0].lower().endswith(".xml") else LabelMeReader
+def _file_for_each_image(
+    reader: type[FileForEachImage], root: Path, files: list[str], images: list[str], listing: list[Path], layout: Layout
+) -> None:
     image_of = _image_of_each(root, files, images, reader)
     labelled = set(image_of.values())
     images = _without_copies(root, images, labelled, layout)
@@ -260,8 +292,7 @@ def _file_for_each_image(root: Path, files: list[str], images: list[str], listin
     for folder in listing:
         own = [file for file in files if file.startswith(f"{folder}{os.sep}")]
         known = {stem_of(file): file for file in own} | {_name_of(file, folder).partition("/")[2]: file for file in own}
-        lists = lists_in(folder / "ImageSets" / "Main") or lists_in(folder / "ImageSets")
-        for split, names in listed_names(lists, set(known)).items():
+        for split, names in image_sets(folder / "ImageSets", set(known)).items():
             entries[split] += [Entry(known.get(name), image_of.get(known.get(name, "")), name) for name in names]
     if not entries:
         backgrounds = {stem_of(image): image for image in images if image not in labelled}

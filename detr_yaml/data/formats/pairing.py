@@ -13,7 +13,8 @@ from detr_yaml.utils.errors import UserError
 NAME_FILES = ("classes.txt", "obj.names", "classes.names", "labels.txt", "_darknet.labels")
 _IMAGE_FOLDERS = ("images", "jpegimages")
 _MIRROR_FOLDERS = {".txt": ("labels", "Labels"), ".xml": ("Annotations", "annotations", "labels")}
-_OTHER_FOLDERS = ("labels", "Labels", "annotations", "Annotations", "label", "txt")  # that tools are told to save in
+# Those that tools are told to save in, and KITTI's and DOTA's.
+_OTHER_FOLDERS = ("labels", "Labels", "annotations", "Annotations", "label", "txt", "label_2", "labelTxt")
 _BACKGROUND_FOLDER = re.compile(r"(?<![a-z])(neg|negatives?|backgrounds?|bg)(?![a-z])", re.IGNORECASE)
 
 

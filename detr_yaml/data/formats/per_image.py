@@ -9,7 +9,7 @@ from array import array
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 from xml.etree import ElementTree
@@ -22,6 +22,7 @@ from detr_yaml.data.table import Annotations, turned
 from detr_yaml.utils.errors import Location, UserError
 
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")  # of LabelMe's shapes
+_NO_CLASSES = ("__ignore__", "_background_")  # of its labels
 
 
 class Entry(NamedTuple):
@@ -44,38 +45,46 @@ class FileForEachImage(ABC):
     split: str | None
     format: ClassVar[str]
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def parse(file: str) -> Labels: ...
+    def parse(cls, file: str) -> Labels: ...
 
     def files(self) -> list[str]:
         return [entry.file for entry in self.entries if entry.file]
 
     def read(self) -> Annotations:
-        result, values, finder = Annotations(), array("d"), ImageFinder(self.root, [], self.split)
-        classes: dict[str, int] = {}
+        paths, labelled, problems = list[str](), list[Labels](), dict[int, str]()
+        finder = ImageFinder(self.root, [], self.split)
         taken = {entry.image for entry in self.entries if entry.file and entry.image}
         for file, image, name in self.entries:
             if not file and image in taken:  # no background after all: a file of another name has claimed it
                 continue
-            index, labels = len(result.paths), self.parse(file) if file else Labels(None, (0, 0), [])
+            labelled.append(self.parse(file) if file else Labels(None, (0, 0), []))
             try:
-                if not image and (image := find_image(finder, name, labels.image)) in taken:
+                if not image and (image := find_image(finder, name, labelled[-1].image)) in taken:
                     raise LookupError(f"{image} has another label file too")
             except LookupError as error:
-                result.problems[index] = f"the image of {file or name}: {error}"
+                problems[len(paths)] = f"the image of {file or name}: {error}"
             taken.add(image or "")
-            result.paths.append(image or str(self.root / f"{name}.jpg"))
-            result.sizes.append(labels.size)
-            result.skipped.update(labels.skipped)
-            for label, corners in labels.boxes:
-                values.extend((index, classes.setdefault(label, len(classes)), *corners, 0, math.nan))
-        names = sorted(classes)
-        result.categories = [(None, name) for name in names]
-        result.ids = image_ids(result.paths)
-        result.boxes = boxes = np.frombuffer(values).reshape(-1, 8).copy()
-        boxes[:, 1] = np.array([names.index(name) for name in classes])[boxes[:, 1].astype(int)]
-        return result
+            paths.append(image or str(self.root / f"{name}.jpg"))
+        return replace(annotations_of(paths, labelled, problems), without_a_file=len(paths) - len(self.files()))
+
+
+def annotations_of(paths: list[str], labelled: list[Labels], problems: dict[int, str]) -> Annotations:
+    names = sorted({str(name).strip() for labels in labelled for name, _ in labels.boxes})
+    classes, values, skipped = {name: index for index, name in enumerate(names)}, array("d"), Counter[str]()
+    for index, labels in enumerate(labelled):
+        skipped.update(labels.skipped)
+        for name, corners in labels.boxes:
+            if not str(name).strip():
+                raise UserError(f"a box of {paths[index]} has no class")
+            values.extend((index, classes[str(name).strip()], *corners, 0, math.nan))
+    categories, sizes = [(None, name) for name in names], [labels.size for labels in labelled]
+    return Annotations(categories, paths, image_ids(paths), sizes, np.array(values), problems=problems, skipped=skipped)
+
+
+def enclosing(points: list[list[float]]) -> tuple[float, ...]:
+    return (*map(min, zip(*points)), *map(max, zip(*points)))
 
 
 def find_image(finder: ImageFinder, name: str, stated: str | None) -> str:
@@ -91,21 +100,29 @@ def find_image(finder: ImageFinder, name: str, stated: str | None) -> str:
 class VocReader(FileForEachImage):
     format = "Pascal VOC"
 
-    @staticmethod
-    def parse(file: str) -> Labels:
-        annotation, boxes = _xml_root(file), []
+    @classmethod
+    def parse(cls, file: str) -> Labels:
+        annotation, boxes = read_xml(file), []
+        if annotation.tag != "annotation":
+            raise UserError(f"{file} is not a Pascal VOC file: it starts with <{annotation.tag}>, not <annotation>")
         for item in annotation.findall("object"):
             if not (label := (item.findtext("name") or "").strip()):
                 raise UserError(f"{file}: an object has no <name>")
-            box = item.find("bndbox")
-            left, top, right, bottom = (_number(file, box, side) for side in ("xmin", "ymin", "xmax", "ymax"))
-            angle = _number(file, item.find("attributes/attribute[name='rotation']"), "value", 0.0)
-            boxes.append((label, turned(left, top, right, bottom, angle)))
+            boxes.append((label, _voc_corners(file, item)))
         width, height = (_number(file, annotation.find("size"), side, 0.0) for side in ("width", "height"))
         return Labels(annotation.findtext("filename"), (width, height), boxes)
 
 
-def _xml_root(file: str) -> ElementTree.Element:
+def _voc_corners(file: str, item: ElementTree.Element) -> tuple[float, ...]:
+    if (box := item.find("robndbox")) is not None:  # as roLabelImg writes it
+        x, y, width, height, radians = (_number(file, box, tag) for tag in ("cx", "cy", "w", "h", "angle"))
+        return turned(x - width / 2, y - height / 2, x + width / 2, y + height / 2, math.degrees(radians))
+    left, top, right, bottom = (_number(file, item.find("bndbox"), side) for side in ("xmin", "ymin", "xmax", "ymax"))
+    degrees = _number(file, item.find("attributes/attribute[name='rotation']"), "value", 0.0)
+    return turned(left, top, right, bottom, degrees)
+
+
+def read_xml(file: str) -> ElementTree.Element:
     try:
         annotation = ElementTree.parse(file).getroot()
     except ElementTree.ParseError as error:
@@ -115,8 +132,6 @@ def _xml_root(file: str) -> ElementTree.Element:
     if annotation.tag.startswith("{"):  # a default namespace says nothing here
         for element in annotation.iter():
             element.tag = element.tag.rpartition("}")[2]
-    if annotation.tag != "annotation":
-        raise UserError(f"{file} is not a Pascal VOC file: it starts with <{annotation.tag}>, not <annotation>")
     return annotation
 
 
@@ -140,8 +155,8 @@ def looks_like_labelme(file: str) -> bool:
 class LabelMeReader(FileForEachImage):
     format = "LabelMe"
 
-    @staticmethod
-    def parse(file: str) -> Labels:
+    @classmethod
+    def parse(cls, file: str) -> Labels:
         document = read_json(Path(file))
         try:
             return _labelme_labels(document)
@@ -160,6 +175,9 @@ def _labelme_labels(document: dict[str, Any]) -> Labels:
         if kind in _WITHOUT_AREA:
             skipped[f"shapes of the kind {kind} skipped"] += 1
             continue
+        if name in _NO_CLASSES:
+            skipped[f"shapes labelled {name} skipped"] += 1
+            continue
         if not (name and points and math.isfinite(sum(map(sum, points)))):
             raise ValueError(f"shape {index} needs a label and finite points")
         if kind == "circle":
@@ -168,6 +186,6 @@ def _labelme_labels(document: dict[str, Any]) -> Labels:
         # Outlines of one label and group are the visible parts of one object.
         is_part = kind == "polygon" and shape.get("group_id") is not None
         objects.setdefault((name, shape["group_id"]) if is_part else index, (name, []))[1].extend(points)
-    boxes = [(name, (*map(min, zip(*points)), *map(max, zip(*points)))) for name, points in objects.values()]
+    boxes = [(name, enclosing(points)) for name, points in objects.values()]
     size = (float(document.get("imageWidth") or 0), float(document.get("imageHeight") or 0))
     return Labels(document.get("imagePath"), size, boxes, skipped)

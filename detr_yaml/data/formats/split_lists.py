@@ -1,6 +1,7 @@
 """Files that say where each split lies: a data.yaml, and text files that list images."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -130,20 +131,34 @@ def lists_in(folder: Path) -> dict[str, list[Path]]:
     return {"train": [files["default"]]} | lists if lists and "default" in files else lists  # CVAT's unnamed subset
 
 
-def listed_names(lists: dict[str, list[Path]], known: set[str]) -> dict[str, list[str]]:
-    """Pascal VOC's lists hold names with no suffix, though some tools add one."""
+def image_sets(folder: Path, known: set[str]) -> dict[str, list[str]]:
+    """By split, the names in Pascal VOC's `ImageSets`. They have no suffix, though some tools add one."""
 
     def names_in(file: Path) -> list[str]:
-        names = [line.strip().replace("\\", "/") for line in read_lines(file) if line.strip()]
+        lines = (
+            re.sub(r"\s+-?[01]$", "", line) if "_" in file.stem else line for line in map(str.strip, read_lines(file))
+        )
+        names = [line.replace("\\", "/") for line in lines if line]
         return [
             name if name in known or not name.lower().endswith(IMAGE_SUFFIXES) else name.rpartition(".")[0]
             for name in names
         ]
 
-    listed = {}
-    for split, (file, *others) in lists.items():
-        excluded = {name for other in others for name in names_in(other)}
-        listed[split] = [name for name in dict.fromkeys(names_in(file)) if name not in excluded]
+    listed: dict[str, list[str]] = {}
+    if lists := lists_in(folder / "Main") or lists_in(folder):
+        for split, (file, *others) in lists.items():
+            excluded = {name for other in others for name in names_in(other)}
+            listed[split] = [name for name in dict.fromkeys(names_in(file)) if name not in excluded]
+        return listed
+    # VoTT writes only lists by class, such as `cat_train.txt`, and may put an image on both sides.
+    sides = {
+        name: split
+        for split in ("train", "val", "test")
+        for file in sorted(folder.glob(f"Main/*_{split}.txt"))
+        for name in names_in(file)
+    }
+    for name, split in sides.items():
+        listed.setdefault(split, []).append(name)
     return listed
 
 
@@ -164,6 +179,6 @@ def listed_images(
                         images.append(finder.find(line))
                 except LookupError as error:
                     missing.append(str(error))
-        elif source.suffix.lower() != ".json":
+        elif source.suffix.lower() not in (".json", ".xml", ".csv"):
             images.append(str(source))
     return list(dict.fromkeys(images)), missing

@@ -32,6 +32,7 @@ class YoloReader:
 
     def read(self) -> Annotations:
         result = Annotations(paths=list(self.images), ids=image_ids(self.images), normalised=True)
+        result.without_a_file = self.labels.count(None)
         boxes_first = self._judge_long_lines() if self.boxes_first is None else self.boxes_first
         values = array("d")
         for position, file in enumerate(self.labels):
