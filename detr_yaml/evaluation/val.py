@@ -18,12 +18,12 @@ from detr_yaml.data.dataset import (
     faults,
     load_dataset,
     new_labels,
-    recorded_images,
     select_classes,
     single_name,
 )
 from detr_yaml.data.depth import check_channels, preprocessing_for
 from detr_yaml.data.formats.discovery import discover
+from detr_yaml.data.hold_out import recorded_images
 from detr_yaml.data.paths import split_named
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.evaluation.detecting import SplitDetections, detect_split
@@ -177,9 +177,9 @@ def load_split(options: ValOptions, trained_on: TrainedOn | None = None) -> tupl
     split = dataset.splits[name]
     validate_dataset(dataset, options.skip_bad)
     has_record = held_out is not None and "val" not in layout.readers and asked in (None, "val")
-    if has_record and (recorded := recorded_images(split, held_out)):  # type: ignore[arg-type]
-        log.info(f"scoring the {len(recorded.samples)} images that were held out from training")
-        split = recorded
+    if has_record and (recorded := recorded_images(split, held_out)).any():
+        log.info(f"scoring the {recorded.sum()} images that were held out from training")
+        split = split.keep_images("val", recorded)
     elif stands_in:
         if asked or name == "train":
             raise UserError(f"{options.data} has no val split; choose split={' or split='.join(layout.readers)}")

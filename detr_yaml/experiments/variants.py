@@ -133,7 +133,7 @@ def settle_all(requests: list[Request], device: torch.device, check_fairness: bo
     for request in requests:
         name, data_options = request.source.spec.name, request.options.part(TrainingDataOptions)
         if data_options not in loaded:
-            loaded[data_options] = load_data(data_options)
+            loaded[data_options] = load_data(data_options, request.source.held_out)
         with torch.random.fork_rng([]):
             job, graph = settle(request, loaded[data_options], device, Ranks())
         if check_fairness and not covers_the_edit(job, graph):

@@ -34,7 +34,7 @@ class TrainedOn:
     names: list[str] | None = None  # of the model's classes; None until data or weights have named them
     classes: list[str] = field(default_factory=list)  # the data's classes that `classes=` kept
     single_cls: bool = False
-    held_out: list[int] | str | None = None  # as data/dataset.py records it
+    held_out: list[int] | str | None = None  # as data/hold_out.py records it
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "TrainedOn":

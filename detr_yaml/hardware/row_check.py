@@ -88,8 +88,8 @@ def check_rows(graph: Graph, hardware: Hardware, place: Place | None = None) -> 
     return {position: _found[key] for position, key in keys.items()}
 
 
-def _keys(graph: Graph, hardware: Hardware, is_deployed: bool) -> dict[int, Hashable]:
-    keys: dict[int, Hashable] = {}
+def _keys(graph: Graph, hardware: Hardware, is_deployed: bool) -> dict[int, tuple[Any, ...]]:
+    keys = {}
     for step in graph.steps:
         trace, row = graph.traces[step.position], graph.rows[step.position]
         modules = tuple((type(module), module.training) for module in row.modules())

@@ -11,9 +11,10 @@ import torch
 
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.check import crowding, usual_aspect, validate_dataset
-from detr_yaml.data.dataset import chosen_names, hold_out, load_dataset, record_of, select_classes
+from detr_yaml.data.dataset import chosen_names, load_dataset, select_classes
 from detr_yaml.data.depth import check_channels, measure_range, range_text
 from detr_yaml.data.formats.discovery import discover
+from detr_yaml.data.hold_out import Record, hold_out, record_of
 from detr_yaml.data.loader import Loader, cached_bytes, images_per_epoch, multi_scale_sizes
 from detr_yaml.data.paths import UNSPLIT
 from detr_yaml.data.table import Samples, Split
@@ -121,7 +122,9 @@ class Job:
         yield from (*self.samples.paths, *self.data.val.samples.paths)
 
 
-def load_data(options: TrainingDataOptions) -> TrainingData:
+def load_data(
+    options: TrainingDataOptions, held_out_before: Record | None = None, resumed: bool = False
+) -> TrainingData:
     assert options.data is not None
     layout = discover(options.data)
     learnt = next((name for name in ("train", UNSPLIT, layout.pointed_at) if name in layout.readers), None)
@@ -132,7 +135,7 @@ def load_data(options: TrainingDataOptions) -> TrainingData:
     validate_dataset(dataset, options.skip_bad)
     train, val, held_out = dataset.splits[learnt], dataset.splits.get("val"), None
     if val is None or val is train:
-        train, val = hold_out(train)
+        train, val = hold_out(train, held_out_before, exactly=resumed)
         held_out = record_of(val)
         log.info(
             f"{options.data} has no val split: holding out {len(held_out)} images, listed in the run's holdout.txt"

@@ -69,7 +69,8 @@ def _launch(request: Request, callbacks: Sequence[Callback], started: float, nei
             stack.enter_context(processes.joined(devices[0], ranks))
         else:
             ranks = Ranks(0, len(devices), len(devices))
-        job, graph = settle(request, load_data(options), devices[0], ranks, neighbours)
+        data = load_data(options, request.source.held_out, bool(request.resumed))
+        job, graph = settle(request, data, devices[0], ranks, neighbours)
         if len(devices) > 1:
             stack.enter_context(processes.launched(devices, _train_beside_leader, job, started))
         return _run(job, graph, ranks, started, callbacks)

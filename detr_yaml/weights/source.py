@@ -110,6 +110,11 @@ class ModelSource:
         return self.weights[0] if self.weights and not self.options.backbone_only else None
 
     @property
+    def held_out(self) -> list[int] | str | None:
+        """The record of the images that the weights were validated on, in a set with no val split."""
+        return self.weights[0].trained_on.held_out if self.weights else None
+
+    @property
     def preprocessing(self) -> Preprocessing:
         """The options, then what the user's files state, then the weights, and last a bundled file."""
         base = self.spec.preprocessing

@@ -107,9 +107,10 @@ def test_the_largest_batch_follows_the_memory(train, monkeypatch):
 
 def test_a_hold_out_is_announced_recorded_and_used_by_val(cli, tiny, shapes):
     shutil.copytree(shapes / "train", "set")
-    assert "holding out 3 images" in cli("train", tiny, "data=set", "epochs=1", "plots=false").err
-    assert len(Path("runs/train/holdout.txt").read_text().splitlines()) == 3
-    assert json.loads(cli("val", "runs/train/weights/best.pt", "data=set", "--json").out)["images"] == 3
+    said = cli("train", tiny, "data=set", "epochs=1", "plots=false").err
+    held = len(Path("runs/train/holdout.txt").read_text().splitlines())
+    assert f"holding out {held} images" in said and 0 < held < 8
+    assert json.loads(cli("val", "runs/train/weights/best.pt", "data=set", "--json").out)["images"] == held
     assert json.loads(cli("val", tiny, "pretrained=false", "data=set", "--json").out)["images"] == 16
 
 

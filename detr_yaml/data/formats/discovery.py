@@ -181,10 +181,10 @@ def _unlisted(root: Path, files: list[str], layout: Layout) -> None:
     listed = {
         split: listed_images([file], root, split, others) for split, (file, *others) in lists_in(root).items()
     } or {split: (own, []) for split, own in _by_split(root, images, paired, layout).items()}
-    labels = _yolo_labels([image for own, _ in listed.values() for image in own], layout)
-    for split, (own, missing) in listed.items():
+    labels = _yolo_labels([image for found, _ in listed.values() for image in found], layout)
+    for split, (found, missing) in listed.items():
         names = _names(root, name_files, split)
-        layout.readers[split] = [YoloReader(own, list(map(labels.get, own)), names, tuple(missing))]
+        layout.readers[split] = [YoloReader(found, list(map(labels.get, found)), names, tuple(missing))]
     return None
 
 

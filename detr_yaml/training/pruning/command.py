@@ -39,7 +39,7 @@ def prune(graph: Graph, path: str, options: PruneOptions) -> Path:
         raise UserError("prune edits a model's rows, and this model's modules were changed by hand")
     hardware, data = (
         choose_hardware(options),
-        load_data(TrainingDataOptions(data=options.data, skip_bad=options.skip_bad)),
+        load_data(TrainingDataOptions(data=options.data, skip_bad=options.skip_bad), graph.trained_on.held_out),
     )
     check_channels(data.train, graph.preprocessing.channels, data.channels)
     folder = options.output_folder("prune", [path, *graph.spec.files, str(options.pretrained)])
