@@ -3,6 +3,7 @@
 T IoU thresholds, A area ranges, C classes, D detections, G true boxes.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)
 CONFIDENCES = np.linspace(0, 1, 1001)
 _AREAS = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium, large
+_MOST_PAIRS = 2**17  # whose IoU is computed at once; it is above the limit of boxes in an image
 STATS = ("map", "map50", "map75", "map_small", "map_medium", "map_large")
 STATS += ("ar1", "ar10", "ar", "ar_small", "ar_medium", "ar_large")  # type: ignore[assignment]
 
@@ -110,12 +112,28 @@ def overlaps(
     true_starts, starts = truth.starts(), np.searchsorted(found.images, np.arange(len(truth) + 1))
     pairs = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
     for image in np.flatnonzero((np.diff(true_starts) > 0) & (np.diff(starts) > 0)):
-        d, g = slice(starts[image], starts[image + 1]), slice(true_starts[image], true_starts[image + 1])
-        iou = coco_mask.iou(found_boxes[d], true_boxes[g], truth.crowd[g].astype(np.uint8))
-        rows, columns = np.nonzero((iou >= least) & ((found.labels[d, None] == truth.labels[g]) | (not same_class)))
-        pairs.append((rows + d.start, columns + g.start, iou[rows, columns]))
+        own = np.arange(true_starts[image], true_starts[image + 1])
+        for d, g in _near_each_other(found.boxes, np.arange(starts[image], starts[image + 1]), truth.boxes, own):
+            iou = coco_mask.iou(found_boxes[d], true_boxes[g], truth.crowd[g].astype(np.uint8))
+            rows, columns = np.nonzero((iou >= least) & ((found.labels[d, None] == truth.labels[g]) | (not same_class)))
+            pairs.append((d[rows], g[columns], iou[rows, columns]))
     detections, boxes, ious = map(np.concatenate, zip(*pairs))
     return detections, boxes, ious
+
+
+def _near_each_other(
+    boxes: np.ndarray, d: np.ndarray, true_boxes: np.ndarray, g: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Blocks of the indices `d`, each with those of `g` that it could touch, so that a crowded image is not square."""
+    if len(d) * len(g) <= _MOST_PAIRS:
+        yield d, g
+        return
+    own = boxes[d]
+    order = np.argsort(own[:, np.ptp(own, axis=0).argmax()], kind="stable")
+    for half in filter(len, np.array_split(d[order], 2)):
+        low, high = boxes[half, :2].min(0), boxes[half, 2:].max(0)
+        if len(near := g[((true_boxes[g, :2] <= high) & (true_boxes[g, 2:] >= low)).all(1)]):
+            yield from _near_each_other(boxes, half, true_boxes, near)
 
 
 def _assign(

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,10 @@ def pycocotools_stats(document, results):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_twelve_figures_equal_pycocotools(seed):
+def test_the_twelve_figures_equal_pycocotools(seed, monkeypatch):
     """Coarse coordinates and scores make ties; there are crowds, empty images, and over 100 detections of a class."""
+    if seed % 2:  # in blocks, as a crowded image is
+        monkeypatch.setattr("detr_yaml.evaluation.metrics._MOST_PAIRS", 100)
     random = np.random.default_rng(seed)
     ids, owners = random.permutation(50)[:8].tolist(), np.sort(random.integers(7, size=90))
     xywh = np.hstack([random.integers(0, 6, (90, 2)) * 8, random.choice([16, 24, 32, 40, 96, 120], (90, 2))]).astype(
@@ -86,6 +89,16 @@ def test_perfect_boxes_score_one_however_many(count, cap):
         truth_of(zeros, zeros, xywh, [0]), Detections(zeros, zeros, np.full(count, 0.9), corners_of(xywh)), 1
     )
     assert (scores.stats["map"], scores.max_det) == (pytest.approx(1), cap)
+
+
+def test_memory_does_not_grow_with_the_square_of_an_images_boxes():
+    xywh = np.array([[12 * (n % 100), 12 * (n // 100), 10, 10] for n in range(6000)], float)
+    zeros = np.zeros(len(xywh), int)
+    tracemalloc.start()
+    scores = score(truth_of(zeros, zeros, xywh, [0]), Detections(zeros, zeros, np.ones(6000), corners_of(xywh)), 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert scores.stats["map"] == pytest.approx(1) and peak < 6000**2
 
 
 def test_best_threshold_and_confusion():
