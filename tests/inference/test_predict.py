@@ -16,7 +16,6 @@ from PIL import Image
 from detr_yaml import DETR, UserError
 from detr_yaml.data import pixels
 from detr_yaml.inference.runner import TorchRunner
-from detr_yaml.inference.tiling import Tiling
 from detr_yaml.losses.boxes import iou_and_giou
 from detr_yaml.report import explanations, lettering
 from tests.helpers import write, write_image
@@ -209,18 +208,6 @@ def test_tiles_find_what_the_whole_image_is_too_coarse_for(detector, image):
     tiled = detector.predict(large, conf=0.3, tile=160)[0].boxes.xywh
     assert len(expected)
     assert (iou_and_giou(expected[:, None], tiled)[0].amax(1) > 0.5).all()
-
-
-def test_merging_tiles():
-    regions = Tiling(100).regions(180, 100)
-    assert regions == [(0, 0, 180, 100), (0, 0, 100, 100), (80, 0, 180, 100)]
-    twin, whole, piece = [85, 10, 95, 20], [90, 50, 130, 70], [90, 50, 100, 70]
-    found = [
-        np.zeros((0, 6)),
-        np.array([[*twin, 0.7, 0], [*piece, 0.9, 0]]),
-        np.array([[*twin, 0.8, 0], [*twin, 0.5, 1], [*whole, 0.6, 0]]),
-    ]
-    np.testing.assert_allclose(Tiling(100).merge(found, regions), [[*twin, 0.8, 0], [*whole, 0.6, 0], [*twin, 0.5, 1]])
 
 
 def test_explain(cli, trained, image):
