@@ -14,11 +14,18 @@ import torch
 from PIL import Image, ImageOps
 
 from detr_yaml.config.preprocessing import Preprocessing
-from detr_yaml.data.image_io import IMAGE_SUFFIXES, Decoded, swap_red_and_blue
+from detr_yaml.data.image_io import IMAGE_SUFFIXES, Decoded, decode, swap_red_and_blue
 from detr_yaml.data.paths import files_under
 from detr_yaml.data.pixels import convert_image, read_image
-from detr_yaml.data.video import URL_SCHEMES, VIDEO_SUFFIXES, Video, is_url
-from detr_yaml.utils.errors import UserError
+from detr_yaml.data.video import URL_SCHEMES, VIDEO_SUFFIXES, Video, is_url, is_web
+from detr_yaml.data.web import Served, look_at
+from detr_yaml.utils.errors import UserError, without_secrets
+
+
+@dataclass(frozen=True)
+class _Download:
+    url: str  # without its secrets
+    content: bytes
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Frame:
         item = self.content
         if isinstance(item, str):
             return swap_red_and_blue(read_image(item, preprocessing))
+        if isinstance(item, _Download):
+            return swap_red_and_blue(convert_image(decode(item.url, item.content), preprocessing, item.url))
         is_8_bit = isinstance(item, np.ndarray) and item.dtype == np.uint8
         if is_8_bit and item.shape[2:] == (preprocessing.channels,) and item.size:
             return np.ascontiguousarray(item)
@@ -86,8 +95,11 @@ def _is_video(item: Any) -> bool:
     return isinstance(item, int) or is_url(item) or (isinstance(item, str) and item.lower().endswith(VIDEO_SUFFIXES))
 
 
-def _video_or_picture(source: str | int) -> Video | np.ndarray:
-    video = Video(source)
+def _video_or_picture(source: str | int) -> Video | _Download | np.ndarray:
+    served = look_at(str(source)) if is_web(source) else Served()
+    if served.picture is not None:
+        return _Download(without_secrets(str(source)), served.picture)
+    video = Video(source, served.is_finite)
     return video if video.picture is None else video.picture
 
 
@@ -115,8 +127,8 @@ def _items(source: Any, outputs: str | None) -> list[Any]:
         found = sorted(name for name in glob.glob(str(path), recursive=True) if name.lower().endswith(suffixes))  # noqa: PTH207
     if outputs and not (os.path.realpath(path) + os.sep).startswith(outputs):
         found = [name for name in found if not os.path.abspath(name).startswith(outputs)]  # noqa: PTH100
-    if not found and re.match(r"\w+://|[^/\\:]+:[^/\\].*@", str(source)):  # not shown, since it may hold a password
-        raise UserError(f"source: a URL must start with one of {', '.join(URL_SCHEMES)}")
+    if not found and re.match(r"\w\w+:/|[^/\\:]+:[^/\\].*@", str(source)):  # not shown, since it may hold a password
+        raise UserError(f"source: a URL must be text, and must start with one of {', '.join(URL_SCHEMES)}")
     if not found:
         problem = "no images or videos in" if path.is_dir() else "no such file, and nothing matches"
         raise UserError(f"source: {problem} {source}")

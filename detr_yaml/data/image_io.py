@@ -42,12 +42,14 @@ def is_tiff(start: bytes) -> bool:
     return start[:4] in _TIFF_STARTS
 
 
-def decode(path: str | Path) -> Decoded:
+def decode(path: str | Path, content: bytes | None = None) -> Decoded:
+    """If its `content` is given, `path` only names it."""
     try:
-        encoded = np.fromfile(path, np.uint8)  # cv2.imread cannot open every path on Windows
+        # cv2.imread cannot open every path on Windows.
+        encoded = np.fromfile(path, np.uint8) if content is None else np.frombuffer(content, np.uint8)
         start = encoded[:4].tobytes()
         if start.startswith(JPEG_START):
-            return _large_jpeg(encoded, str(path)) or _as_8_bit_rgb(encoded)
+            return (content is None and _large_jpeg(encoded, str(path))) or _as_8_bit_rgb(encoded)
         return _tiff(encoded) if is_tiff(start) else _unchanged(encoded)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or error}") from None

@@ -1,6 +1,9 @@
 """Frames from video files, cameras and network streams."""
 
 import itertools
+import os
+import ssl
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -9,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from detr_yaml.data.web import TIMEOUT_SECONDS
 from detr_yaml.utils.errors import UserError, without_secrets
 from detr_yaml.utils.log import log
 from detr_yaml.utils.opencv import cv2
 
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".ts", ".gif")
 URL_SCHEMES = ("rtsp://", "rtsps://", "rtmp://", "http://", "https://")
-_TIMEOUT_MS = 10_000
+_TIMEOUT_MS = 1000 * TIMEOUT_SECONDS
 RETRY_SECONDS = (0.2, 1.0, 2.0, 4.0, 8.0)  # before each further try, after a connection has dropped
 _SPARE_FRAMES, _SPARE_FRACTION = 2, 0.02  # containers' counts are a little off
 
@@ -26,20 +30,35 @@ def is_url(source: Any) -> bool:
     return isinstance(source, str) and source.lower().startswith(URL_SCHEMES)
 
 
+def is_web(source: Any) -> bool:
+    return is_url(source) and source.lower().startswith("http")
+
+
+def _prepare_ffmpeg() -> None:
+    """It reads these whenever a video is opened."""
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # its messages quote URLs, with their passwords
+    if sys.platform == "linux" and (roots := ssl.get_default_verify_paths().cafile):
+        os.environ.setdefault("SSL_CERT_FILE", roots)  # it would look where its build machine kept them
+
+
 class Video:
     """A file's path, a URL or a camera's number. Only a URL is opened at once, to learn whether it is live."""
 
-    def __init__(self, source: str | int) -> None:
+    def __init__(self, source: str | int, is_finite: bool = False) -> None:
+        """`is_finite` says that a URL serves a file, whether or not that states its frames."""
         self.source, self.rate = source, 30.0
         self.name = f"camera{source}" if isinstance(source, int) else without_secrets(source)
         self.is_live, self._opened = isinstance(source, int), None
         self.picture: np.ndarray | None = None  # all that a URL holds, if it is no video
+        self._first_frame: np.ndarray | None = None  # of a web stream
         if isinstance(source, str) and is_url(source):
-            self._opened, is_web = self._open(), source.lower().startswith("http")
-            self.is_live = not is_web or _length(self._opened) == 0
-            if is_web and self.is_live:  # a URL's ending says nothing of what it serves
+            _prepare_ffmpeg()
+            self._opened = self._open()
+            self.is_live = not is_web(source) or not (is_finite or _length(self._opened))
+            if is_web(source) and self.is_live:  # a camera's snapshot, behind a login that only FFmpeg speaks
                 first = self._opened.read()[1]
                 self.picture = None if self._opened.grab() else first
+                self._first_frame = first
 
     def _open(self) -> Any:
         if isinstance(self.source, int):
@@ -90,6 +109,9 @@ class Video:
             if not (self.is_live or is_url(self.source)) or not (capture := self._reopened(waits)):
                 extent = f"{number:,} of its {length:,} frames" if length else f"{number:,} frames"
                 raise UserError(f"{self.name} broke off after {extent}" if number else f"{self.name} gave no frames")
+            if self._first_frame is not None and np.array_equal(capture.read()[1], self._first_frame):
+                capture.release()  # it starts again, so it was a file that stated no length
+                return
 
     def _reopened(self, waits: Iterator[float]) -> Any:
         for seconds in waits:
@@ -114,7 +136,7 @@ class _Newest:
         self.source, self.stride, self.changed = source, stride, threading.Condition()
         self.newest: Numbered | None = None
         self.error: Exception | None = None
-        self.is_wanted = True
+        self.is_wanted, self.has_ended = True, False
 
     def _read(self) -> None:
         try:
@@ -123,10 +145,11 @@ class _Newest:
                     self.newest = frame
                     self.changed.notify()
         except Exception as error:
-            with self.changed:
-                self.error = error
-                self.changed.notify()
+            self.error = error
         finally:
+            with self.changed:
+                self.has_ended = True
+                self.changed.notify()
             self.source.close()  # type: ignore[attr-defined]
 
     def frames(self) -> Iterator[Numbered]:
@@ -138,6 +161,8 @@ class _Newest:
                     while self.newest is None or self.newest[0] < due:
                         if self.error:
                             raise self.error
+                        if self.has_ended:
+                            return
                         self.changed.wait()
                     frame = self.newest
                 due = frame[0] + self.stride

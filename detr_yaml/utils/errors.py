@@ -18,8 +18,10 @@ class UserError(Exception):
         super().__init__(without_secrets(message))
 
 
-# A URL as typed may hold spaces, so it runs to its closing quote, or else to the end of the line.
-_URL = re.compile(r"""(?P<quote>['"])?\b(?P<scheme>\w+://)(?P<rest>(?(quote).*(?=(?P=quote))|.*))""")
+# A URL as typed may hold spaces, so it runs to its closing quote, or else to the end of the line. As a path, it
+# has lost a slash.
+_SCHEME = r"\w+://|(?i:https?|rtsps?|rtmp):[/\\]"
+_URL = re.compile(rf"""(?P<quote>['"])?\b(?P<scheme>{_SCHEME})(?P<rest>(?(quote).*(?=(?P=quote))|.*))""")
 _HOST_AND_PATH = re.compile(r"(.*@)?([^/:@]+|\[[^]]+\])(:\d+)?/.*")
 
 

@@ -1,6 +1,7 @@
 """Against a camera of the test's own, on the loopback address."""
 
 import base64
+import itertools
 import json
 import re
 import signal
@@ -13,13 +14,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from PIL import Image
 
 from detr_yaml import DETR, UserError
 from detr_yaml.cli import main
 from detr_yaml.data import video
 from detr_yaml.inference.outputs import Outputs
 from detr_yaml.utils.errors import without_secrets
-from tests.helpers import ROOT
+from tests.helpers import ROOT, write, write_image
 
 PASSWORD, FRAME_SECONDS = "hunter2", 0.01
 
@@ -36,7 +38,13 @@ class Camera(BaseHTTPRequestHandler):
             self.send_response(200)
             self.end_headers()
             return self.wfile.write(cv2.imencode(".jpg", np.zeros((48, 64, 3), np.uint8))[1].tobytes())
-        if not self.server.lengths:
+        if (file := Path(self.path.partition("?")[0][1:])).is_file():
+            self.send_response(200)
+            if "chunked" not in self.path:
+                self.send_header("Content-Length", str(file.stat().st_size))
+            self.end_headers()
+            return self.wfile.write(file.read_bytes())
+        if not self.server.lengths or "Python" in self.headers["User-Agent"]:
             return self.send_error(503)
         self.send_response(200)
         self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
@@ -123,6 +131,40 @@ def test_a_mistyped_url_is_not_shown(cli, tiny, source):
 def test_a_url_that_gives_one_frame_is_a_picture(camera, trained):
     (result,) = DETR(trained[0].best).predict(camera.url.replace("live.mjpg", "snapshot"), save=True)
     assert result.frame is None and Path("runs/predict/image0.jpg").is_file()
+
+
+def test_a_picture_by_url_is_read_as_its_file_is(camera, trained):
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    write_image("turned.jpg", exif=turned)
+    cv2.imwrite("deep.png", np.random.default_rng(0).integers(3000, 3400, (40, 50), dtype=np.uint16))
+    cv2.imwrite("clear.png", np.random.default_rng(0).integers(0, 256, (40, 50, 4), dtype=np.uint8))
+    for name in ("turned.jpg", "deep.png", "clear.png"):
+        by_url, by_path = DETR(trained[0].best).predict([camera.url.replace("live.mjpg", name), name])
+        assert by_url.frame is None and np.array_equal(by_url.orig_img, by_path.orig_img)
+
+
+@pytest.mark.parametrize("query", ["?", "?chunked&"])
+def test_a_video_that_states_no_frame_count_is_played_once(query, camera, trained):
+    writer = cv2.VideoWriter("clip.ts", cv2.VideoWriter.fourcc(*"mp4v"), 25, (64, 48))
+    for number in range(12):
+        writer.write(np.full((48, 64, 3), 20 * number, np.uint8))
+    writer.release()
+    results = DETR(trained[0].best).predict(camera.url.replace("live.mjpg?", f"clip.ts{query}"), stream=True)
+    numbers = [result.frame for result in itertools.islice(results, 30)]
+    assert numbers == list(range(12)) if query == "?" else 0 < numbers[-1] < 12
+
+
+def test_no_password_is_shown_for_a_bad_segment_a_model_or_a_path(camera, trained, capfd):
+    write("list.m3u8", "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nbad.ts\n#EXT-X-ENDLIST\n")
+    write("bad.ts", "not a video")
+    camera.lengths = []
+    assert main(["predict", str(trained[0].best), f"source={camera.url.replace('live.mjpg', 'list.m3u8')}"]) == 2
+    for model in (camera.url, camera.url.replace("live.mjpg?", "best.pt?") + ".pt"):
+        assert main(["predict", model, "source=bad.ts"]) == 2
+    with pytest.raises(UserError, match="must be text") as raised:
+        DETR(trained[0].best).predict(Path(camera.url))
+    assert PASSWORD not in "".join(capfd.readouterr()) + str(raised.value)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no SIGTERM to catch")
