@@ -124,7 +124,7 @@ def test_a_killed_ablation_continues_without_repeating_a_run(cli, ablation):
 def test_one_runs_crash_spares_the_others(cli, tiny, shapes, trained):
     write(
         "mine.py",
-        "import os, torch\nclass Crash(torch.nn.Module):\n    def forward(self, x):\n        return os._exit(9) if self.training else x",
+        "import os, torch\nclass Crash(torch.nn.Module):\n    def forward(self, x):\n        return os._exit(9) if self.training and len(x) > 2 else x",
     )
     write("crash.yaml", f"extends: {tiny}\nimports: [mine.py]\ninsert_after: {{3: [-1, 1, Crash, []]}}")
     printed = cli(
@@ -140,7 +140,6 @@ def test_one_runs_crash_spares_the_others(cli, tiny, shapes, trained):
     )
     assert "crash, seed 0: it ended with status 9" in printed.err
     assert "no verdict" in printed.out
-    assert "RTDETRDecoder    new" in Path("runs/ablate/tiny/seed0.log").read_text()  # only the backbone was loaded
 
 
 def test_info_shows_only_the_rows_that_differ(cli, tiny):

@@ -108,10 +108,11 @@ def test_a_busy_gpu_leaves_no_verdict(gpu):
 def test_a_long_run_switches_the_fast_path_on(in_process, tiny, shapes, monkeypatch, settings, obstacle, path):
     monkeypatch.setattr(job, "choose_hardware", lambda options, device: GPU)
     monkeypatch.setattr(job, "has_triton", lambda: True)
+    monkeypatch.setattr(job, "check_rows", lambda graph, hardware: graph.forms)
     monkeypatch.setattr("torch.cuda.device", mock.MagicMock())
     monkeypatch.setattr(training, "TRIAL", replace(training.TRIAL, measure=stand_ins.right))
     monkeypatch.setattr(training, "step_capture_obstacle", lambda *_: obstacle)
-    settled = job_of(tiny, data=shapes, **settings)
+    settled = job_of(tiny, data=shapes, batch=16, **settings)
     assert settled.hardware.path == path
     assert settled.record.arguments["kernels"] is None  # args.yaml must serve on other machines too
 

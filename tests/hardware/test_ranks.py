@@ -71,10 +71,10 @@ def test_several_devices_launch_themselves_and_count_each_image_once(trained):
 def test_when_one_rank_fails_its_error_is_printed_and_all_end(shapes, failure, said):
     write(
         "mine.py",
-        f"import os, torch, torch.distributed as dist\nclass Bad(torch.nn.Module):\n    def forward(self, x):\n        if self.training:\n            {failure}\n        return x",
+        f"import os, torch, torch.distributed as dist\nclass Bad(torch.nn.Module):\n    def forward(self, x):\n        if self.training and len(x) > 2:\n            {failure}\n        return x",
     )
     write("m.yaml", "imports: [mine.py]\n" + TINY.replace("AIFI, [64, 4]", "Bad, []"))
-    command = [sys.executable, "-m", "detr_yaml", "train", "m.yaml", f"data={shapes}", "device=cpu,cpu", "plots=false"]
+    command = [sys.executable, "-m", "detr_yaml", "train", "m.yaml", f"data={shapes}", "device=cpu,cpu", "batch=8"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)  # it waits for all who hold the pipes
     assert done.returncode
     assert said in done.stderr

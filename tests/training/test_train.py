@@ -180,7 +180,7 @@ def test_a_rows_rate_and_norms_follow_from_where_its_values_came_from(cli, tiny,
     assert rates(cli("train", tiny, start, *quick).err) == {("0-3", "Muon"): backbone, ("4-8", "Muon"): head}
     # The inserted row has most of the model's values, and the loaded ones are treated just the same.
     write("big.yaml", f"extends: {tiny}\ninsert_after: {{1: [[-1, 1, Conv, [1024, 3]], [-1, 1, Conv, [32, 3]]]}}")
-    assert rates(cli("train", "big.yaml", start, *quick).err) == {
+    assert rates(cli("train", "big.yaml", start, *quick, "warm_start=false").err) == {
         ("0-1,4-5", "Muon"): backbone,
         ("2-3", "new"): new,
         ("6-10", "Muon"): head,
@@ -262,7 +262,7 @@ def test_what_validation_would_trip_on_shows_before_the_first_step(train):
         "mine.py",
         "import torch\nclass Half(torch.nn.Conv2d):\n    def __init__(self, c1):\n        super().__init__(c1, c1, 1)\n    def forward(self, x):\n        assert self.weight.requires_grad\n        return x",
     )
-    with pytest.raises(UserError, match=r"(?s)could not be validated.*mine\.py:6"):
+    with pytest.raises(UserError, match=r"(?s)when deployed, it raises.*mine\.py:6"):
         train(write("m.yaml", "imports: [mine.py]\n" + TINY.replace("AIFI, [64, 4]", "Half, []")))
     assert not Path("runs").exists()
 
