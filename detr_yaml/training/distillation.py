@@ -16,7 +16,7 @@ from detr_yaml.data.paths import images_under
 from detr_yaml.data.pixels import as_channels
 from detr_yaml.data.table import Samples, Split
 from detr_yaml.evaluation.detecting import detect_split
-from detr_yaml.evaluation.metrics import Detections, overlaps, score
+from detr_yaml.evaluation.metrics import Detections, score
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.deploy import Deployed
@@ -31,7 +31,6 @@ from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.weights.source import ModelSource
 from detr_yaml.weights.stored import weights_of
 
-_SAME_OBJECT = 0.3  # IoU with a labelled box, of any class
 _DUPLICATE = 0.5  # IoU with a more confident box of the teacher's
 _LEAST_AP50 = 0.1  # on the labelled images. Below this, most of its boxes would be wrong
 
@@ -61,32 +60,31 @@ def pseudo_label(
         if options.teacher_gain != TrainOptions.teacher_gain:
             raise UserError("teacher_gain= needs teacher=WEIGHTS")
         return None
+    if not (options.teacher_gain or options.unlabelled):
+        raise UserError("with teacher_gain=0 and no unlabelled= images, the teacher would teach nothing")
     imports = ModelOptions(imports=tuple(map(str, student.spec.imports)))
     with torch.random.fork_rng([]):
         source = ModelSource.open(options.teacher, imports).with_default_weights()
         if not source.weights:
             raise UserError(f"the teacher {options.teacher} has no weights: give a trained checkpoint")
         graph = source.build_for_inference()
-    runner = TorchRunner(graph, replace(hardware, cuda_graph=False))
-    if options.teacher_gain and runner.card.preprocessing.channels != student.preprocessing.channels:
+    if options.teacher_gain and graph.preprocessing.channels != student.preprocessing.channels:
         raise UserError(
             f"the teacher has ch={graph.preprocessing.ch} and its student ch={student.preprocessing.ch}, so they "
-            "cannot see the same batch\nhint: with teacher_gain=0 it teaches only its boxes"
+            "cannot see the same batch\nhint: with teacher_gain=0 it only labels the unlabelled= images"
         )
 
     pool = _with_unlabelled(train, options, withheld)
     check_channels(pool, graph.preprocessing.channels, None)
     mark = digest([weights_of(graph).digest(), pool.images_digest()])
-    try:
-        found = _detections(runner, student, pool.samples, names, options)
-        return Teacher(source, mark, _with_its_boxes(pool.samples, found, len(student.names)))
-    except _CannotLabel as reason:
-        if options.unlabelled:  # whatever it leaves out of them would be learnt as background
-            raise UserError(f"{options.teacher} {reason}, so it cannot label the unlabelled images") from None
-        if not options.teacher_gain:
-            raise UserError(f"{options.teacher} {reason}, so with teacher_gain=0 it would teach nothing") from None
-        log.info(f"{options.teacher} {reason}, so it teaches only its feature maps")
+    if not options.unlabelled:
         return Teacher(source, mark, pool.samples)
+    try:
+        runner = TorchRunner(graph, replace(hardware, cuda_graph=False))
+        found = _detections(runner, student, pool.samples, names, options)
+        return Teacher(source, mark, _with_its_boxes(pool.samples, len(train.samples), found, len(student.names)))
+    except _CannotLabel as reason:  # whatever it left out of them would be learnt as background
+        raise UserError(f"{options.teacher} {reason}, so it cannot label the unlabelled images") from None
 
 
 def _detections(
@@ -96,19 +94,15 @@ def _detections(
     card = runner.card
     names = student.names if card.names == student.names else names
     indices = match_classes(names, card.names, card.is_named)
-    known = [label for label, index in enumerate(indices) if index is not None]
-    if not known:
-        raise _CannotLabel("has none of the data's classes")
-    if options.unlabelled and len(known) < len(names):
-        raise _CannotLabel(f"has no class {', '.join(name for name, index in zip(names, indices) if index is None)}")
+    if missing := [name for name, index in zip(names, indices) if index is None]:
+        raise _CannotLabel(f"has no class {', '.join(missing)}")
     scoring = ValOptions(
         workers=options.workers,
         tile=card.preprocessing.tile or student.preprocessing.tile,
         pixel_range=card.preprocessing.pixel_range or student.preprocessing.pixel_range,
     )
-    found = detect_split(runner, samples, [names[label] for label in known], scoring).predicted
-    labels = np.zeros(len(known), np.int64) if options.single_cls else np.array(known)
-    return found._replace(labels=labels[found.labels])
+    found = detect_split(runner, samples, names, scoring).predicted
+    return found._replace(labels=np.zeros_like(found.labels)) if options.single_cls else found
 
 
 def _with_unlabelled(train: Split, options: TrainOptions, withheld: np.ndarray) -> Split:
@@ -148,22 +142,15 @@ def _without_duplicates(found: Detections) -> Detections:
     return found.take(kept.numpy())
 
 
-def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Samples:
-    """Its boxes that overlap no label, from the confidence at which it best fits the labels. These stay as they are."""
-    labelled, found = samples.counts() > 0, _without_duplicates(found)
-    fit = score(samples, found.take(labelled[found.images]), class_count)
+def _with_its_boxes(samples: Samples, labelled: int, found: Detections, class_count: int) -> Samples:
+    """The images after the first `labelled` get its boxes, from the confidence at which it best fits those labels."""
+    found = _without_duplicates(found)
+    fit = score(samples, found.take(found.images < labelled), class_count)
     if fit.stats["map50"] < _LEAST_AP50:
         raise _CannotLabel(f"scores an AP50 of only {fit.stats['map50']:.3f} on the labelled images")
-    confidence = fit.confidence
-    found = found.take(found.scores >= confidence)
-    is_new = (found.boxes[:, 2:] - found.boxes[:, :2]).min(1) > 0
-    is_new[overlaps(samples, found, same_class=False, least=_SAME_OBJECT)[0]] = False
-    found = found.take(is_new)
-    beside = int(labelled[found.images].sum())
-    log.info(
-        f"from a confidence of {confidence}, the teacher adds {counted(len(found.images) - beside, 'box', 'boxes')} "
-        f"to images that have none, and {beside:,} to the others"
-    )
+    has_area = (found.boxes[:, 2:] - found.boxes[:, :2]).min(1) > 0
+    found = found.take((found.images >= labelled) & (found.scores >= fit.confidence) & has_area)
+    log.info(f"from a confidence of {fit.confidence}, the teacher adds {counted(len(found.images), 'box', 'boxes')}")
 
     added = {
         "owners": found.images,
@@ -172,8 +159,7 @@ def _with_its_boxes(samples: Samples, found: Detections, class_count: int) -> Sa
         "crowd": np.zeros(len(found.boxes), bool),
         "areas": (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1),
     }
-    order = np.argsort(np.concatenate([samples.owners, found.images]), kind="stable")
-    joined: dict[str, Any] = {name: np.concatenate([getattr(samples, name), own])[order] for name, own in added.items()}
+    joined: dict[str, Any] = {name: np.concatenate([getattr(samples, name), own]) for name, own in added.items()}
     return replace(samples, **joined)
 
 

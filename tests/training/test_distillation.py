@@ -52,6 +52,16 @@ def test_any_student_imitates_resumes_exactly_and_keeps_nothing_of_its_teacher(t
     assert DETR(run.best).predict(trained[1] / "val/images/0000.jpg", conf=0)[0]
 
 
+def test_labels_and_backgrounds_stay_as_they_are(trained, tiny):
+    run, data = trained
+    shutil.copytree(data, "set")
+    for file in sorted(Path("set/train/labels").iterdir())[:20]:
+        file.write_text("")
+    own = load_data(TrainOptions(data="set", fraction=0.5)).train.samples
+    taught = taught_by(run.best, tiny, "set", fraction=0.5, unlabelled="set")
+    assert np.array_equal(taught.boxes[taught.owners < len(own)], own.boxes) and len(taught.boxes) > len(own.boxes)
+
+
 def test_what_is_refused(train, trained, tiny, cli):
     with pytest.raises(UserError, match="needs teacher="):
         train(unlabelled=trained[1])
