@@ -1,7 +1,9 @@
 """Files of predictions in COCO's results format: writing ours, and reading anybody's."""
 
+import hashlib
 import json
 from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -9,8 +11,10 @@ import numpy as np
 
 from detr_yaml.data.formats.coco import CocoReader, id_key, read_json
 from detr_yaml.data.paths import parts_of, stem_of
+from detr_yaml.data.repair import other_convention
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.evaluation.metrics import Detections, confusion, to_coco_boxes
+from detr_yaml.graph.model import TrainedOn
 from detr_yaml.options.commands import ValOptions
 from detr_yaml.utils.classes import match_classes
 from detr_yaml.utils.errors import UserError
@@ -21,6 +25,8 @@ from detr_yaml.utils.output_folder import OUTPUT_MARK
 BOX_DIGITS, SCORE_DIGITS = 3, 7  # rounded before scoring, so that predictions.json scores exactly the same
 _READINGS = {"data": "the data set's own ids", "from0": "classes counted from 0", "from1": "classes counted from 1"}
 _CONFIDENT, _ENOUGH_MATCHES = 0.25, 20
+_FEW_MISSING = 0.1  # of the labelled images; a file with a threshold may rightly have nothing for some
+SCOPE_FILE = "predictions.scope.json"
 
 
 def write_predictions(path: Path, split: Split, found: Detections) -> None:
@@ -36,6 +42,34 @@ def write_predictions(path: Path, split: Split, found: Detections) -> None:
             text = ",\n".join([line % (image_ids[i], category_ids[c], *xywh, s) for i, c, s, xywh in rows])
             file.write((f",\n{text}" if start else text).encode())
         file.write(b"]\n")
+
+
+def write_scope(path: Path, predictions: Path, split: str | None, trained_on: TrainedOn) -> None:
+    """Beside a file of predictions: the split, images and classes that it is for, which COCO's format cannot say."""
+    path.write_text(json.dumps({"file": _checksum(predictions), "split": split, **asdict(trained_on)}))
+
+
+def read_scope(predictions: Path) -> tuple[str | None, TrainedOn]:
+    scope = predictions.with_name(SCOPE_FILE)
+    stored = read_json(scope) if scope.is_file() else None
+    if not (isinstance(stored, dict) and stored.get("file") == _checksum(predictions)):
+        return None, TrainedOn()
+    return stored["split"], TrainedOn.from_dict(stored)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def warn_of_missing_images(path: Path, split: Split, found: Detections) -> None:
+    labelled = split.samples.counts() > 0
+    missing = int((labelled & (np.bincount(found.images, minlength=len(labelled)) == 0)).sum())
+    if missing > _FEW_MISSING * labelled.sum():
+        log.warning(
+            f"{path} has no prediction for {missing:,} of the {labelled.sum():,} labelled images of the {split.name} "
+            "split, whose boxes count as missed"
+        )
 
 
 def read_predictions(path: Path, dataset: DataSet, split: Split, options: ValOptions) -> Detections:
@@ -59,8 +93,6 @@ def read_predictions(path: Path, dataset: DataSet, split: Split, options: ValOpt
         raise UserError(f"{path}: each prediction needs a score, and a bbox as [x, y, width, height]") from None
     if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
         raise UserError(f"{path}: a bbox or a score is not a finite number")
-    if len(boxes) > 1 and boxes.max() <= 1.5 < split.samples.sizes.min():
-        raise UserError(f"{path}: its boxes look like fractions of the image; COCO's format has them in pixels")
 
     if categories and not (options.names or options.category_ids):
         classes = dict(zip(categories, match_classes(list(categories.values()), names)))
@@ -74,6 +106,8 @@ def read_predictions(path: Path, dataset: DataSet, split: Split, options: ValOpt
     corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
     found = Detections(np.array([indices[image] for image in images], np.int64), labels, scores, corners)
     found = found.take(np.argsort(found.images, kind="stable"))
+    if likely := other_convention(found.boxes, split.samples.sizes[found.images], had_sides=True):
+        raise UserError(f"the boxes of {path} look like {likely}, as COCO's format has them")
     found = found.take(found.labels >= 0)
     _warn_of_shuffled_classes(split, found, names)
     return found

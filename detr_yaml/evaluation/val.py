@@ -30,7 +30,14 @@ from detr_yaml.evaluation.detecting import SplitDetections, detect_split
 from detr_yaml.evaluation.error_analysis import Errors
 from detr_yaml.evaluation.metrics import Detections
 from detr_yaml.evaluation.plots import RESULT_PICTURES, draw_results, draw_worst, write_images_table
-from detr_yaml.evaluation.predictions import read_predictions, write_predictions
+from detr_yaml.evaluation.predictions import (
+    SCOPE_FILE,
+    read_predictions,
+    read_scope,
+    warn_of_missing_images,
+    write_predictions,
+    write_scope,
+)
 from detr_yaml.graph.model import TrainedOn
 from detr_yaml.inference.runner import ModelCard, Runner
 from detr_yaml.inference.runtimes import open_runner
@@ -60,8 +67,12 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     path = Path(model).expanduser()
     if not path.is_file():
         raise UserError(f"no such file: {path}")
-    whole, split = load_split(options)
+    stored_split, scope = read_scope(path)
+    options = replace(options, split=options.split or stored_split)
+    whole, split = load_split(options, scope)
+    options = _as_trained(scope, whole.names, options, "these predictions were made")
     found = read_predictions(path, whole, split, options)
+    warn_of_missing_images(path, split, found)
     found = found._replace(labels=new_labels(whole.names, options)[found.labels])
     dataset = select_classes(whole, options)
     found, split = found.take(found.labels >= 0), dataset.splits[split.name]
@@ -70,18 +81,22 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     # Files that are given one name= count as seeds of one model.
     about = {"model": Path(name).name, "group": options.name or digest_of(found), "imgsz": None}
     detections = SplitDetections(found, found.with_one_class_a_box())
-    return _report(split, dataset.names, detections, about, replace(options, save_json=False), preprocessing, [path])
+    return _report(
+        split, dataset.names, detections, about, replace(options, save_json=False), preprocessing, scope, [path]
+    )
 
 
-def _as_trained(trained_on: TrainedOn, names: list[str], options: ValOptions) -> ValOptions:
+def _as_trained(
+    trained_on: TrainedOn, names: list[str], options: ValOptions, subject: str = "the model was trained"
+) -> ValOptions:
     """With the `classes` and `single_cls` of the model's training, unless the user has given others."""
     if options.single_cls is None and trained_on.single_cls:
-        log.info("the model was trained with single_cls=true, so its classes count as one")
+        log.info(f"{subject} with single_cls=true, so the classes count as one")
         options = replace(options, single_cls=True)
     indices = match_classes(trained_on.classes, names)
     chosen = tuple(names[index] for index in indices if index is not None)
     if chosen and not options.classes:
-        log.info(f"the model was trained with classes={','.join(chosen)}, and is scored on those")
+        log.info(f"{subject} with classes={','.join(chosen)}, so only those are scored")
         options = replace(options, classes=chosen)
     return options
 
@@ -118,7 +133,10 @@ def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) ->
     how += [tile, options.overlap, preprocessing]
     about["group"] = digest([about["group"], repr(how)]) if about.get("group") else digest_of(found.for_ap)
     names = [single_name(chosen, options)] if options.single_cls else chosen
-    return _report(split, names, found, about, options, preprocessing)
+    scope = TrainedOn(
+        None, chosen if options.classes else [], bool(options.single_cls), runner.card.trained_on.held_out
+    )
+    return _report(split, names, found, about, options, preprocessing, scope)
 
 
 def digest_of(found: Detections) -> str:
@@ -132,6 +150,7 @@ def _report(
     about: dict[str, Any],
     options: ValOptions,
     preprocessing: Preprocessing,
+    scope: TrainedOn,
     inputs: Sequence[Path] = (),
 ) -> dict[str, Any]:
     scores = found.scored(split.truth, len(names))
@@ -145,13 +164,14 @@ def _report(
             raise UserError(
                 f"{folder.path} is a training run's folder, whose results this would replace: give another name="
             )
-        folder.check(["metrics.json", "images.csv", "predictions.json", "val_worst.jpg", *RESULT_PICTURES])
+        folder.check(["metrics.json", "images.csv", "predictions.json", SCOPE_FILE, "val_worst.jpg", *RESULT_PICTURES])
         folder.clear()
         folder.file("metrics.json").write_text(json.dumps(summary, indent=2))
         summary["folder"] = str(folder.path)
         write_images_table(folder.file("images.csv"), errors, scores.confidence)
         if options.save_json:
-            write_predictions(folder.file("predictions.json"), split, found.for_ap)
+            write_predictions(predictions := folder.file("predictions.json"), split, found.for_ap)
+            write_scope(folder.file(SCOPE_FILE), predictions, options.split, scope)
         if options.plots:
             draw_results(folder, split, scores, names, preprocessing)
             draw_worst(folder.file("val_worst.jpg"), errors, names, scores.confidence, preprocessing)

@@ -155,3 +155,23 @@ def test_captions_hide_no_tiny_object():
         (bare == captioned)[top + 2 : bottom - 1, left + 2 : right - 1].all()
         for left, top, right, bottom in corners.astype(int)
     )
+
+
+def test_a_file_of_corners_or_for_half_of_the_images_is_said_to_be(scene, capsys):
+    scored(scene)
+    assert "no prediction for" not in capsys.readouterr().err
+    scored([entry for entry in scene if entry["image_id"] < 6])
+    assert "no prediction for 6 of the 12 labelled images" in capsys.readouterr().err
+    for entry in scene:
+        entry["bbox"][2:] = np.add(entry["bbox"][:2], entry["bbox"][2:]).clip(0, (80, 60)).tolist()
+    with pytest.raises(UserError, match="look like two corners"):
+        scored(scene)
+
+
+@pytest.mark.parametrize("options", [{}, {"single_cls": True}, {"classes": "0,2"}], ids=str)
+def test_our_file_for_a_hold_out_or_for_chosen_classes_scores_as_the_model_does(options, trained, train):
+    run = train(trained[0].best, data=trained[1] / "val", epochs=1, **options)
+    metrics = DETR(run.best).val(trained[1] / "val", plots=False)
+    again = detr_yaml.val(metrics.save_dir / "predictions.json", trained[1] / "val", plots=False)
+    assert (again["map"], again["images"]) == (metrics["map"], metrics["images"])
+    assert metrics["images"] < 24 and metrics["map"] > 0.02
