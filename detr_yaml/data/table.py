@@ -56,6 +56,10 @@ class Samples:
         """(N,) boxes in each image, crowds aside."""
         return np.bincount(self.owners[~self.crowd], minlength=len(self))
 
+    def usual_size(self) -> list[int]:
+        """The width and height of the image whose area is the median."""
+        return self.sizes[np.argsort(self.sizes.prod(1, dtype=np.int64))[len(self) // 2]].tolist()
+
     def keep_boxes(self, kept: np.ndarray) -> "Samples":
         by_box = ("owners", "labels", "boxes", "crowd", "areas")
         return replace(self, **{name: getattr(self, name)[kept] for name in by_box})

@@ -37,15 +37,17 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
         data=options.data, skip_bad=options.skip_bad, pixel_range=options.pixel_range, queries=options.queries
     )
     scoring_data = ScoringData.of(graph, replace(exporting, int8=True)) if options.data else None
-    batch = options.batch or (4 if hardware.is_cpu else 32)
+    tile = graph.preprocessing.tile
+    image_size = scoring_data.val.samples.usual_size() if scoring_data and tile else None
+    batch = options.batch or (1 if image_size else 4 if hardware.is_cpu else 32)
 
     rows: list[dict[str, Any]] = []
     for layers in [options.layers] if options.layers else range(graph.head.depth, 0, -1):
         every_kind = not rows  # fp16 and INT8 files are made at the first depth only
         runners = _runners(graph, hardware, runtimes, replace(exporting, layers=layers), scoring_data, every_kind)
         for runtime, precision, runner, size in runners:
-            [single] = time_in_turn([forward_call(runner)], fewest=20)
-            [batched] = time_in_turn([forward_call(runner, batch)], seconds=1, fewest=2)
+            [single] = time_in_turn([forward_call(runner, 1, image_size)], fewest=3 if image_size else 20)
+            [batched] = time_in_turn([forward_call(runner, batch, image_size)], seconds=1, fewest=2)
             row: dict[str, Any] = {
                 "runtime": _TITLES[runtime],
                 "device": runner.hardware.device.type,
@@ -67,6 +69,8 @@ def benchmark(graph: Graph, options: BenchmarkOptions) -> dict[str, Any]:
         "model": graph.spec.name,
         "imgsz": graph.preprocessing.imgsz,
         "batch": batch,
+        "tile": tile,
+        "image_size": image_size,
         "rows": rows,
         "folder": str(folder.path),
     }

@@ -41,7 +41,8 @@ def compare_entries(
         split = split_named(options.split or "val") or str(options.split)
         groups = [[entry.on_split(split, options) for entry in group] for group in groups]
     graphs = [group[0].model(imports) for group in groups]
-    times = iter(latencies([graph for graph in graphs if graph], hardware) if any(graphs) else [])
+    sizes = [group[0].metrics.get("image_size") for group, graph in zip(groups, graphs) if graph]
+    times = iter(latencies([graph for graph in graphs if graph], hardware, sizes) if any(graphs) else [])
     variants = []
     for name, group, graph in zip(distinct([group[0].name for group in groups]), groups, graphs):
         milliseconds = next(times) if graph else None
@@ -57,6 +58,7 @@ def compare_entries(
                 **{key: group[0].metrics.get(key) for key in ("parameters", "gflops")},
                 "curves": [curve for entry in group if (curve := entry.curve())],
                 **_verdict(group, groups),
+                "tile": group[0].metrics.get("tile"),
                 "latency_ms": milliseconds,
                 "fps": milliseconds and 1000 / milliseconds,
             }

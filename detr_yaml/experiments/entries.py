@@ -82,7 +82,8 @@ class Run(Scored):
 
     def settings(self) -> dict[str, Any]:
         """What may differ between groups, besides the model."""
-        return {name: value for name, value in self.identity.parts.items() if name not in (MODEL, "seed")}
+        parts = {name: value for name, value in self.identity.parts.items() if name not in (MODEL, "seed")}
+        return parts | {"tile": self.metrics.get("tile", parts.get("tile"))}
 
     def shown_settings(self) -> dict[str, Any]:
         settings = self.settings()

@@ -1,5 +1,6 @@
 """Measured time and memory."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from detr_yaml.hardware.device import Hardware
 from detr_yaml.hardware.memory import SavedActivations
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.runner import Runner, TorchRunner
+from detr_yaml.inference.tiling import Tiling
 from detr_yaml.utils.sizes import sides
 from detr_yaml.utils.tensors import tensors_in
 
@@ -39,16 +41,23 @@ def time_in_turn(calls: Sequence[Callable[[], object]], seconds: float = 1.5, fe
     return np.array(rounds).T
 
 
-def forward_call(runner: Runner, batch: int = 1) -> Callable[[], object]:
-    """From resized pixels on the host to decoded boxes on the host."""
-    shape = runner.card.blank_image().shape
-    inputs = runner.prepare([np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)] * batch)
-    return lambda: [part.cpu() for part in runner(inputs)]
+def forward_call(runner: Runner, batch: int = 1, image_size: Sequence[int] | None = None) -> Callable[[], object]:
+    """From resized pixels on the host to decoded boxes on the host, for all tiles of images of that (w, h)."""
+    crops = len(Tiling(runner.card.preprocessing.tile).regions(*image_size)) if image_size else 1
+    pixels = np.random.default_rng(0).integers(0, 256, runner.card.blank_image().shape, dtype=np.uint8)
+    at_once = batch if crops == 1 else runner.default_batch(on_cpu=1, on_gpu=16)
+    whole, rest = divmod(crops * batch, at_once)
+    batches = [runner.prepare([pixels] * at_once)] * whole + [
+        runner.prepare([pixels] * rest) for _ in range(bool(rest))
+    ]
+    return lambda: [part.cpu() for inputs in batches for part in runner(inputs)]
 
 
-def latencies(graphs: Sequence[Graph], hardware: Hardware) -> list[float]:
-    """Each deployed model's median milliseconds for one image."""
-    return np.median(time_in_turn([forward_call(TorchRunner(graph, hardware)) for graph in graphs]), 1).tolist()
+def latencies(graphs: Sequence[Graph], hardware: Hardware, image_sizes: Sequence[Any] = ()) -> list[float]:
+    """Each deployed model's median milliseconds for one image; with no size for a tiled one, for one tile."""
+    pairs = itertools.zip_longest(graphs, image_sizes)
+    calls = [forward_call(TorchRunner(graph, hardware), image_size=size) for graph, size in pairs]
+    return np.median(time_in_turn(calls), 1).tolist()
 
 
 def profile_rows(graph: Graph, hardware: Hardware) -> dict[int, dict[str, float]]:

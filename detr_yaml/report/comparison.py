@@ -89,10 +89,13 @@ def _settings(comparison: dict[str, Any]) -> list[list[str]]:
 
 def _method(comparison: dict[str, Any]) -> str:
     splits = " and ".join(dict.fromkeys(variant["split"] for variant in comparison["variants"]))
+    tiles = (
+        " of the usual size, with all its tiles," if any(each.get("tile") for each in comparison["variants"]) else ""
+    )
     return (
         f"Scored on {splits}, with each run's epoch chosen on val. Figures are means, ± the deviation over seeds. "
         f"P and R are at IoU 0.5 where F1 peaks. The change from the first model has a {comparison['level']:.0%} Welch "
-        f"interval. ms and FPS are for one image on {comparison['hardware']}."
+        f"interval. ms and FPS are for one image{tiles} on {comparison['hardware']}."
     )
 
 

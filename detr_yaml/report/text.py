@@ -113,6 +113,10 @@ def benchmark_text(result: dict[str, Any]) -> str:
     rows += [[f"{row[key]:{form}}" for key, (_, form) in columns.items()] for row in result["rows"]]
     size = size_text(result["imgsz"])
     method = f"{result['model']} at {size} px: latency at batch 1, throughput at batch {result['batch']}"
+    if result["image_size"]:
+        method += f", for all tiles (tile={result['tile']}) of an image of {' x '.join(map(str, result['image_size']))}"
+    elif result["tile"]:
+        method += f", for one tile (tile={result['tile']}); data= times a whole image's"
     return f"{table(rows, '<<<' + '>' * 7)}\n\n{method}; saved to {result['folder']}"
 
 

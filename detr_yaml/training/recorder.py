@@ -123,6 +123,7 @@ class Recorder:
             draw_results(folder.output, data.val, best_scores, data.names, self.step.graph.preprocessing)
         summary = progress.best | costs_of(self.step.graph)
         summary |= {"epoch": progress.best_epoch, "drop_ins": self.step.graph.drop_ins}
+        summary |= {"tile": self.step.graph.preprocessing.tile, "image_size": data.val.samples.usual_size()}
         folder.wait()
         folder.write_summary(summary)
         folder.save({"last": self._model() | {"training": {"finished": True, "summary": summary}}})

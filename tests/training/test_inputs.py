@@ -1,5 +1,6 @@
 """Rectangles, tiles, deep images, other channels and chosen classes, from training to the exported file."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -156,3 +157,20 @@ def test_what_a_model_file_says_of_its_images_outranks_its_weights(trained, tiny
     )
     with pytest.raises(UserError, match="the network sees squares"):
         DETR(trained[0].best).val(trained[1], tile=96, rect=True)
+
+
+def test_a_tiled_model_is_timed_on_all_tiles_of_an_image(train, shapes, cli, monkeypatch):
+    runs = [train(epochs=1), train(epochs=1, tile=64)]
+    monkeypatch.setattr("detr_yaml.inference.timing.time_in_turn", lambda calls: [[count(call)] for call in calls])
+
+    def count(call):
+        return len(call()) / 2  # it gives two tensors for each crop
+
+    result = json.loads(cli("compare", *(run.folder for run in runs), "--json").out)
+    size = cv2.imread(str(shapes / "val/images/0000.jpg")).shape[1::-1]
+    assert [variant["latency_ms"] for variant in result["variants"]] == [1, len(Tiling(64).regions(*size))]
+    assert result["settings"]["tile"] == [None, 64]
+    assert (
+        "for all tiles (tile=64)"
+        in cli("benchmark", runs[1].best, "runtimes=pytorch", "layers=1", f"data={shapes}").out
+    )
