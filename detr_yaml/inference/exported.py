@@ -5,22 +5,29 @@ import json
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from detr_yaml.data.pixels import to_network_input
-from detr_yaml.hardware.device import Hardware
+from detr_yaml.hardware.device import CPU, Hardware
 from detr_yaml.inference.runner import Inputs, ModelCard, Runner
 from detr_yaml.utils.errors import UserError, import_extra
 from detr_yaml.utils.files import EXPORT_SUFFIXES
+from detr_yaml.utils.log import warn_once
 
 METADATA_KEY = "detr_yaml"
-Loaded = tuple[Callable[[Tensor], Any], str]  # images -> the four outputs, and the metadata as JSON
+
+
+class Loaded(NamedTuple):
+    call: Callable[[Tensor], Any]  # images -> the four outputs
+    metadata: str  # as JSON
+    hardware: Hardware
 
 
 def import_runtime(name: str) -> ModuleType:
@@ -50,9 +57,15 @@ def _load_onnx(path: Path, hardware: Hardware) -> Loaded:
     settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
     settings.add_session_config_entry("session.force_spinning_stop", "1")  # its idle threads would starve torch's
     on_gpu = ("CUDAExecutionProvider", {"device_id": hardware.device.index})
-    session = runtime.InferenceSession(str(path), settings, ["CPUExecutionProvider" if hardware.is_cpu else on_gpu])
+    with warnings.catch_warnings(action="ignore"):
+        session = runtime.InferenceSession(str(path), settings, [*[on_gpu] * hardware.is_cuda, "CPUExecutionProvider"])
+    if hardware.is_cuda and on_gpu[0] not in session.get_providers():
+        warn_once(
+            f"ONNX Runtime's CUDA provider did not load, so {path.name} runs on the CPU; check its CUDA and cuDNN"
+        )
+        hardware = CPU
     metadata = session.get_modelmeta().custom_metadata_map[METADATA_KEY]
-    return lambda images: session.run(None, {"images": images.numpy()}), metadata
+    return Loaded(lambda images: session.run(None, {"images": images.numpy()}), metadata, Hardware(hardware.device))
 
 
 def _load_openvino(path: Path, hardware: Hardware) -> Loaded:
@@ -61,7 +74,10 @@ def _load_openvino(path: Path, hardware: Hardware) -> Loaded:
     precision = "bf16" if hardware.dtype == torch.bfloat16 else "f32"
     settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     compiled = core.compile_model(model, "CPU", settings)
-    return lambda images: compiled(images.numpy()).to_tuple(), model.get_rt_info(METADATA_KEY).astype(str)
+    metadata = model.get_rt_info(METADATA_KEY).astype(str)
+    return Loaded(
+        lambda images: compiled(images.numpy()).to_tuple(), metadata, Hardware(hardware.device, hardware.dtype)
+    )
 
 
 def _load_program(path: Path, hardware: Hardware) -> Loaded:
@@ -69,7 +85,7 @@ def _load_program(path: Path, hardware: Hardware) -> Loaded:
 
     extra = {METADATA_KEY: ""}
     module = move_to_device_pass(torch.export.load(path, extra_files=extra), hardware.device).module()
-    return lambda images: module(images.to(hardware.device)), extra[METADATA_KEY]
+    return Loaded(lambda images: module(images.to(hardware.device)), extra[METADATA_KEY], Hardware(hardware.device))
 
 
 def runs_on(path: Path, device: torch.device) -> bool:
@@ -85,7 +101,7 @@ class ExportedRunner(Runner):
             raise UserError(f"no such file: {path}")
         load = {".onnx": _load_onnx, ".xml": _load_openvino, ".pt2": _load_program}[path.suffix]
         try:
-            self.call, text = load(path, hardware)
+            self.call, text, self.hardware = load(path, hardware)
             metadata = json.loads(text)
             self.card = ModelCard.from_metadata(metadata)
         except UserError:
@@ -94,7 +110,6 @@ class ExportedRunner(Runner):
             raise UserError(f"{path} is damaged, or was not written by this release's `detr-yaml export`") from error
         self.batch, self.stored_precision = metadata["batch"], metadata["precision"]
         self.about = {"model": path.name}
-        self.hardware = Hardware(hardware.device, hardware.dtype if path.suffix == ".xml" else torch.float32)
 
     def default_batch(self, on_cpu: int, on_gpu: int) -> int:
         is_fixed = self.batch and not self.card.preprocessing.varies_in_shape

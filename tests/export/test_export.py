@@ -8,6 +8,8 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
+import cv2
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -17,6 +19,7 @@ from detr_yaml.export.checking import check_export
 from detr_yaml.export.command import ScoringData
 from detr_yaml.graph.flops import FlopCounter
 from detr_yaml.graph.reference import query_gap
+from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference import exported as runtimes
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.exported import ExportedRunner
@@ -78,16 +81,32 @@ def test_the_documented_example_runs_without_torch(trained, exported):
     code = re.search(r"```python\n(import json[^`]*onnxruntime[^`]*)```", (ROOT / "docs/deploy.md").read_text("utf-8"))[
         1
     ]
-    shutil.copy(exported, "best.onnx"), shutil.copy(trained[1] / "val/images/0001.jpg", "image.jpg")
+    shutil.copy(exported, "best.onnx")
+    photograph = cv2.resize(cv2.imread(str(trained[1] / "val/images/0001.jpg")), (1500, 700))
+    cv2.imwrite(
+        "image.jpg", cv2.add(photograph, np.random.default_rng(0).integers(60, size=(700, 1500, 3), dtype=np.uint8))
+    )
     done = subprocess.run(
         [sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{code}"], capture_output=True, text=True
     )
     result = DETR(trained[0].best).predict("image.jpg", amp=False)[0]
-    assert len(code.strip().splitlines()) <= 10
-    assert len(result)
-    assert sorted(line.split()[0] for line in done.stdout.splitlines()) == sorted(
-        box["name"] for box in result.summary()
-    ), done.stderr
+    expected = [
+        f"{result.names[int(label)]} {score:.2f} {np.round(box)}" for *box, score, label in result.boxes.data.tolist()
+    ]
+    assert expected and sorted(done.stdout.splitlines()) == sorted(expected), done.stderr
+
+
+def test_opencv_runs_the_file_that_the_docs_name(trained):
+    detector, image = DETR(trained[0].best), trained[1] / "val/images/0001.jpg"
+    network = cv2.dnn.readNetFromONNX(str(detector.export(batch=1, opset=20)))
+    network.setInput(cv2.dnn.blobFromImage(cv2.imread(str(image)), 1 / 255, (96, 96), swapRB=True))
+    [result] = detector.predict(image, amp=False)
+    assert np.sort(network.forward("scores")[0])[::-1][: len(result)] == pytest.approx(result.conf, abs=1e-3)
+
+
+def test_a_cuda_provider_that_does_not_load_is_named(exported, capsys):
+    runner = runtimes.ExportedRunner(exported, Hardware(torch.device("cuda", 0)))
+    assert runner.hardware.is_cpu and "CUDA provider did not load" in capsys.readouterr().err
 
 
 def test_detr_exports_for_any_size():
