@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from detr_yaml.cli import main
 from detr_yaml.data.demo import write_demo
-from detr_yaml.utils.log import warn_once
+from detr_yaml.utils.log import warned
 from tests.helpers import ROOT, TINY
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # a test that forgets pretrained=False fails, and downloads nothing
@@ -38,7 +38,7 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     torch.manual_seed(0)
-    warn_once.cache_clear()
+    warned.clear()
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.dataset import faults, load_dataset, shared_images
 from detr_yaml.data.depth import check_channels, evenly_spread, preprocessing_for, range_text
 from detr_yaml.data.formats.discovery import discover
-from detr_yaml.data.pixels import read_image, viewable
+from detr_yaml.data.pixels import is_flat, read_image, viewable
 from detr_yaml.data.table import DataSet, Samples, Split
 from detr_yaml.options.commands import CheckOptions
 from detr_yaml.report import pictures
@@ -24,7 +24,7 @@ from detr_yaml.utils.sizes import size_text, with_aspect
 _STEP, _SMALLEST, _USUAL, _LARGEST = 32, 320, 640, 1024  # of imgsz
 _ENOUGH_PIXELS = 16  # for the side of an object: two cells of the finest level
 _WIDE = 1.5
-_MOST_LOOKED_AT, _FEWEST_LEVELS = 1000, 8
+_MOST_LOOKED_AT = 1000
 
 
 def _shared(dataset: DataSet) -> dict[tuple[str, str], list[tuple[str, str]]]:
@@ -195,9 +195,7 @@ def nearly_blank(split: Split, preprocessing: Preprocessing) -> dict[str, Any]:
             pixels = read_image(split.samples.paths[index], preprocessing)
         except UserError:  # it has other channels, which is reported as a fault
             return False
-        by_column = pixels.reshape(len(pixels), -1)  # the long rows first, which numpy does fastest
-        highest, lowest = (values.reshape(-1, pixels.shape[2]) for values in (by_column.max(0), by_column.min(0)))
-        return bool((highest.max(0) - lowest.min(0) < _FEWEST_LEVELS).all())
+        return is_flat(pixels)
 
     indices = np.arange(len(split.samples))
     indices = evenly_spread(indices, split.samples.sizes, _MOST_LOOKED_AT) if len(indices) else indices

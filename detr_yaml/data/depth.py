@@ -6,14 +6,14 @@ import numpy as np
 
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.image_io import decode
-from detr_yaml.data.pixels import channel_mismatch, split_alpha, value_range
+from detr_yaml.data.pixels import LEAST_FRACTION_OF_RANGE, channel_mismatch, split_alpha, value_range
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.options.commands import PixelRange
 from detr_yaml.utils.errors import UserError, counted
 from detr_yaml.utils.log import log
 
 _MOST_MEASURED, _MOST_MEASURED_PIXELS = 200, 2e9
-_LEAST_FRACTION_OF_RANGE = 1 / 8  # a typical image must keep 32 grey levels
+_OUTLIER = 3  # times the span that nine in ten labelled images stay within
 
 
 def check_channels(split: Split, wanted: int, stated: int | None) -> None:
@@ -55,15 +55,20 @@ def measure_range(split: Split, channels: int) -> PixelRange | None:
         return None
 
     def ends_of(index: int) -> np.ndarray:
-        return value_range(split_alpha(decode(split.samples.paths[index]), channels)[0])
+        return value_range(*split_alpha(decode(split.samples.paths[index]), channels))
 
+    measured = evenly_spread(deep, split.samples.sizes, _MOST_MEASURED)
     with ThreadPoolExecutor(2) as pool:
-        lows, highs = np.stack(list(pool.map(ends_of, evenly_spread(deep, split.samples.sizes, _MOST_MEASURED))), 1)
+        lows, highs = np.stack(list(pool.map(ends_of, measured)), 1)
+    spans, labelled = np.nan_to_num(highs - lows), split.samples.counts()[measured] > 0
+    if labelled.sum() > 2:  # a hot patch in a few images must not flatten all the others
+        usual = np.quantile(spans[labelled], 0.9, axis=0, method="lower")
+        lows, highs = (np.where((spans > _OUTLIER * usual) & (usual > 0), np.nan, ends) for ends in (lows, highs))
     low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
     # Where frames drift, as an uncalibrated thermal camera's do, one range would leave each a few grey levels.
     if (
         not np.isfinite(low + high).all()
-        or (np.nanmedian(highs - lows, 0) < _LEAST_FRACTION_OF_RANGE * (high - low)).any()
+        or (np.nanmedian(highs - lows, 0) < LEAST_FRACTION_OF_RANGE * (high - low)).any()
     ):
         return "each_image"
     high = np.where(high > low, high, low + 1)

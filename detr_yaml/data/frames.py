@@ -14,9 +14,9 @@ import torch
 from PIL import Image, ImageOps
 
 from detr_yaml.config.preprocessing import Preprocessing
-from detr_yaml.data.image_io import IMAGE_SUFFIXES, Decoded, decode, swap_red_and_blue
+from detr_yaml.data.image_io import IMAGE_SUFFIXES, Decoded, decode, is_opacity, swap_red_and_blue
 from detr_yaml.data.paths import files_under
-from detr_yaml.data.pixels import convert_image, read_image
+from detr_yaml.data.pixels import convert_image, read_image, warn_of_lost_contrast
 from detr_yaml.data.video import URL_SCHEMES, VIDEO_SUFFIXES, Video, is_url, is_web
 from detr_yaml.data.web import Served, look_at
 from detr_yaml.utils.errors import UserError, without_secrets
@@ -45,9 +45,10 @@ class Frame:
             return swap_red_and_blue(convert_image(decode(item.url, item.content), preprocessing, item.url))
         is_8_bit = isinstance(item, np.ndarray) and item.dtype == np.uint8
         if is_8_bit and item.shape[2:] == (preprocessing.channels,) and item.size:
+            warn_of_lost_contrast(item, False, preprocessing, self.path)
             return np.ascontiguousarray(item)
         pixels = _from_pillow(item) if isinstance(item, Image.Image) else _from_array(item, preprocessing)
-        decoded = Decoded(pixels, has_alpha=pixels.shape[2] == 4)
+        decoded = Decoded(pixels, pixels.shape[2] == 4 and (pixels.dtype == np.uint8 or is_opacity(pixels[..., 3])))
         return swap_red_and_blue(convert_image(decoded, preprocessing, "the given image"))
 
 

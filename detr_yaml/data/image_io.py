@@ -25,10 +25,12 @@ _NO_DATA_TAG = 42113  # GDAL's
 JPEG_START = b"\xff\xd8"
 _JPEG_END, _LARGE_FILE_BYTES = b"\xff\xd9", 2**22
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_GREY, _RGB = 1, 2  # of TIFF's photometric interpretations; the others need converting
+_GREY, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6  # of TIFF's photometric interpretations
+_JPEG_IN_TIFF = 7  # the compression whose decoder turns YCbCr into RGB
 _ALPHA_SAMPLES = (1, 2)  # of TIFF's kinds of extra sample
 _PNG_DEPTH = 24  # the byte of its header that holds the bits of a channel
 _SAMPLE = 2048  # bytes from each end of a JPEG file that make its fingerprint
+_TOO_LARGE = f"it is past the limit of {limits.IMAGE_PIXELS:,} pixels or {limits.CHANNELS} channels"
 _DECODE_ALL_FILES, _DECODE_ALL_BYTES = 2_000, 200_000_000
 
 
@@ -36,6 +38,10 @@ class Decoded(NamedTuple):
     pixels: np.ndarray  # (H, W, C); colours are in RGB order
     has_alpha: bool = False  # the last channel is declared to be transparency
     orientation: int = 1  # the EXIF turn that has been applied, if it is known
+
+
+class _Unsupported(Exception):
+    pass
 
 
 def is_tiff(start: bytes) -> bool:
@@ -51,10 +57,14 @@ def decode(path: str | Path, content: bytes | None = None) -> Decoded:
         if start.startswith(JPEG_START):
             return (content is None and _large_jpeg(encoded, str(path))) or _as_8_bit_rgb(encoded)
         return _tiff(encoded) if is_tiff(start) else _unchanged(encoded)
+    except _Unsupported as error:
+        raise UserError(f"{path}: {error}") from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or error}") from None
     except Exception as error:  # each codec has its own exceptions
         reason = getattr(error, "err", "") or first_line(error)
+        if "CV_IO_MAX_IMAGE" in reason:
+            raise UserError(f"{path}: {_TOO_LARGE}") from None
         raise UserError(f"{path}: not an image, or damaged ({reason})") from None
 
 
@@ -86,7 +96,18 @@ def _unchanged(encoded: np.ndarray) -> Decoded:
     for kind, block in zip(np.ravel(kinds), blocks):
         if kind == cv2.IMAGE_METADATA_EXIF:
             exif.load(block.tobytes())
-    return _upright(pixels, pixels.shape[2] == 4, exif.get(ORIENTATION_TAG, 1))
+    has_alpha = pixels.shape[2] == 4 and (pixels.dtype == np.uint8 or is_opacity(pixels[..., 3]))
+    if pixels.shape[2] == 4 and not has_alpha and np.array_equal(pixels[..., 0], pixels[..., 2]):
+        pixels = pixels[..., [0, 3]]  # OpenCV gives two channels as four
+    return _upright(pixels, has_alpha, exif.get(ORIENTATION_TAG, 1))
+
+
+def is_opacity(band: np.ndarray) -> bool:
+    """Many writers call any last band alpha, infrared included. A true one is mostly clear or fully opaque."""
+    highest = band.max()
+    ends = np.count_nonzero((band == 0) | (band == highest)) / band.size
+    is_full_scale = highest in (1, 255, 65535)
+    return bool(ends == 1 or (is_full_scale and ends > 0.5))
 
 
 def swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:
@@ -104,19 +125,31 @@ def _tiff(encoded: np.ndarray) -> Decoded:
 
     with tifffile.TiffFile(io.BytesIO(encoded.data)) as file:
         series: Any = file.series[0]
-        page, alike = series.keyframe, [each for each in file.series if each.shape == series.shape]
-        count = len(alike) * math.prod(series.shape) // (page.imagewidth * page.imagelength)
-        if page.imagewidth * page.imagelength > limits.IMAGE_PIXELS or count > limits.CHANNELS:
-            raise ValueError(f"it is past the limit of {limits.IMAGE_PIXELS:,} pixels or {limits.CHANNELS} channels")
-        pixels = np.stack([each.asarray() for each in alike]) if len(alike) > 1 else series.asarray()[None]
+        page, (height, width) = series.keyframe, (series.keyframe.imagelength, series.keyframe.imagewidth)
+        masks = [each for each in file.series[1:] if each.keyframe.is_mask and each.shape == (height, width)]
+        alike = [each for each in file.series if each.shape == series.shape and each not in masks]
+        count = len(alike) * math.prod(series.shape) // (width * height)
+        if width * height > limits.IMAGE_PIXELS or count > limits.CHANNELS:
+            raise _Unsupported(_TOO_LARGE)
+        if series.dtype.kind == "c":
+            raise _Unsupported("its pixels are complex numbers; save their magnitude")
         orientation = int(page.tags.valueof(ORIENTATION_TAG, 1))
-        if page.photometric not in (_GREY, _RGB) and page.bitspersample <= 8:  # a palette, CMYK, YCbCr or a fax
+        is_plain = page.photometric in (_GREY, _RGB) or (page.photometric, page.compression) == (_YCBCR, _JPEG_IN_TIFF)
+        if page.photometric == _PALETTE and page.bitspersample <= 8:
+            colours = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
+            return _upright(colours.astype(np.uint8)[page.asarray().astype(np.uint8)], False, orientation)
+        if not is_plain and page.bitspersample <= 8:  # CMYK or a fax
             return _as_8_bit_rgb(encoded)._replace(orientation=orientation)
+        pixels = np.stack([each.asarray() for each in alike]) if len(alike) > 1 else series.asarray()[None]
         pixels = np.moveaxis(pixels, [1 + series.axes.index(axis) for axis in "YX"], [0, 1])
-        pixels = pixels.reshape(*pixels.shape[:2], count)
-        has_alpha = count in (2, 4) and any(sample in _ALPHA_SAMPLES for sample in page.extrasamples)
-        if _NO_DATA_TAG in page.tags and pixels.itemsize > 1 and not has_alpha:  # it would stretch the range
-            pixels = np.where(pixels == page.nodata, np.float32("nan"), pixels)
+        pixels = pixels.reshape(height, width, count)
+        is_declared = count in (2, 4) and any(sample in _ALPHA_SAMPLES for sample in page.extrasamples)
+        has_alpha = is_declared and is_opacity(pixels[..., -1])
+        if pixels.itemsize > 1 and not has_alpha:  # such pixels would stretch the range
+            if _NO_DATA_TAG in page.tags:
+                pixels = np.where(pixels == page.nodata, np.float32("nan"), pixels)
+            if masks:
+                pixels = np.where(masks[0].asarray()[..., None], pixels, np.float32("nan"))
     if pixels.dtype == bool:
         pixels = pixels.astype(np.uint8) * 255
     # OpenCV writes transparency without saying so, and a fourth channel that is the same everywhere is no data.
@@ -159,6 +192,8 @@ def inspect_images(paths: list[str], problems: dict[int, str]) -> np.ndarray:
                 problems[index] = str(error)
             except FileNotFoundError:
                 problems[index] = f"{paths[index]}: missing"
+            except Image.DecompressionBombError:
+                problems[index] = f"{paths[index]}: {_TOO_LARGE}"
             except Exception as error:  # Pillow's parsers fail in many ways
                 reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else f"damaged ({error})"
                 problems[index] = f"{paths[index]}: {reason}"
@@ -199,7 +234,7 @@ def _inspect(path: str, decode: bool) -> tuple[Any, ...]:
             decode = True
     if decode:
         size, _, _, channels, *rest = _decoded_facts(path, fingerprint)
-        return size, orientation, fingerprint, 1 if is_grey else channels, *rest
+        return size, orientation, fingerprint, 1 if is_grey and channels == 3 else channels, *rest
     is_deep = image.format == "PNG" and head[_PNG_DEPTH] > 8
     size = (height, width) if orientation >= 5 else (width, height)
     return size, orientation, fingerprint, 1 if is_grey else 3, has_alpha, is_deep

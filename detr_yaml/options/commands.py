@@ -89,6 +89,7 @@ class TileOptions(Options):
         None,
         "work on tiles of this many source pixels; 0 takes whole images (default: as the model was trained)",
         0,
+        limits.TILE,
         incidental=True,
     )
 
@@ -196,7 +197,7 @@ class StepOptions(OptimizerOptions, LossOptions):
         None, "leave the backbone's batch norms untrained (default: in rows that come from a trained detector)"
     )
     teacher_gain: float = option(
-        20.0, "the weight of distilling the teacher's feature maps; 0 takes only its boxes", 0, 1e4
+        20.0, "the weight of distilling the teacher's feature maps; with 0 it only labels `unlabelled`", 0, 1e4
     )
     clip: float = option(0.1, "the largest gradient norm", 1e-9)
 

@@ -16,6 +16,7 @@ PARAMETER_TENSORS = 20_000
 ROW_VALUES = 2**30  # one row's output for one image
 
 IMAGE_SIZE = 8_192  # a side of the network's input
+TILE = 65_536
 CHANNELS = 64
 IMAGE_PIXELS = 2**30  # an image file; OpenCV decodes no more
 BOXES_IN_IMAGE = 20_000

@@ -1,6 +1,5 @@
 """Messages and progress bars. They go to standard error, which leaves standard output to results."""
 
-import functools
 import logging
 import sys
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ log = logging.getLogger("detr_yaml")
 log.addHandler(_AboveProgressBars())
 log.setLevel(logging.INFO)
 log.propagate = False
+warned: set[str] = set()
 
 
 @contextmanager
@@ -34,10 +34,11 @@ def verbosity(verbose: bool) -> Iterator[None]:
         log.setLevel(level)
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    """For what every epoch or every call would repeat."""
-    log.warning(message)
+def warn_once(message: str, example: str = "") -> None:
+    """For what every epoch, call or image would repeat. Only the first `example` is given."""
+    if message not in warned:
+        warned.add(message)
+        log.warning(f"{message} (the first is {example})" if example else message)
 
 
 def progress_bar(items: Any = None, *, shown: bool = True, **settings: Any) -> Any:

@@ -8,13 +8,14 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from detr_yaml import UserError
+from detr_yaml import DETR, UserError
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data import tiles
 from detr_yaml.data.depth import measure_range
 from detr_yaml.data.image_io import decode
 from detr_yaml.data.loader import ImageCache
 from detr_yaml.data.pixels import read_image
+from detr_yaml.utils.log import warned
 from tests.data.test_readers import YOLO, load
 from tests.helpers import write
 
@@ -132,3 +133,81 @@ def test_a_large_jpeg_reads_as_a_small_one_does(monkeypatch, orientation):
     Path("cut.jpg").write_bytes(Path("a.jpg").read_bytes()[:-500])
     with pytest.raises(UserError, match="damaged"):
         read_image("cut.jpg", Preprocessing())
+
+
+DEEP = 29000 + RAMP.astype(np.uint16)
+INSIDE = np.arange(len(RAMP))[:, None] + 0 * RAMP >= 20
+
+
+def save_with_a_mask(path):
+    with tifffile.TiffWriter(path) as file:
+        file.write(DEEP * INSIDE + RAMP * ~INSIDE, metadata=None)
+        file.write(INSIDE, subfiletype=4, photometric="mask", metadata=None)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: tifffile.imwrite(path, DEEP * INSIDE),
+        lambda path: tifffile.imwrite(path, np.where(INSIDE, DEEP, 65535).astype(np.uint16)),
+        lambda path: tifffile.imwrite(path, np.where(INSIDE, DEEP, np.finfo(np.float32).min).astype(np.float32), extratags=[(42113, "s", 0, "-3.40282e+38", True)]),
+        lambda path: tifffile.imwrite(path, np.dstack([DEEP * INSIDE + RAMP * ~INSIDE, 65535 * INSIDE]).astype(np.uint16), extrasamples=[2], photometric="minisblack"),
+        lambda path: tifffile.imwrite(path, np.dstack([*[DEEP * INSIDE] * 3, 255 * INSIDE]).astype(np.uint16), extrasamples=[2], photometric="rgb"),
+        save_with_a_mask,
+    ],
+    ids=["zeros", "saturated", "lowest float", "alpha", "alpha of 8 bits", "internal mask"],
+)  # fmt: skip
+def test_a_border_does_not_count_towards_the_range(save, capfd):
+    save(write("set/0.txt", YOLO).with_suffix(".tif"))
+    found = measure_range(load().splits["all"], 3)
+    assert found == (29000, 29255)
+    assert np.array_equal(read_image("set/0.tif", Preprocessing(pixel_range=found))[20:, :, 0], RAMP[20:])
+    assert not capfd.readouterr().err
+
+
+def test_a_hot_patch_in_one_image_does_not_flatten_the_others():
+    hot = DEEP.copy()
+    hot[:6] += 5 * RAMP[:6].astype(np.uint16)
+    assert measure_range(split_of(DEEP, DEEP[1:], hot, DEEP[2:]), 3) == (29000, 29255)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.tif", np.uint8), ("a.tif", np.uint16), ("a.png", np.uint16)])
+def test_a_fourth_band_of_data_is_never_opacity(name, dtype):
+    bands = BANDS[..., :4].astype(dtype)
+    cv2.imwrite(name, bands) if name == "a.png" else tifffile.imwrite(name, bands, photometric="rgb", extrasamples=[2])
+    with pytest.raises(UserError, match=r"has 4 channels.*`ch: 4`"):
+        read_image(name, Preprocessing())
+
+
+def test_geotiffs_in_colour_are_read_quietly(capfd):
+    scale, colours = [(33550, "d", 3, (1, 1, 0), True)], np.dstack([RAMP, RAMP // 2, 255 - RAMP])
+    tifffile.imwrite("a.tif", colours, compression="jpeg", extratags=scale)
+    palette = 257 * np.array([range(256), np.arange(256) // 2, range(255, -1, -1)], np.uint16)
+    tifffile.imwrite("b.tif", RAMP, photometric="palette", colormap=palette, extratags=scale)
+    for name in ("a.tif", "b.tif"):
+        assert np.abs(read_image(name, Preprocessing()).astype(int) - colours).max() < 8
+    assert not capfd.readouterr().err
+
+
+def test_what_cannot_be_read_is_not_called_damaged(cli, trained):
+    tifffile.imwrite("complex.tif", RAMP.astype(np.complex64))
+    tifffile.imwrite("bands.tif", np.zeros((70, 8, 8), np.uint8))
+    write("huge.pgm", "P5 40000 40000 255 ")
+    for name, cause in (
+        ("complex.tif", "complex numbers"),
+        ("bands.tif", "past the limit"),
+        ("huge.pgm", "past the limit"),
+    ):
+        said = cli("predict", trained[0].best, f"source={name}", status=2).err
+        assert cause in said and "damaged" not in said
+    assert "tile" in cli("predict", trained[0].best, "source=bands.tif", f"tile={10**20}", status=2).err
+
+
+def test_lost_contrast_is_said_by_every_command(cli, tiny, capsys):
+    split_of(*(DEEP[first:] for first in range(4)))
+    assert "nearly flat" in cli("train", tiny, "data=set", "epochs=1", "plots=false", "pixel_range=0,65535").err
+    for words in (["val", "data=set", "plots=false"], ["predict", "source=set", "pixel_range=0,900"]):
+        warned.clear()
+        assert "nearly flat, or clipped" in cli(words[0], "runs/train/weights/last.pt", *words[1:]).err
+    DETR("runs/train/weights/last.pt").predict(np.dstack([RAMP] * 3))
+    assert "have 8 bits" in capsys.readouterr().err
