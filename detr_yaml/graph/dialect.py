@@ -6,7 +6,7 @@ from typing import Any
 
 from detr_yaml.config import Row
 from detr_yaml.config.rows import Scale
-from detr_yaml.nn import SPPF, Blocks, C3k2, ResNetLayer, RTDETRDecoder, protocol
+from detr_yaml.nn import SPPF, Blocks, C3k2, RepConv, ResNetLayer, RTDETRDecoder, protocol
 from detr_yaml.nn.protocol import OUTPUT_NAMES, Factory, parameters_of
 
 INPUT_MARK = "$in"
@@ -58,6 +58,13 @@ def scaled_parameters(factory: Factory) -> tuple[str, ...]:
 def arguments_at_scale(factory: Factory, scale: Scale) -> dict[str, Any]:
     """What a file's scale sets, whatever the row says."""
     return {"c3k": True} if _is_a(factory, C3k2) and scale.name in ("m", "l", "x") else {}
+
+
+def in_our_order(row: Row, factory: Factory) -> Row:
+    """Ultralytics' RepConv has a padding where ours has the activation."""
+    if factory is not RepConv or len(row.args) < 4 or type(row.args[3]) is not int or len(row.args) > 8:
+        return row
+    return replace(row, args=row.args[:3], kwargs=dict(zip(("p", "g", "d", "act", "bn"), row.args[3:])) | row.kwargs)
 
 
 def translated(factory: Factory, arguments: dict[str, Any], find: Callable[[str], Factory | None]) -> dict[str, Any]:
@@ -114,6 +121,16 @@ def without_restated_width(row: Row, factory: Factory, channels: Channels, scale
     if first.name == input_parameter(factory) and is_the_width and would_be_odd:
         return replace(row, args=row.args[1:])
     return None
+
+
+def without_input_width(row: Row, factory: Factory, channels: Channels, scale: Scale) -> Row | None:
+    """A second reading of rows such as `nn.Conv2d, [128, 64, 3]`, to which Ultralytics gives both widths."""
+    takes_both = list(parameters_of(factory))[:3] == ["in_channels", "out_channels", "kernel_size"]
+    if not (takes_both and factory.__module__.startswith("torch.nn")) or len(row.args) < 3:
+        return None
+    first, second, *_ = row.args
+    is_the_width = type(first) is int and channels in (first, scale.channels(first))
+    return replace(row, args=row.args[1:]) if is_the_width and type(second) is int and second >= 8 else None
 
 
 def with_input_first(row: Row, factory: Factory) -> Row | None:

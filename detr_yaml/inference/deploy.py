@@ -17,6 +17,7 @@ from detr_yaml.graph.reference import query_gap, smooth_images
 from detr_yaml.hardware.device import Hardware, true_fp32
 from detr_yaml.hardware.row_check import check_rows
 from detr_yaml.losses.boxes import to_corners
+from detr_yaml.nn.dataflow import can_fold, fold_by_dataflow
 from detr_yaml.nn.folding import absorb_concat, pack
 from detr_yaml.nn.protocol import is_drop_in, optional_method
 from detr_yaml.utils.errors import UserError, first_line
@@ -97,25 +98,34 @@ def fuse_rows(graph: Graph, hand_edited: bool) -> None:
     doubtful = [
         step.position
         for step in graph.steps
-        if any(map(_fusing_method, graph.rows[step.position].modules()))
-        and (hand_edited or any(is_drop_in(type(module)) for module in graph.rows[step.position].modules()))
+        if (can_fold(row := graph.rows[step.position]) or any(map(_fusing_method, row.modules())))
+        and (hand_edited or any(is_drop_in(type(module)) for module in row.modules()))
     ]
     calls = _recorded_calls(graph, doubtful) if doubtful else {}
     for position, row in enumerate(graph.rows):
         if position not in calls:
             graph.rows[position] = fused(row)
             continue
+        is_head = position == len(graph.rows) - 1
         try:
-            graph.rows[position] = _fused_and_checked(graph, position, *calls[position])
-        except Exception as error:
-            label = graph.spec.rows[position].label
-            warn_once(f"{label} runs unfused, since fusing it goes wrong: {first_line(error)}")
+            graph.rows[position] = _fused_and_checked(row, calls[position], is_head, by_dataflow=True)
+        except Exception:  # its `forward` may read a layer's weights
+            try:
+                graph.rows[position] = _fused_and_checked(row, calls[position], is_head, by_dataflow=False)
+            except Exception as error:
+                label = graph.spec.rows[position].label
+                warn_once(f"{label} runs unfused, since fusing it goes wrong: {first_line(error)}")
 
 
-def _fused_and_checked(graph: Graph, position: int, args: Any, kwargs: dict[str, Any], expected: Any) -> nn.Module:
-    row = fused(copy.deepcopy(graph.rows[position])).eval()
-    gap = _gap(row(*args, **kwargs), expected, is_head=position == len(graph.rows) - 1)
-    if not gap <= _TOLERANCE:
+def _fused_and_checked(row: nn.Module, call: list[Any], is_head: bool, by_dataflow: bool) -> nn.Module:
+    def run() -> Any:
+        args, kwargs = map_tensors(Tensor.clone, (call[0], call[1]))
+        return row(*args, **kwargs)
+
+    row = fused(copy.deepcopy(row)).eval()
+    if by_dataflow and can_fold(row):
+        fold_by_dataflow(row, run)
+    if not (gap := _gap(run(), call[2], is_head)) <= _TOLERANCE:
         raise ValueError(f"its output changes by {gap:.2g}")
     return row
 

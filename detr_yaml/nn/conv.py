@@ -4,6 +4,7 @@ Submodule names (`conv`, `bn`, `cv1`, `m` and so on) here and in the other layer
 dicts that users already have, so that these load without a table for each module.
 """
 
+import copy
 import inspect
 import math
 from typing import Literal
@@ -111,25 +112,66 @@ class ConvNormLayer(nn.Module):
         return FusedConv(fuse_conv_bn_eval(self.conv, self.norm), self.act)
 
 
-class RepConv(nn.Module):
-    """A RepVGG block: parallel 3x3 and 1x1 convolutions that deploy as one 3x3."""
+def add_branch(wide: nn.Conv2d, narrow: nn.Conv2d) -> bool:
+    """Make `wide` give the sum of both, where one convolution can. Returns whether it can."""
+    if isinstance(wide.padding, str) or isinstance(narrow.padding, str) or wide.bias is None:
+        return False
+    height, width = margins = [(a - b) // 2 for a, b in zip(wide.kernel_size, narrow.kernel_size)]
+    are_centred = all(
+        margin >= 0 and (a - b) % 2 == 0 and outer - inner == margin * dilation
+        for margin, a, b, outer, inner, dilation in zip(
+            margins, wide.kernel_size, narrow.kernel_size, wide.padding, narrow.padding, wide.dilation
+        )
+    )
+    alike = all(
+        getattr(wide, name) == getattr(narrow, name) for name in ("out_channels", "stride", "groups", "padding_mode")
+    )
+    if not (are_centred and alike and (narrow.dilation == wide.dilation or narrow.kernel_size == (1, 1))):
+        return False
+    wide.weight.data += F.pad(narrow.weight.data, [width, width, height, height])
+    wide.bias.data += 0 if narrow.bias is None else narrow.bias.data
+    return True
 
-    def __init__(self, c1: int, c2: int, k: int = 3, s: int = 1, act: Activation = "silu") -> None:
+
+class RepConv(nn.Module):
+    """A RepVGG block: parallel 3x3 and 1x1 convolutions, and with `bn` a norm of the input, that deploy as one 3x3."""
+
+    def __init__(
+        self,
+        c1: int,
+        c2: int,
+        k: int = 3,
+        s: int = 1,
+        act: Activation = "silu",
+        *,
+        p: int | None = None,
+        g: int = 1,
+        d: int = 1,
+        bn: bool = False,
+    ) -> None:
         super().__init__()
-        self.conv1 = Conv(c1, c2, k, s, act=False)
-        self.conv2 = Conv(c1, c2, 1, s, act=False)
+        reach = d * (k // 2)
+        if p is not None and p < reach:
+            raise ValueError(f"p must be at least {reach}, or its two branches would not line up")
+        self.conv1 = Conv(c1, c2, k, s, p, g, d, act=False)
+        self.conv2 = Conv(c1, c2, 1, s, 0 if p is None else p - reach, g, act=False)
+        self.bn = nn.BatchNorm2d(c1) if bn and c1 == c2 and s == 1 else None
         self.act = activation_after_norm(act)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.act(self.conv1(x) + self.conv2(x))
+        total = self.conv1(x) + self.conv2(x)
+        return self.act(total if self.bn is None else total + self.bn(x))
 
     def fuse(self) -> nn.Module:
         if type(self).forward is not RepConv.forward:
             return self
         wide, point = (fuse_conv_bn_eval(branch.conv, branch.bn) for branch in (self.conv1, self.conv2))
-        assert wide.bias is not None and point.bias is not None
-        wide.weight.data += F.pad(point.weight.data, [wide.kernel_size[0] // 2] * 4)
-        wide.bias.data += point.bias.data
+        if not add_branch(wide, point):
+            return self
+        if self.bn is not None:
+            identity = copy.deepcopy(self.conv2.conv)
+            nn.init.dirac_(identity.weight, identity.groups)
+            add_branch(wide, fuse_conv_bn_eval(identity, self.bn))
         return FusedConv(wide, self.act)
 
 

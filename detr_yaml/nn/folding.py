@@ -1,5 +1,6 @@
 """Exact rewrites of layers for deployment: folding them into their neighbours, and packing their weights for a CPU."""
 
+import copy
 import functools
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ from detr_yaml.nn.merge import Concat
 from detr_yaml.nn.transformer import PreciseLinear
 
 _POST_OPS = {nn.ReLU: "relu", nn.SiLU: "swish", nn.Hardtanh: "hardtanh"}
-_ELEMENTWISE = (*_POST_OPS, nn.Identity, nn.GELU, nn.LeakyReLU, nn.Hardswish, nn.Mish)
+ELEMENTWISE = (*_POST_OPS, nn.Identity, nn.GELU, nn.LeakyReLU, nn.Hardswish, nn.Mish)
 
 
 def linear_part(module: nn.Module) -> tuple[Tensor, Tensor] | None:
@@ -96,14 +97,21 @@ def pack(network: nn.Module) -> None:
     """
     if not onednn.is_available():
         return
+    fused = {module.conv for module in network.modules() if type(module) is FusedConv}
     for module in network.modules():
         if type(module) in (nn.Linear, PreciseLinear) and isinstance(module, nn.Linear):
             vars(module)["forward"] = onednn.packed_linear(module)
-        elif type(module) is FusedConv and type(module.conv) is nn.Conv2d and module.conv.padding_mode == "zeros":
+        elif type(module) is FusedConv and _can_pack(module.conv):
             vars(module)["forward"] = _convolution(module.conv, module.act)
+        elif isinstance(module, nn.Conv2d) and module not in fused and _can_pack(module):
+            vars(module)["forward"] = _convolution(copy.copy(module), nn.Identity())
         elif type(module) is nn.MaxPool2d and _is_plain(module):
             geometry = {"kernel": module.kernel_size, "stride": module.stride, "padding": module.padding}
             vars(module)["forward"] = functools.partial(max_pool, **geometry)  # type: ignore[arg-type]
+
+
+def _can_pack(conv: nn.Conv2d) -> bool:
+    return type(conv) is nn.Conv2d and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
 
 
 def _is_plain(pool: nn.MaxPool2d) -> bool:
@@ -115,7 +123,7 @@ def _is_plain(pool: nn.MaxPool2d) -> bool:
 def _convolution(conv: nn.Conv2d, act: nn.Module) -> Callable[[Tensor], Tensor]:
     post_op = _POST_OPS.get(type(act), "none")
     direct = onednn.packed_convolution(conv, post_op, [act.min_val, act.max_val] if type(act) is nn.Hardtanh else [])
-    has_winograd = conv.weight.dtype == torch.float32 and winograd.suits(conv) and type(act) in _ELEMENTWISE
+    has_winograd = conv.weight.dtype == torch.float32 and winograd.suits(conv) and type(act) in ELEMENTWISE
     products = functools.cache(lambda: onednn.packed_convolution(winograd.products_of(conv)))
     in_place = nn.SiLU(inplace=True) if type(act) is nn.SiLU else act
 
