@@ -13,4 +13,4 @@ insert_after:
     - [-1, 3, RepC3, [256, 0.5]]  # whoever read row 19 now reads this
 
 replace:
-  26: [[p2, 19, 22, 25], 1, RTDETRDecoder, [nc, {layers: 3}]]
+  26: [[p2, 19, 22, 25], 1, RTDETRDecoder, [nc, 256, 300, 4, 8, 3]]

@@ -30,6 +30,7 @@ class Claim:
     verb: str
     location: Location
     result: Any = None
+    only: str | None = None  # "inputs" or "module", if that is all that it changes
 
 
 class Ledger:
@@ -43,11 +44,12 @@ class Ledger:
 
     def claim(self, file: ModelFile, row: Row, claim: Claim) -> bool:
         """Whether this is still to be done."""
-        rival = _rival(self.claims, file, row)
-        if rival and (rival.verb, rival.result) != (claim.verb, claim.result):
-            raise clash(row, claim, rival)
+        rivals = [each for each in _rivals(self.claims, file, row) if {each.only, claim.only} != {"inputs", "module"}]
+        for rival in rivals:
+            if (rival.verb, rival.result) != (claim.verb, claim.result):
+                raise clash(row, claim, rival)
         self.claims.setdefault(file, {})[row.token] = claim
-        return rival is None
+        return not rivals
 
     def record(self, file: ModelFile, before: list[Row], after: list[Row], moves: dict[int, int]) -> None:
         old, new = outputs_of(before), outputs_of(after)
@@ -77,8 +79,17 @@ class Ledger:
                 result.removals[indices[anchors[index].token]] = location
         for index, new in edits.replacements.items():
             content = [replace(row, token="") for row in new.rows]
-            if self.claim(file, anchors[index], Claim("replaced", new.rows[0].location, content)):
-                result.replacements[indices[anchors[index].token]] = new
+            anchor, only = anchors[index], _only_change(anchors[index], new.rows, own)
+            if not self.claim(file, anchor, Claim("replaced", new.rows[0].location, content, only)):
+                continue
+            if anchor.token in indices:
+                result.replacements[indices[anchor.token]] = new
+                continue
+            theirs = next(row for row in rows if row.token.startswith(f"{anchor.token} > "))
+            if only == "module":
+                result.modules[theirs.index] = new.rows[0]
+            else:
+                result.replacements[theirs.index] = new._replace(rows=[new.rows[0].with_module_of(theirs)])
         for index, new in edits.insertions.items():
             anchor, location = anchors[index], new.rows[0].location
             claim = Claim("followed by new rows", location)
@@ -95,8 +106,33 @@ class Ledger:
         return result
 
 
+def _only_change(old: Row, new: list[Row], base: list[Row]) -> str | None:
+    """One file may give a row other inputs, and another file other arguments."""
+    if len(new) > 1:
+        return None
+    row, names = new[0], numbers_by_name(base)
+    sources = [names.get(each) if isinstance(each, str) else each + old.index * (each < 0) for each in row.sources]
+    if tuple(sources) == old.sources:
+        return "module"
+    return "inputs" if old.with_module_of(row) == old else None
+
+
+def _rivals(claims: dict[ModelFile, dict[str, Claim]], file: ModelFile, row: Row) -> list[Claim]:
+    return [own[row.token] for other, own in claims.items() if other not in file.lineage and row.token in own]
+
+
 def _rival(claims: dict[ModelFile, dict[str, Claim]], file: ModelFile, row: Row) -> Claim | None:
-    return next(filter(None, (own.get(row.token) for other, own in claims.items() if other not in file.lineage)), None)
+    return next(iter(_rivals(claims, file, row)), None)
+
+
+def _across_branches(file: ModelFile, earlier: tuple[ModelFile, ...], rows: list[Row]) -> list[Row]:
+    """A file's `swap` also holds for the rows of files that it knows nothing of."""
+    for other in (each for each in earlier if each not in file.lineage):
+        for swapper, author in ((file.document, other.document), (other.document, file.document)):
+            if pairs := swapper.get("swap"):
+                at, written_in = swapper.locations["swap"], author.location.file
+                rows = [edits.swapped(row, pairs, at) if row.location.file == written_in else row for row in rows]
+    return rows
 
 
 def clash(row: Row, claim: Claim, rival: Claim) -> UserError:
@@ -118,7 +154,7 @@ class Assembler:
             rows, ledger = list[Row](), Ledger()
             for index, file in enumerate(files):
                 self._assembled[files[:index]] = rows
-                rows = self._apply(file, self.rows(file.ancestors), rows, ledger)
+                rows = _across_branches(file, files[:index], self._apply(file, self.rows(file.ancestors), rows, ledger))
             self._assembled[files] = rows
             self.notes += [note for note in ledger.notes if note not in self.notes]
         return self._assembled[files]

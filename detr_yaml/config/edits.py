@@ -29,16 +29,17 @@ def swap(rows: list[Row], pairs: Any, location: Location) -> list[Row]:
     for old in pairs:
         if old not in used:
             raise location.error(f"nothing to swap: no row uses {old}{did_you_mean(old, used)}")
+    return [swapped(row, pairs, location) for row in rows]
 
+
+def swapped(row: Row, pairs: dict[str, str], location: Location) -> Row:
     def exchanged(value: Any) -> Any:
         return pairs.get(value, value) if isinstance(value, str) else value
 
-    def swapped(row: Row) -> Row:
-        args, kwargs = tuple(map(exchanged, row.args)), {key: exchanged(value) for key, value in row.kwargs.items()}
-        written_for = row.written_for or (row.module if row.module in pairs else None)
-        return replace(row, module=exchanged(row.module), args=args, kwargs=kwargs, written_for=written_for)
-
-    return list(map(swapped, rows))
+    args, kwargs = tuple(map(exchanged, row.args)), {key: exchanged(value) for key, value in row.kwargs.items()}
+    written_for = row.written_for or (row.module if row.module in pairs else None)
+    new = replace(row, module=exchanged(row.module), args=args, kwargs=kwargs, written_for=written_for)
+    return row if new == row else replace(new, swapped_at=location)
 
 
 def graft_head(base: list[Row], backbone: list[Row]) -> tuple[list[Row], dict[int, int]]:
@@ -75,6 +76,7 @@ class Edits:
     replacements: dict[int, NewRows] = field(default_factory=dict)
     insertions: dict[int, NewRows] = field(default_factory=dict)
     removals: dict[int, Location] = field(default_factory=dict)
+    modules: dict[int, Row] = field(default_factory=dict)  # replacements that leave a row's inputs as they are
 
     @classmethod
     def of(cls, base: list[Row], document: Mapping, variables: dict[str, Any]) -> "Edits":
@@ -111,7 +113,7 @@ def rewire(base: list[Row], edits: Edits, numbering: Numbering, location: Locati
             wiring.add_new([*leading, replace(last, name=last.name or row.name)], row, position)
             wiring.now.update(zip(reversed(row.numbers), reversed(wiring.rows[-1].numbers)))
         else:
-            wiring.keep(row)
+            wiring.keep(row.with_module_of(edits.modules.get(row.index, row)))
         if row.index in edits.insertions:
             rows, position = edits.insertions[row.index]
             wiring.add_new([replace(new, inserted=True) for new in rows], row, position)

@@ -29,6 +29,7 @@ class Row:
     index: int = -1
     span: int = 1  # how many numbers the row's outputs take
     written_for: str | None = None  # the module that the arguments were written for, before a swap
+    swapped_at: Location | None = field(default=None, compare=False)
     inserted: bool = field(default=False, compare=False)
     token: str = field(default="", compare=False)  # which written row it is, however it has been renumbered
 
@@ -43,8 +44,13 @@ class Row:
     def error(self, message: str, *details: str, hint: str = "") -> UserError:
         return self.location.error(f"{self.label}: {message}", *details, hint=hint)
 
+    def unknown_module(self, message: str) -> UserError:
+        hint = "for a module of your own, list its file under `imports:`"
+        return (self.swapped_at or self.location).error(f"{self.label}: {message}", hint=hint)
+
     def with_module_of(self, other: "Row") -> "Row":
-        return replace(self, module=other.module, args=other.args, kwargs=other.kwargs, written_for=other.written_for)
+        parts = ("repeats", "module", "args", "kwargs", "written_for", "swapped_at")
+        return replace(self, **{name: getattr(other, name) for name in parts})
 
     def to_yaml(self) -> Any:
         sources = [-1 if source == self.index - 1 else source for source in self.sources]
