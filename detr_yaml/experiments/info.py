@@ -7,13 +7,14 @@ from typing import Any
 
 from detr_yaml.graph import Graph
 from detr_yaml.graph.summary import summarise
-from detr_yaml.options.commands import HardwareOptions, InfoOptions
+from detr_yaml.options.commands import HardwareOptions, InfoOptions, TrainOptions
 from detr_yaml.utils.errors import UserError
-from detr_yaml.utils.log import log
+from detr_yaml.utils.log import log, verbosity
 from detr_yaml.weights.source import ModelSource
 
 
 def describe(graph: Graph, options: InfoOptions) -> dict[str, Any]:
+    _check_recipe(graph)
     summary = summarise(graph)
     if options.profile:
         from detr_yaml.hardware.device import choose_hardware
@@ -36,6 +37,15 @@ def describe(graph: Graph, options: InfoOptions) -> dict[str, Any]:
     return summary
 
 
+def _check_recipe(graph: Graph) -> None:
+    """The losses, optimiser and transform that its `train:` names."""
+    if graph.spec.train.keys() & {"box_loss", "class_loss", "optimizer", "transform"}:
+        from detr_yaml.training.job import check_parts
+
+        with verbosity(False):
+            check_parts(graph, TrainOptions.parse(graph.spec.train))
+
+
 def contrast(models: tuple[str, str], options: InfoOptions) -> dict[str, Any]:
     from detr_yaml.hardware.device import choose_hardware
     from detr_yaml.inference.timing import latencies
@@ -44,6 +54,8 @@ def contrast(models: tuple[str, str], options: InfoOptions) -> dict[str, Any]:
         raise UserError(f"--{single[0]} takes one model")
     hardware = choose_hardware(options)
     graphs = [ModelSource.open(model, options).build()[0] for model in models]
+    for graph in graphs:
+        _check_recipe(graph)
     summaries = list(map(summarise, graphs))
     first, second = (graph.spec.train for graph in graphs)
     totals = [

@@ -95,9 +95,10 @@ class Binder:
         try:
             return construct(factory, arguments := self.bind(row, factory, channels)), arguments
         except TypeError:
-            if not isinstance(channels, list) or len(set(channels)) > 1:
-                raise
-        return construct(factory, arguments := self.bind(row, factory, channels[0])), arguments
+            if isinstance(channels, list) and len(set(channels)) == 1:
+                with suppress(Exception):  # the first error is the one that is about the row as it is written
+                    return construct(factory, arguments := self.bind(row, factory, channels[0])), arguments
+            raise
 
     def bind(self, row: Row, factory: Factory, channels: Channels) -> dict[str, Any]:
         """Every argument of the constructor that the row decides, in the signature's order."""
@@ -157,11 +158,13 @@ class Binder:
         if isinstance(value, str) and annotation is not str and _LITERAL.fullmatch(value):
             with suppress(ValueError, SyntaxError):  # a literal in quotes
                 value = plain(ast.literal_eval(value))
-        if isinstance(value, str) and not _is_text(parameter):
+        if isinstance(value, str) and not _is_text(parameter) and not _spells_out(factory, value):
             must_be_class = name == "block" or (not _fits(value, annotation) and _fits(nn.Module, annotation))
             try:
                 value = self._object(value, must_be_class)
-            except (LookupError, ValueError) as error:
+            except LookupError as error:
+                raise row.unknown_module(f"{name}: {error}") from None
+            except ValueError as error:
                 raise row.error(f"{name}: {error}") from None
         checked = parameter and parameter.kind is not parameter.VAR_POSITIONAL and value is not parameter.default
         if checked and not _fits(value, annotation):
@@ -204,6 +207,14 @@ def _is_text(parameter: Parameter | None) -> bool:
         return False
     annotation = parameter.annotation
     return isinstance(parameter.default, str) or annotation is str or str in typing.get_args(annotation)
+
+
+def _spells_out(factory: Factory, text: str) -> bool:
+    """Whether a drop-in's own code has that very string, as in `if mode == "Concat"`."""
+    parts = vars(factory).values() if isinstance(factory, type) else [factory]
+    constants = [each for part in parts if inspect.isfunction(part) for each in part.__code__.co_consts]
+    groups = (each if isinstance(each, tuple | frozenset) else (each,) for each in constants)
+    return is_drop_in(factory) and any(text in group for group in groups)
 
 
 def _fits(value: Any, annotation: Any) -> bool:

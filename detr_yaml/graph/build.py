@@ -26,6 +26,8 @@ from detr_yaml.utils.tensors import map_tensors, tensors_in
 
 _ROOMY_SIZES = (512, 448)  # one divides by every usual stride, and has cells enough for every usual head
 _TINY_SIZE = 8
+_LARGEST_KERNEL = 32
+_SIZES_TRIED = 8
 _MANY_TENSORS, _MANY_CHANNELS = 1_000, 4_096  # more than any bundled model has
 
 
@@ -73,22 +75,22 @@ def _size_error(spec: ModelSpec, failure: _RowFailure) -> UserError | None:
     else:
         return None
 
-    def works(size: int) -> bool:
+    def works(size: list[int]) -> bool:
         with suppress(Exception), torch.no_grad():
-            graph(torch.zeros(1, spec.preprocessing.ch, size, size))
+            graph(torch.zeros(1, spec.preprocessing.ch, *size))
             return True
+        with suppress(UserError):  # a layer may be made for one size
+            return bool(_Builder(spec.with_preprocessing(imgsz=as_size(size))).build())
         return False
 
     step = graph.size_step
-    smallest = next((size for size in range(step, roomy, step) if works(size)), roomy)
-    near = [
-        as_size([max(rounded(side / step) * step, smallest) for side in sides(imgsz)])
-        for rounded in (math.floor, math.ceil)
-    ]
-    near = [size for size in dict.fromkeys(near) if size != imgsz]
-    advice = f"multiples of {step} from {smallest} up do: try imgsz={' or '.join(map(size_text, near))}"
+    down, up = ([rounded(side / step) * step for side in sides(imgsz)] for rounded in (math.floor, math.ceil))
+    smaller = ([side - count * step for side in down] for count in range(2))
+    larger = ([max(side, min(up) + count * step) for side in up] for count in range(_SIZES_TRIED))
+    found = (next((size for size in sizes if min(size) > 0 and works(size)), None) for sizes in (smaller, larger))
+    near = " or ".join(size_text(as_size(size)) for size in found if size)
     return failure.row.location.error(
-        f"imgsz={size_text(imgsz)} does not fit this model; {advice if near else f'imgsz={roomy} does'}",
+        f"imgsz={size_text(imgsz)} does not fit this model, whose stride is {step}: try imgsz={near or roomy}",
         f"{failure.row.label}: {failure.cause}",
     )
 
@@ -147,7 +149,7 @@ class _Builder:
         try:
             return self.registry.resolve(name, first_row=row.span > 1)
         except LookupError as error:
-            raise row.error(str(error), hint="for a module of your own, list its file under `imports:`") from None
+            raise row.unknown_module(str(error)) from None
 
     def settle(self, row: Row, factory: Factory) -> Row:
         """The row with what a swap or the scale does to its arguments written in, as a checkpoint must store it."""
@@ -166,9 +168,11 @@ class _Builder:
             raise row.error(
                 f"it reads {absent[0]}, but the backbone's maps start at {min(set(self.outputs) - {IMAGE})}"
             )
-        channels = _channels(read_inputs(row, self.outputs))
+        row, channels = dialect.in_our_order(row, factory), _channels(read_inputs(row, self.outputs))
         if shorter := dialect.without_restated_width(row, factory, channels, self.spec.scale):
             return self.build_restating(row, shorter, factory)
+        if shorter := dialect.without_input_width(row, factory, channels, self.spec.scale):
+            return self.build_with_both_widths(row, shorter, factory, channels)
         if longer := dialect.with_input_first(row, factory):
             as_written = self.attempt(row, factory)
             if as_written is None:
@@ -194,6 +198,17 @@ class _Builder:
             )
             raise AmbiguousWidth(error, row)
         return as_written
+
+    def build_with_both_widths(self, row: Row, shorter: Row, factory: Factory, channels: Any) -> _Built:
+        """The row's second argument is a kernel's size as it is written, and may be meant as the output's width."""
+        if row.args[1] < _LARGEST_KERNEL and (as_written := self.attempt(row, factory)):
+            return as_written
+        if self.spec.scale.channels(row.args[0]) != channels:
+            raise row.error(
+                f"{row.args[0]} is the input's width, which is filled in: drop that first argument",
+                hint="the width multiplier then scales the next one, as in every other row",
+            )
+        return self.run_row(shorter, factory)
 
     def attempt(self, row: Row, factory: Factory) -> _Built | None:
         with suppress(UserError):

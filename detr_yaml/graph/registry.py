@@ -7,8 +7,10 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import itertools
 import sys
 import traceback
+import types
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -106,7 +108,9 @@ def _library_class(path: str) -> Factory | None:
 @functools.cache
 def _load(path: Path, digest: str) -> dict[str, Callable[..., Any]]:
     """The classes and functions that a Python file offers. `digest` makes an edited file load again."""
-    spec = importlib.util.spec_from_file_location(f"{_DROP_IN_PREFIX}{zlib.crc32(bytes(path)):x}", path)
+    spec = importlib.util.spec_from_file_location(
+        f"{_package_around(path, digest)}.{path.stem.replace('.', '_')}", path
+    )
     if spec is None:
         raise UserError(f"imports: {path} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -119,6 +123,17 @@ def _load(path: Path, digest: str) -> dict[str, Callable[..., Any]]:
         line = (lines[-1] if lines else getattr(error, "lineno", 1)) or 1
         raise Location(str(path), line).error(f"importing this file failed: {type(error).__name__}: {error}") from error
     return {name: value for name, value in vars(module).items() if not name.startswith("_") and is_drop_in(value)}
+
+
+def _package_around(path: Path, digest: str) -> str:
+    """Empty stand-ins for the packages that hold a file, so that its relative imports work and no `__init__` runs."""
+    folders = [path.parent, *itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents[1:])]
+    name = f"{_DROP_IN_PREFIX}{zlib.crc32(bytes(path)):x}_{digest}"
+    for depth, folder in enumerate(reversed(folders)):
+        name += f".{folder.name.replace('.', '_')}" if depth else ""
+        sys.modules[name] = package = types.ModuleType(name)
+        package.__path__ = [str(folder)]
+    return name
 
 
 _neighbours: dict[str, tuple[Path, Path, bytes]] = {}  # by module name: its drop-in's folder, its file and its code

@@ -178,7 +178,7 @@ def settle(
     preprocessing = source.preprocessing if resumed else _preprocessing(source, options, data)
     graph, report = build_model(source, preprocessing, data, options.seed, resumed)
     check_drop_ins(graph)
-    _check_parts(graph, options)
+    check_parts(graph, options)
     if options.multi_scale:
         _check_smallest_size(graph)
     if warning := crowding(data.train, graph.head.queries, preprocessing.tile):
@@ -303,7 +303,7 @@ def _scored_images(options: TrainOptions, data: TrainingData) -> np.ndarray:
     )
 
 
-def _check_parts(graph: Graph, options: TrainOptions) -> None:
+def check_parts(graph: Graph, options: TrainOptions) -> None:
     parts = Parts(graph.spec.imports)
     criterion_of(graph, parts.loss_settings(options.part(LossOptions)))
     if transform := parts.transform(options.transform):
