@@ -1,6 +1,7 @@
 """Writing a deployed model as ONNX, OpenVINO or a torch.export program."""
 
 import contextlib
+import functools
 import json
 import logging
 import sys
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from detr_yaml import __version__
 from detr_yaml.export import opsets
 from detr_yaml.graph import Graph
+from detr_yaml.graph.reference import smooth_images
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.detection import choose_detections
 from detr_yaml.inference.exported import METADATA_KEY, import_runtime, openvino_core
@@ -23,9 +25,12 @@ from detr_yaml.inference.runner import ModelCard
 from detr_yaml.options.commands import ExportOptions
 from detr_yaml.utils.errors import UserError, first_line, import_extra
 from detr_yaml.utils.sizes import sides
+from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.utils.torch_private import BATCH_NORM
 
 OUTPUTS = ["boxes", "scores", "labels", "class_scores"]
+_WEIGHTED = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
+_SAFE_IN_FP16 = 16_000
 
 
 class _Decoded(nn.Module):
@@ -48,7 +53,7 @@ def write(graph: Graph, path: Path, options: ExportOptions) -> None:
     card, network = card_for(graph, options), Deployed(graph, options.layers, options.queries).cpu()
     metadata = _metadata(graph, card, options)
     if options.half and options.format != "openvino":  # which stores weights in fp16, and picks its own arithmetic
-        _to_half(network)
+        _to_half(network, _rows_past_fp16(network))
     try:
         with quietly():
             program = _trace(network, card, options.batch)
@@ -79,13 +84,30 @@ def _metadata(graph: Graph, card: ModelCard, options: ExportOptions) -> dict[str
     }
 
 
-def _to_half(network: nn.Module) -> None:
+def _rows_past_fp16(network: Deployed) -> list[nn.Module]:
+    """Those with values near its limit of 65,504, as some ViTs have on any image."""
+    graph, found = network.graph, list[nn.Module]()
+
+    def watch(row: nn.Module, layer: nn.Module, inputs: Any, output: Any) -> None:
+        if row not in found and any(x.abs().max() > _SAFE_IN_FP16 for x in tensors_in((inputs, output))):
+            found.append(row)
+
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for row in graph.rows:
+            for layer in (each for each in row.modules() if isinstance(each, _WEIGHTED)):
+                hooks.enter_context(layer.register_forward_hook(functools.partial(watch, row)))
+        graph(smooth_images(1, *sides(graph.preprocessing.imgsz), graph.preprocessing.ch))
+    return found
+
+
+def _to_half(network: nn.Module, rows_in_fp32: list[nn.Module]) -> None:
     """Convolutions and matrix products. Norms, sampling, and the layers for boxes and scores stay in fp32."""
+    kept = {layer for row in rows_in_fp32 for layer in row.modules() if isinstance(layer, _WEIGHTED)}
     for module in network.modules():
-        needs_fp32 = isinstance(module, (nn.LayerNorm, nn.GroupNorm, nn.PReLU, BATCH_NORM))
+        needs_fp32 = module in kept or isinstance(module, (nn.LayerNorm, nn.GroupNorm, nn.PReLU, BATCH_NORM))
         if needs_fp32 or getattr(module, "keeps_precision", False):
             module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-        elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+        elif isinstance(module, _WEIGHTED):
             module.half().register_forward_pre_hook(lambda _, inputs: inputs[0].half())
 
 

@@ -16,6 +16,8 @@ def read_layout(origin: str, tensors: Tensors, config: dict[str, Any]) -> list[W
     names = [str(labels[key]) for key in sorted(labels, key=int)] if labels else None
     if names and all(name.startswith("LABEL_") for name in names):
         names = None
+    if "model.enc_score_head.weight" in tensors or "class_labels_classifier.weight" in tensors:
+        tensors = renamed(tensors, _AS_TRANSFORMERS_SAVES)
     if "model.enc_score_head.weight" in tensors:
         rules = [*_HUB_DFINE, *_HUB_RTDETR] if "model.decoder.up" in tensors else _HUB_RTDETR
         return [_official(origin, renamed(_pack_attention(tensors), rules), names)]
@@ -147,6 +149,13 @@ _HUB_LAYERS = [
     (r"\.encoder_attn\.", ".cross_attn."),
     (r"^(decoder\..*)\.fc(\d)\.", r"\1.linear\2."),
 ]
+# transformers 5 holds a model under other names than it saves.
+_AS_TRANSFORMERS_SAVES: list[tuple[str, Any]] = [
+    (r"\.o_proj\.", ".out_proj."),
+    (r"\.mlp\.(fc[12])\.", r".\1."),
+    (r"\.mlp\.layers\.([01])\.", lambda match: f".fc{int(match[1]) + 1}."),
+    (r"^model\.encoder\.aifi\.", "model.encoder.encoder."),
+]
 _HUB_RTDETR: list[tuple[str, Any]] = [
     (r"^model\.", ""),
     *_HUB_LAYERS,
@@ -192,6 +201,7 @@ def _hub_detr(origin: str, tensors: Tensors, names: list[str] | None) -> Weights
         (r"^model\.", ""),
         *_HUB_LAYERS,
         (r"^(encoder\..*)\.self_attn\.", r"\1.ma."),
+        (r"^backbone\.model\.", "backbone.conv_encoder.model."),
         (r"^decoder\.layernorm\.", "decoder.norm."),
         (r"^query_position_embeddings\.", "decoder.query_embed."),
         (r"^class_labels_classifier\.", "decoder.class_head."),

@@ -248,3 +248,17 @@ def test_fp16_is_checked_even_where_nothing_is_detected(tiny):
     path = detector.export(half=True, batch=1)
     with pytest.raises(UserError, match="differs from PyTorch"):
         check_export(DETR(tiny, pretrained=False).model, path, ExportOptions(half=True, batch=1))
+
+
+def test_a_vit_with_rotary_positions_and_huge_values_exports_in_fp16():
+    rows = TINY.replace("[-1, 1, Conv, [16, 3, 2]]", "[-1, 1, ViT, [eva02_tiny_patch14_224, [1]]]").replace(
+        "imgsz: 96", "imgsz: 256"
+    )
+    for scale in (1, 1e6):
+        detector = DETR(write("vit.yaml", rows.replace("Conv, [32, 3, 2]", "Conv, [32]")), pretrained=False)
+        with torch.no_grad():
+            next(
+                module for module in detector.model.rows[0].modules() if isinstance(module, torch.nn.Conv2d)
+            ).weight *= scale
+        detector = DETR(detector.save("vit.pt"))
+        assert detector.export(format="torch", half=True).is_file()

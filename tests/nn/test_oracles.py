@@ -16,7 +16,13 @@ from detr_yaml.losses.class_losses import Varifocal
 from detr_yaml.losses.criteria import QualityCriterion
 from detr_yaml.losses.structures import LossSettings, Output, TrainingOutput
 from detr_yaml.nn import ViT
-from tests.helpers import ROOT, TINY, built, built_from, distance, random_targets, randomised, write
+from tests.helpers import ROOT, TINY, built, built_from, distance, identical, random_targets, randomised, write
+
+
+def assert_loads_from_memory_too(from_disk, model, theirs):
+    detector = DETR(model, imgsz=128, pretrained=False)
+    detector.load(theirs.state_dict())
+    assert identical(detector.model.state_dict(), from_disk.model.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -51,6 +57,7 @@ def test_rtdetr_matches_transformers(kind, model, bottleneck):
     expected, output = theirs(images), detector.model(images)
     assert detector.report.complete
     assert detector.names == {0: "cat", 1: "dog"}
+    assert_loads_from_memory_too(detector, model, theirs)
     assert distance((output.logits[0], output.boxes[0]), (expected.logits[0], expected.pred_boxes[0])) < 1e-4
 
 
@@ -68,6 +75,7 @@ def test_detr_matches_transformers_on_a_padded_batch(position):
     expected = theirs(detector.model.rows[0](images, padding), (~padding).long())
     output = detector.model(images, padding_mask=padding)
     assert detector.report.complete
+    assert_loads_from_memory_too(detector, model, theirs)
     torch.testing.assert_close(output.logits, expected.logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(output.boxes, expected.pred_boxes, atol=1e-4, rtol=0)
 
@@ -235,6 +243,7 @@ def test_dfine_matches_transformers():
     detector, images = DETR("dfine-s", imgsz=128, pretrained="saved"), torch.rand(1, 3, 160, 160)
     expected, output = theirs(images), detector.model(images)
     assert detector.report.complete
+    assert_loads_from_memory_too(detector, "dfine-s", theirs)
     assert distance((output.logits[0], output.boxes[0]), (expected.logits[0], expected.pred_boxes[0])) < 1e-4
 
 
