@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from detr_yaml.config import spec_from_dict
-from detr_yaml.graph.build import AmbiguousWidth, build
+from detr_yaml.graph.build import build
+from detr_yaml.graph.row_builder import AmbiguousWidth
 from detr_yaml.options.commands import TrainOptions
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import digest
