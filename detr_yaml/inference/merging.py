@@ -6,8 +6,8 @@ import numpy as np
 
 _SAME_OBJECT = 0.5  # IoU; or, for a piece cut by a tile's edge, the fraction of it that lies in another box
 _SAME_IN_ONE_REGION = 0.7  # there the model has seen both, and may have meant two objects
-_SURE = 0.5  # a confidence. Two such boxes in one region are two objects, however they overlap
-_WORTH_JOINING = 0.05  # the confidence of a piece
+_SURE = 0.75  # a confidence. Two such boxes in one region are two objects, however they overlap
+_WORTH_JOINING = 0.25  # the confidence of a piece
 _EDGE = 0.01  # of a tile's side
 _TRUST_IN_A_PIECE = 0.25  # it gives way to a whole box that has at least this fraction of its confidence
 _OUTWARDS = np.array([-1, -1, 1, 1])

@@ -23,7 +23,7 @@ def scene(random, size, count, largest, crowding):
 
 def seen_in(region, boxes, random):
     corners = boxes[:, :4].clip(region[:2] * 2, region[2:] * 2)
-    rows = np.column_stack([corners, random.uniform(0.6, 1, len(boxes)), boxes[:, 4]])
+    rows = np.column_stack([corners, random.uniform(0.75, 1, len(boxes)), boxes[:, 4]])
     return rows[(corners[:, 2:] > corners[:, :2]).all(1)]
 
 
