@@ -91,3 +91,30 @@ class Channels(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.stack([x[:, channel] for channel in self.picked], -1).movedim(-1, 1)  # channels-last
+
+
+class Chunk(nn.Module):
+    """One of `chunks` equal parts of the channels."""
+
+    def __init__(self, chunks: int = 2, index: int = 0) -> None:
+        super().__init__()
+        if not -chunks <= index < chunks:
+            raise ValueError(f"index must be under chunks={chunks}, not {index}")
+        self.chunks, self.index = chunks, index
+
+    def extra_repr(self) -> str:
+        return f"{self.chunks}, {self.index}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.chunk(self.chunks, 1)[self.index]
+
+
+class Shuffle(nn.Module):
+    """Take a channel from each of `groups` in turn (Zhang et al., 2018)."""
+
+    def __init__(self, groups: int = 2) -> None:
+        super().__init__()
+        self.groups = groups
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.movedim(1, -1).unflatten(-1, (self.groups, -1)).mT.flatten(-2).movedim(-1, 1)  # channels-last

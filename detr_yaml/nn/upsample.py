@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detr_yaml.nn.conv import Conv
+
 
 class DySample(nn.Module):
     """Upsample by sampling at predicted offsets (Liu et al., 2023). Style `pl` shuffles pixels before predicting."""
@@ -51,3 +53,22 @@ class DySample(nn.Module):
         grouped = x.reshape(-1, channels // self.groups, height, width).float()
         sampled = F.grid_sample(grouped, 2 * grid - 1, padding_mode="border", align_corners=False)
         return sampled.reshape(-1, channels, height * self.scale, width * self.scale).to(x.dtype)
+
+
+class CARAFE(nn.Module):
+    """Upsample by mixing each neighbourhood with weights predicted for each new cell (Wang et al., 2019)."""
+
+    def __init__(self, c1: int, k_enc: int = 3, k_up: int = 5, c_mid: int = 64, scale: int = 2) -> None:
+        super().__init__()
+        self.k_up, self.scale = k_up, scale
+        self.comp = Conv(c1, c_mid, act=False)
+        self.enc = Conv(c_mid, (scale * k_up) ** 2, k_enc, act=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        k, (height, width) = self.k_up, x.shape[2:]
+        weights = (
+            self.enc(self.comp(x)).unflatten(1, (k * k, -1)).softmax(1).permute(0, 3, 4, 1, 2)
+        )  # (B, H, W, k k, s s)
+        padded = F.pad(x, [k // 2] * 4).permute(0, 2, 3, 1)
+        near = torch.stack([padded[:, i : i + height, j : j + width] for i in range(k) for j in range(k)], 4)
+        return F.pixel_shuffle((near @ weights.to(near.dtype)).flatten(3).permute(0, 3, 1, 2), self.scale)
