@@ -64,7 +64,7 @@ def info(chosen: options.InfoOptions, model: str, other: str | None = None) -> N
 @_command(options.ImportOptions, "")
 def modules(chosen: options.ImportOptions) -> None:
     """List the modules that rows can use, with their arguments."""
-    from detr_yaml.graph.binding import catalogue
+    from detr_yaml.graph.catalogue import catalogue
 
     print(catalogue(chosen.imports))
 

@@ -11,6 +11,7 @@ from typing import Any
 from detr_yaml.config import edits
 from detr_yaml.config.edits import Edits, Numbering
 from detr_yaml.config.lineage import ModelFile
+from detr_yaml.config.parts import PartEdit, of_whole_rows, part_edits
 from detr_yaml.config.rows import IMAGE, PYRAMID_SPAN, Row, link, names_a_pyramid, number, numbers_by_name, parse_rows
 from detr_yaml.utils.errors import Location, UserError
 
@@ -129,7 +130,7 @@ def _across_branches(file: ModelFile, earlier: tuple[ModelFile, ...], rows: list
     """A file's `swap` also holds for the rows of files that it knows nothing of."""
     for other in (each for each in earlier if each not in file.lineage):
         for swapper, author in ((file.document, other.document), (other.document, file.document)):
-            if pairs := swapper.get("swap"):
+            if pairs := of_whole_rows(swapper.get("swap")):
                 at, written_in = swapper.locations["swap"], author.location.file
                 rows = [edits.swapped(row, pairs, at) if row.location.file == written_in else row for row in rows]
     return rows
@@ -148,6 +149,30 @@ class Assembler:
         self.variables, self.has_imports = variables, has_imports
         self.notes: list[str] = []
         self._assembled: dict[tuple[ModelFile, ...], list[Row]] = {}
+        self._parts: dict[ModelFile, list[PartEdit]] = {}
+
+    def parts(self, files: tuple[ModelFile, ...]) -> list[PartEdit]:
+        """The edits inside rows, in the final rows' numbers."""
+        rows, found = self.rows(files), list[tuple[ModelFile, PartEdit]]()
+        for file, edit in [(each, edit) for each in files for edit in self._parts[each]]:
+            at = edit.location
+            if edit.token:
+                row = next((row for row in rows if f"{row.token} > ".startswith(f"{edit.token} > ")), None)
+                if row is None:
+                    self.notes.append(f"{at.file}:{at.line}: {edit.key} has no effect, since its row is removed")
+                    continue
+                edit = replace(edit, owner=row.index)
+            rivals = [other for author, other in found if author not in file.lineage and other.key == edit.key]
+            if edit in rivals:
+                continue
+            for rival in rivals:
+                if "insert_after" not in (edit.verb, rival.verb):
+                    there = f"{rival.location.file}:{rival.location.line}"
+                    raise at.error(f"this clashes with {there}, which makes something else of {edit.key}")
+            # What follows a part must come after whatever another branch puts in its place.
+            place = next((n for n, (_, other) in enumerate(found) if any(other is each for each in rivals)), len(found))
+            found.insert(len(found) if edit.verb == "insert_after" else place, (file, edit))
+        return [edit for _, edit in found]
 
     def rows(self, files: tuple[ModelFile, ...]) -> list[Row]:
         if files not in self._assembled:
@@ -174,8 +199,9 @@ class Assembler:
             own, (after, moves) = self._with_sections(own, written)[0], self._with_sections(rows, written)
             ledger.record(file, rows, after, moves)
             rows = after
-        if document.get("swap"):
-            swapped = edits.swap(own, document["swap"], document.locations["swap"])
+        self._parts[file] = part_edits(document, own, self.variables)
+        if pairs := of_whole_rows(document.get("swap")):
+            swapped = edits.swap(own, pairs, document.locations["swap"])
             changed = {}
             for old, new in zip(own, swapped):
                 if old != new:

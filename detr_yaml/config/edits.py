@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from detr_yaml.config.parts import of_whole_rows
 from detr_yaml.config.rows import (
     IMAGE,
     PYRAMID_SPAN,
@@ -17,8 +18,6 @@ from detr_yaml.config.rows import (
 from detr_yaml.utils.document import Mapping, Sequence
 from detr_yaml.utils.errors import Location, did_you_mean
 
-EDITS = ("swap", "replace", "insert_after", "remove")
-
 
 def swap(rows: list[Row], pairs: Any, location: Location) -> list[Row]:
     """Exchange modules wherever they are used: as a row, or as another row's block."""
@@ -28,7 +27,10 @@ def swap(rows: list[Row], pairs: Any, location: Location) -> list[Row]:
     used |= {value for row in rows for value in (*row.args, *row.kwargs.values()) if isinstance(value, str)}
     for old in pairs:
         if old not in used:
-            raise location.error(f"nothing to swap: no row uses {old}{did_you_mean(old, used)}")
+            raise location.error(
+                f"nothing to swap: no row uses {old}{did_you_mean(old, used)}",
+                hint=f"for one inside a row, name its owner too, as in C2f.{old}",
+            )
     return [swapped(row, pairs, location) for row in rows]
 
 
@@ -192,7 +194,7 @@ def _find_row(base: list[Row], key: Any, location: Location) -> int:
 
 
 def _new_rows(base: list[Row], document: Mapping, edit: str, variables: dict[str, Any]) -> dict[int, list[Row]]:
-    entries = document.get(edit) or {}
+    entries = of_whole_rows(document.get(edit)) or {}
     if not isinstance(entries, dict):
         raise document.locations[edit].error(f"`{edit}` maps a row's number or name to a row, or to a list of rows")
     found: dict[int, list[Row]] = {}
@@ -209,5 +211,5 @@ def _new_rows(base: list[Row], document: Mapping, edit: str, variables: dict[str
 def _removals(base: list[Row], document: Mapping) -> dict[int, Location]:
     if document.get("remove") is None:
         return {}
-    location, keys = document.locations["remove"], document["remove"]
+    location, keys = document.locations["remove"], of_whole_rows(document["remove"])
     return {_find_row(base, key, location): location for key in (keys if isinstance(keys, list) else [keys])}

@@ -30,6 +30,7 @@ class Row:
     span: int = 1  # how many numbers the row's outputs take
     written_for: str | None = None  # the module that the arguments were written for, before a swap
     swapped_at: Location | None = field(default=None, compare=False)
+    is_stack: bool = False  # in a module: its copies are numbered, even if there is one
     inserted: bool = field(default=False, compare=False)
     token: str = field(default="", compare=False)  # which written row it is, however it has been renumbered
 
@@ -70,7 +71,7 @@ def parse_row(value: Any, location: Location, variables: dict[str, Any]) -> Row:
     if not isinstance(value, list) or len(value) != 4:
         raise location.error("a row is [from, repeats, module, args], such as [-1, 1, Conv, [256, 3, 2]]")
 
-    source, repeats, module, args = value[0], *(_substitute(item, variables) for item in value[1:])
+    source, repeats, module, args = value[0], *(substitute(item, variables) for item in value[1:])
     sources = source if isinstance(source, list) else [source]
     if not sources or not all(type(item) in (int, str) for item in sources):
         raise location.error(f"`from` is a row's number or name, or a list of them, not {source!r}")
@@ -94,11 +95,11 @@ def parse_rows(value: Any, location: Location, variables: dict[str, Any]) -> lis
     return [replace(row, token=f"{location.file}:{location.line}:{location.column}:{n}") for n, row in enumerate(rows)]
 
 
-def _substitute(value: Any, variables: dict[str, Any]) -> Any:
+def substitute(value: Any, variables: dict[str, Any]) -> Any:
     if isinstance(value, list):
-        return [_substitute(item, variables) for item in value]
+        return [substitute(item, variables) for item in value]
     if isinstance(value, dict):
-        return {key: _substitute(item, variables) for key, item in value.items()}
+        return {key: substitute(item, variables) for key, item in value.items()}
     return plain(variables.get(value, value)) if isinstance(value, str) else value
 
 
@@ -147,12 +148,16 @@ class Scale:
     width: float = 1.0
     max_channels: float = math.inf
     name: str = field(default="", compare=False)
+    step: int = 8  # that widths are rounded up to
 
     def repeats(self, written: int) -> int:
         return max(round(written * self.depth), 1) if written > 1 else written
 
     def channels(self, written: int) -> int:
-        return math.ceil(min(written, self.max_channels) * self.width / 8) * 8
+        return math.ceil(min(written, self.max_channels) * self.width / self.step) * self.step
+
+
+AS_WRITTEN = Scale(step=1)  # inside a row
 
 
 def choose_scale(scales: Any, location: Location, asked: str | None, own: Any, stem: str) -> tuple[Scale, str]:

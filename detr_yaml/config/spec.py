@@ -12,6 +12,8 @@ import yaml
 from detr_yaml.config import edits
 from detr_yaml.config.assembly import SECTIONS, Assembler
 from detr_yaml.config.lineage import BUNDLED, ModelFile, find_config, last_words, read_lineage
+from detr_yaml.config.modules import Definition, definitions_in
+from detr_yaml.config.parts import EDITS, PartEdit, names_a_part, of_whole_rows, part_edit
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.config.recipes import train_options
 from detr_yaml.config.rows import Row, Scale, choose_scale, is_positive
@@ -39,7 +41,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], bool] | None, str]] = {
     "width_multiple": (is_positive, "a number above zero"),
     "max_channels": (is_positive, "a number above zero"),
 }
-_MERGED_APART = (*SECTIONS, *edits.EDITS, "extends", "imports", "train")
+_MERGED_APART = (*SECTIONS, *EDITS, "extends", "imports", "train", "modules", "parts")
 _KEYS = (*_MERGED_APART, *_SETTINGS, "scales", "scale")
 
 
@@ -54,6 +56,8 @@ class ModelSpec:
     activation: str | None = None
     pretrained: str | None = None
     imports: tuple[Path, ...] = ()
+    modules: dict[str, Definition] = field(default_factory=dict)
+    parts: tuple[PartEdit, ...] = ()
     train: dict[str, Any] = field(default_factory=dict)  # training options
     files: tuple[Path, ...] = field(default=(), compare=False)  # that it was put together from
     head_arguments: dict[str, Any] = field(default_factory=dict)  # to be set in the last row, whatever it says
@@ -76,15 +80,25 @@ class ModelSpec:
             "width_multiple": (self.scale.width, 1),
             "max_channels": (self.scale.max_channels, Scale.max_channels),
             "train": (self.train, {}),
+            "modules": ({name: definition.to_yaml() for name, definition in self.modules.items()}, {}),
+            "parts": ([edit.to_yaml() for edit in self.parts], []),
         }
         document: dict[str, Any] = {key: value for key, (value, default) in settings.items() if value != default}
         return document | {key: [row.to_yaml() for row in self.rows if row.section == key] for key in SECTIONS}
 
     def to_yaml(self) -> str:
         def flow(value: Any) -> str:
-            return yaml.safe_dump([value], default_flow_style=True, width=10_000, allow_unicode=True).strip()[1:-1]
+            text = yaml.safe_dump([value], default_flow_style=True, width=10_000, allow_unicode=True, sort_keys=False)
+            return text.strip()[1:-1]
 
-        lines = [f"{key}: {flow(value)}" for key, value in self.to_dict().items() if key not in SECTIONS]
+        document = self.to_dict()
+        modules, parts = document.pop("modules", {}), document.pop("parts", [])
+        lines = [f"{key}: {flow(value)}" for key, value in document.items() if key not in SECTIONS]
+        lines += ["", "modules:"] if modules else []
+        for name, entry in modules.items():
+            lines += [f"  {name}:", *(f"    {key}: {flow(value)}" for key, value in entry.items() if key != "rows")]
+            lines += ["    rows:", *(f"      - {flow(row)}" for row in entry["rows"])]
+        lines += ["", "parts:", *(f"  - {flow(edit)}" for edit in parts)] if parts else []
         for section in SECTIONS:
             lines += ["", f"{section}:"]
             for row in (row for row in self.rows if row.section == section):
@@ -141,9 +155,12 @@ def _flatten(
     imports = tuple(dict.fromkeys((*(path for document in documents for path in _imports(document)), *imports)))
     assembler = Assembler(variables, bool(imports))
     rows = assembler.rows(files)
+    parts, at = assembler.parts(files), Location(documents[-1].location.file, 1)
     notes += assembler.notes
-    if swap:
-        rows = edits.swap(rows, swap, Location(documents[-1].location.file, 1))
+    parts += [part_edit("swap", key, new, at, rows, {}) for key, new in (swap or {}).items() if names_a_part(key)]
+    if pairs := of_whole_rows(swap):
+        rows = edits.swap(rows, pairs, at)
+    settings |= {"modules": definitions_in(files, variables), "parts": tuple(parts)}
 
     depth, width = settings.pop("depth_multiple", 1), settings.pop("width_multiple", 1)
     multipliers = Scale(depth, width, settings.pop("max_channels", Scale.max_channels))
@@ -178,7 +195,7 @@ def _setting(key: str, value: Any, location: Location) -> Any:
 def _words(value: Any) -> set[str]:
     if isinstance(value, list | dict):
         return set().union(*map(_words, value.values() if isinstance(value, dict) else value))
-    return {value} if isinstance(value, str) else set()
+    return {value, *re.split(r"\s*[*/]\s*", value)} if isinstance(value, str) else set()
 
 
 def _unused_variables(variables: dict[Any, Any], documents: list[Mapping], locations: dict[Any, Location]) -> list[str]:

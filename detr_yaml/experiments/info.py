@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detr_yaml.graph import Graph
-from detr_yaml.graph.summary import summarise
+from detr_yaml.graph.summary import parts_of, summarise
 from detr_yaml.options.commands import HardwareOptions, InfoOptions, TrainOptions
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log, verbosity
@@ -16,6 +16,8 @@ from detr_yaml.weights.source import ModelSource
 def describe(graph: Graph, options: InfoOptions) -> dict[str, Any]:
     _check_recipe(graph)
     summary = summarise(graph)
+    if options.parts:
+        summary["rows"] = [row | {"parts": parts} for row, parts in zip(summary["rows"], parts_of(graph))]
     if options.profile:
         from detr_yaml.hardware.device import choose_hardware
         from detr_yaml.inference.timing import profile_rows
@@ -50,7 +52,7 @@ def contrast(models: tuple[str, str], options: InfoOptions) -> dict[str, Any]:
     from detr_yaml.hardware.device import choose_hardware
     from detr_yaml.inference.timing import latencies
 
-    if single := [name for name in ("yaml", "profile", "draw") if getattr(options, name)]:
+    if single := [name for name in ("yaml", "profile", "draw", "parts") if getattr(options, name)]:
         raise UserError(f"--{single[0]} takes one model")
     hardware = choose_hardware(options)
     graphs = [ModelSource.open(model, options).build()[0] for model in models]

@@ -106,7 +106,7 @@ def _to_half(network: nn.Module, rows_in_fp32: list[nn.Module]) -> None:
     for module in network.modules():
         needs_fp32 = module in kept or isinstance(module, (nn.LayerNorm, nn.GroupNorm, nn.PReLU, BATCH_NORM))
         if needs_fp32 or getattr(module, "keeps_precision", False):
-            module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+            module.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
         elif isinstance(module, _WEIGHTED):
             module.half().register_forward_pre_hook(lambda _, inputs: inputs[0].half())
 

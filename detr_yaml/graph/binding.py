@@ -6,11 +6,9 @@ import inspect
 import re
 import types
 import typing
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from inspect import Parameter
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -19,7 +17,7 @@ from detr_yaml.config import Row
 from detr_yaml.config.rows import Scale
 from detr_yaml.graph import dialect
 from detr_yaml.graph.dialect import INPUT_MARK, Channels, input_parameter, places_input, repeat_parameter
-from detr_yaml.graph.registry import BUILT_IN, Registry
+from detr_yaml.graph.registry import Registry
 from detr_yaml.nn.activations import make_activation
 from detr_yaml.nn.protocol import OUTPUT_NAMES, WIDTH_NAMES, Factory, is_drop_in, parameters_of
 from detr_yaml.utils import limits
@@ -243,19 +241,3 @@ def _type_name(annotation: Any) -> str:
         return "one of " + ", ".join(map(str, options))
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "a name", type(None): "None"}
     return words.get(origin, "a list" if origin in (list, tuple, collections.abc.Sequence) else "a module")
-
-
-def catalogue(imports: Iterable[str] = ()) -> str:
-    lines = []
-    for name, factory in (BUILT_IN | Registry(map(Path, imports)).imported).items():
-        scaled = [parameter for parameter in dialect.scaled_parameters(factory) if parameter in parameters_of(factory)]
-        sentences = inspect.cleandoc(factory.__doc__ or "").splitlines()[:1]
-        if scaled:
-            sentences.append(f"Width scales {', '.join(scaled)}.")
-        if repeat_parameter(factory):
-            sentences.append("`repeats` is its inner count.")
-        lines.append(describe(name, factory))
-        if sentences:
-            lines.append("    " + " ".join(sentences))
-    closing = "Also: any class of torch.nn, torchvision or timm by its dotted name, and a timm model as the first row."
-    return "\n".join([*lines, "", closing])

@@ -10,11 +10,14 @@ import torch
 from detr_yaml.config import IMAGE, ModelSpec, Row
 from detr_yaml.graph import budget, dialect
 from detr_yaml.graph.binding import carry_over
+from detr_yaml.graph.composing import compose
 from detr_yaml.graph.model import Graph, Shape
+from detr_yaml.graph.parts import PartEditor
 from detr_yaml.graph.registry import Registry
 from detr_yaml.graph.row_builder import RowBuilder, RowFailure, TooLarge
 from detr_yaml.nn.activations import default_activation, make_activation
 from detr_yaml.nn.protocol import Factory
+from detr_yaml.utils import limits
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.sizes import as_size, sides, size_text
 
@@ -66,10 +69,21 @@ def _size_error(spec: ModelSpec, failure: RowFailure) -> UserError | None:
 
 class _Builder:
     def __init__(self, spec: ModelSpec, only_counting: bool = False) -> None:
-        self.spec, self.registry, self.budget = spec, Registry(spec.imports), budget.Budget()
+        self.spec, self.registry, self.budget = spec, Registry(spec.imports, spec.modules), budget.Budget()
         self.notes, self.size_checked = list(spec.notes), only_counting
         image = Shape((spec.preprocessing.ch, *sides(spec.preprocessing.imgsz)), 1)
-        self.rows = RowBuilder(self.registry, spec.scale, 0, self.notes, image, self.on_module, not only_counting)
+        self.parts, self.modules_made = PartEditor(spec.parts), 0
+        self.rows = RowBuilder(
+            self.registry,
+            spec.scale,
+            0,
+            self.notes,
+            image,
+            self.on_module,
+            compose,
+            self.parts.apply,
+            not only_counting,
+        )
         self.rows.outputs[IMAGE], self.rows.shapes[IMAGE] = torch.full((1, *image.size), 0.5), [image]
 
     def build(self) -> Graph:
@@ -87,12 +101,20 @@ class _Builder:
 
         with torch.no_grad(), default_activation(self.spec.activation), self.budget.enforced(), _plain_attention():
             built = [self.rows.add(row, factory) for row, factory in zip(rows, factories)]
+        self.parts.finish(self.notes)
+        if unused := [name for name in self.spec.modules if name not in self.registry.used_modules]:
+            self.notes.append(f"no row uses the module {', '.join(unused)}")
         modules, traces = [each.module for each in built], [each.trace for each in built]
         rows = [trace.row for trace in traces]
-        spec = replace(self.spec, rows=rows, nc=nc, head_arguments={})
-        return Graph(spec, modules, traces, self.registry.used, self.notes + self.registry.shadowing()).eval()
+        spec = replace(self.spec, rows=rows, nc=nc, head_arguments={}, modules=self.registry.used_modules)
+        return Graph(
+            spec, modules, traces, self.registry.used, list(dict.fromkeys(self.notes + self.registry.shadowing()))
+        ).eval()
 
     def on_module(self) -> None:
+        self.modules_made += 1
+        if self.modules_made > limits.BUILT_ROWS:
+            raise TooLarge(f"{self.spec.name} has more than {limits.BUILT_ROWS:,} rows, counting those in its modules")
         if self.budget.tensors > _MANY_TENSORS:
             self.check_size()
 

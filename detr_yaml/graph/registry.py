@@ -12,13 +12,15 @@ import sys
 import traceback
 import types
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 import detr_yaml.nn as built_in
+from detr_yaml.config.modules import INPUT_WIDTH, Definition, library
 from detr_yaml.config.rows import Row, names_a_pyramid
 from detr_yaml.nn.backbones import Timm
 from detr_yaml.nn.protocol import Factory, is_drop_in
@@ -34,11 +36,35 @@ BUILT_IN: dict[str, Factory] = {name: getattr(built_in, name) for name in built_
 TORCH: dict[str, Factory] = {name: value for name, value in vars(nn).items() if _is_module_class(value)}
 
 
-class Registry:
-    """Names resolve in the imports, the built-ins, `torch.nn`, and then as dotted paths into torchvision and timm."""
+class Defined:
+    """Stands for the class of a module that is written as rows. Its signature is the definition's."""
 
-    def __init__(self, imports: Iterable[Path] = ()) -> None:
-        self.files = list(imports)
+    def __init__(self, definition: Definition, registry: "Registry") -> None:
+        self.definition, self.registry = definition, registry
+        self.__name__, self.__doc__ = definition.name, definition.doc
+        defaults = {"c1": Parameter.empty} | definition.args
+        kind = Parameter.POSITIONAL_OR_KEYWORD
+        self.__signature__ = Signature([Parameter(name, kind, default=value) for name, value in defaults.items()])
+        if definition.expansion:
+            self.expansion = definition.expansion
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> nn.Module:
+        given = dict(self.__signature__.bind(*args, **kwargs).arguments)
+        return self.registry.compose(self.definition, {INPUT_WIDTH: given.pop("c1")} | given)
+
+
+class Registry:
+    """Names resolve in `modules:`, the imports, the built-ins, `torch.nn`, and as paths into torchvision and timm."""
+
+    compose: Callable[[Definition, dict[str, Any]], nn.Module]  # set by whoever is building a row
+
+    def __init__(self, imports: Iterable[Path] = (), modules: Mapping[str, Definition] | None = None) -> None:
+        self.files, self.modules = list(imports), modules or {}
+        self.used_modules: dict[str, Definition] = {}
+        self.drop_in_lookups = 0
         self.imported: dict[str, Factory] = {}
         self.file_of: dict[str, str] = {}
         self.callables: dict[str, Callable[..., Any]] = {}  # what training options may name
@@ -53,8 +79,12 @@ class Registry:
         self.used: dict[str, str] = {}  # the drop-ins asked for so far, and their files' names
 
     def find(self, name: str) -> Factory | None:
+        if definition := self.modules.get(name) or (name not in self.imported and library().get(name)):
+            self.used_modules[name] = definition
+            return Defined(definition, self)
         if name in self.imported:
             self.used[name] = self.file_of[name]
+            self.drop_in_lookups += 1
             return self.imported[name]
         if name in BUILT_IN:
             return BUILT_IN[name]
@@ -65,7 +95,7 @@ class Registry:
     def resolve(self, name: str, first_row: bool = False) -> Factory:
         if factory := self.find(name):
             return factory
-        known = [*self.imported, *BUILT_IN, *(f"nn.{name}" for name in TORCH)]
+        known = [*self.modules, *self.imported, *BUILT_IN, *library(), *(f"nn.{name}" for name in TORCH)]
         if first_row and names_a_pyramid(name) and name not in map(str.lower, known):
             timm = import_extra("timm", "timm", f"looking up the backbone {name}")
             if timm.is_model(name):
@@ -75,10 +105,11 @@ class Registry:
 
     def shadowing(self) -> list[str]:
         """A line for each drop-in in use that has taken a built-in's name."""
+        own = {name: "`modules:`" for name, each in self.used_modules.items() if each != library().get(name)}
         return [
             f"{name} is the one in {file}, not the built-in module of that name"
-            for name, file in self.used.items()
-            if name in BUILT_IN or name in TORCH
+            for name, file in (self.used | own).items()
+            if name in BUILT_IN or name in TORCH or name in library()
         ]
 
     def origin(self, row: Row) -> list[str]:

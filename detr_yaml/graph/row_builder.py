@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from detr_yaml.config import IMAGE, Row
+from detr_yaml.config.modules import Definition
 from detr_yaml.config.rows import Scale
 from detr_yaml.graph import budget, dialect
 from detr_yaml.graph.binding import Binder, construct, describe, open_parameters
@@ -56,7 +57,11 @@ class RowBuilder:
     notes: list[str]
     image: Shape
     on_module: Callable[[], None]  # called as each is made
+    compose: Callable[["RowBuilder", Definition, dict[str, Any]], nn.Module]
+    edit_parts: Callable[["RowBuilder", Row, nn.Module, Callable[[], Any]], bool]
     counts_flops: bool = True
+    within: tuple[str, ...] = ()  # the modules or the part whose rows these are
+    reading: tuple[Any, list[Shape]] = (None, ())  # type: ignore[assignment]  # the input of the row being made
     outputs: dict[Any, Any] = field(default_factory=dict)  # of the rows so far, by number
     shapes: dict[Any, list[Shape]] = field(default_factory=dict)
 
@@ -82,7 +87,7 @@ class RowBuilder:
             raise row.error(
                 f"it reads {absent[0]}, but the backbone's maps start at {min(set(self.outputs) - {IMAGE})}"
             )
-        row, channels = dialect.in_our_order(row, factory), _channels(read_inputs(row, self.outputs))
+        row, channels = dialect.in_our_order(row, factory), _channels(read_inputs(row, self.outputs), bool(self.within))
         if shorter := dialect.without_restated_width(row, factory, channels, self.scale):
             return self.build_restating(row, shorter, factory)
         if shorter := dialect.without_input_width(row, factory, channels, self.scale):
@@ -134,23 +139,26 @@ class RowBuilder:
         inputs = [shape for source in row.sources for shape in self.shapes[source]]
         count = 1 if dialect.repeat_parameter(factory) else self.scale.repeats(row.repeats)
         copies: list[nn.Module] = []
-        bound, counter = [], FlopCounter()
+        bound, counter, lookups, is_edited = [], FlopCounter(), self.registry.drop_in_lookups, False
         while len(copies) < count:
-            with self.blaming(row, factory, on_input=False):
-                module, arguments = self.binder.make(row, factory, _channels(x))
+            with self.blaming(row, factory, on_input=False), self.composing(x, inputs):
+                module, arguments = self.binder.make(row, factory, _channels(x, bool(self.within)))
             self.on_module()
             copies.append(module.eval())
             bound.append(arguments)
             call, sizes, flops_before = Call.of(module, row.takes_list), _sizes(x), counter.flops
             is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
+            if not self.within:
+                with self.blaming(row, factory, on_input=True):
+                    is_edited |= self.edit_parts(self, row, module, functools.partial(_on_a_copy, call, module, x))
             with self.blaming(row, factory, on_input=True), counter.counting() if self.counts_flops else nullcontext():
                 x = call(module, x, {})
             if not tensors_in(x) or not all(0 < tensor.numel() <= limits.ROW_VALUES for tensor in tensors_in(x)):
                 raise row.error(budget.TOO_MANY_VALUES)
-            if _sizes(x) == sizes and not is_lazy:  # the remaining copies would only do the same again
+            if _sizes(x) == sizes and not (is_lazy or is_edited):  # the remaining copies would only do the same again
                 remaining = count - len(copies)
                 counter.flops += remaining * (counter.flops - flops_before)
-                with self.blaming(row, factory, on_input=False):
+                with self.blaming(row, factory, on_input=False), self.composing(x, inputs):
                     copies += [construct(factory, arguments).eval() for _ in range(remaining)]
         if row.span > 1 and not isinstance(x, list | tuple):
             raise row.error("a backbone that takes the numbers 0 to 4 must return a list of maps")
@@ -167,9 +175,19 @@ class RowBuilder:
             flops=counter.flops,
             uncounted=sorted(counter.unknown),
             file=self.registry.used.get(row.module),
-            has_drop_in=is_drop_in(factory) or any(map(is_drop_in, bound[0].values())),
+            has_drop_in=any(map(is_drop_in, (factory, *bound[0].values()))) or self.registry.drop_in_lookups > lookups,
         )
         return Built(module, trace, x)
+
+    @contextmanager
+    def composing(self, x: Any, shapes: list[Shape]) -> Iterator[None]:
+        """Within this, modules that are written as rows are built for the size of `x`."""
+        outer = vars(self.registry).get("compose")
+        self.reading, self.registry.compose = (x, shapes), functools.partial(self.compose, self)
+        try:
+            yield
+        finally:
+            vars(self.registry)["compose"] = outer
 
     @contextmanager
     def blaming(self, row: Row, factory: Factory, on_input: bool) -> Iterator[None]:
@@ -179,8 +197,16 @@ class RowBuilder:
             yield
         except budget.PastLimit as error:
             raise TooLarge(str(row.error(str(error)))) from None
+        except TooLarge:
+            raise
         except UserError as error:
-            raise UserError("\n  ".join([str(error), *origin])) from None
+            at = row.location
+            if not self.within and f"{at.file}:{at.line}:" not in str(error):
+                origin.append(f"within {row.label}, at {at.file}:{at.line}")
+            message = UserError("\n  ".join([str(error), *origin]))
+            if isinstance(error, RowFailure):  # of one of its own rows, for which the image's size may be at fault
+                raise RowFailure(message, row, error.cause, error.on_input) from error.__cause__
+            raise message from None
         except Exception as error:
             if budget.is_allocation_failure(error):
                 limit = budget.TOO_MANY_VALUES if on_input else budget.TOO_MANY_PARAMETERS
@@ -193,17 +219,14 @@ class RowBuilder:
 
     def explain(self, row: Row, factory: Factory, error: Exception, blamed: list[str]) -> RowFailure:
         inputs = [(source, shape) for source in row.sources for shape in self.shapes[source]]
-        details = [
-            f"{'image' if source == IMAGE else f'row {source}':<8} {shape!s:<16} stride {shape.stride}"
-            for source, shape in inputs
-        ]
+        details = [f"{_name(source):<8} {shape!s:<16} stride {shape.stride}" for source, shape in inputs]
         cause, hint = _cause(error), ""
         if is_drop_in(factory) and open_parameters(factory) and not dialect.input_parameter(factory):
             hint = "write $in for an argument that is the input's channel count"
         if row.takes_list and isinstance(error, RuntimeError) and all(shape.stride for _, shape in inputs):
             blamed += [cause] if blamed else []
             if len({shape.size[1:] for _, shape in inputs}) > 1:
-                cause, hint = "its inputs differ in height and width", self.stride_hint(inputs)
+                cause, hint = "its inputs differ in height and width", "" if self.within else self.stride_hint(inputs)
             elif len({shape.size[0] for _, shape in inputs}) > 1 and not hint:
                 cause, hint = "its inputs differ in channels", "bring them to one width with a 1x1 Conv, or use Concat"
         return RowFailure(row.error(cause, *details, *blamed, hint=hint), row, cause, on_input=True)
@@ -220,6 +243,11 @@ class RowBuilder:
         )
 
 
+def _name(source: Any) -> str:
+    number = source[0] if isinstance(source, tuple) else source
+    return "image" if number == IMAGE else number if isinstance(number, str) else f"row {number}"
+
+
 def _cause(error: Exception) -> str:
     text = (str(error).strip().splitlines() or [""])[0]
     return text if isinstance(error, ValueError) and text else f"{type(error).__name__}: {text}"
@@ -229,6 +257,12 @@ def _sizes(x: Any) -> Any:
     return map_tensors(Tensor.size, x)
 
 
-def _channels(x: Any) -> dialect.Channels:
-    widths = [tensor.shape[1] if tensor.dim() > 1 else 1 for tensor in tensors_in(x)]
+def _on_a_copy(call: Call, module: nn.Module, x: Any) -> Any:
+    return call(module, map_tensors(Tensor.clone, x), {})
+
+
+def _channels(x: Any, is_inside_a_row: bool) -> dialect.Channels:
+    """Inside a row, a tensor of three dimensions holds tokens, whose channels are last."""
+    axes = [-1 if is_inside_a_row and tensor.dim() == 3 else 1 for tensor in tensors_in(x)]
+    widths = [tensor.shape[axis] if tensor.dim() > 1 else 1 for tensor, axis in zip(tensors_in(x), axes)]
     return widths if isinstance(x, list | tuple) else widths[0]

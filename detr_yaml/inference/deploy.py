@@ -17,8 +17,10 @@ from detr_yaml.graph.reference import query_gap, smooth_images
 from detr_yaml.hardware.device import Hardware, true_fp32
 from detr_yaml.hardware.row_check import check_rows
 from detr_yaml.losses.boxes import to_corners
+from detr_yaml.nn.composite import Composite
 from detr_yaml.nn.dataflow import can_fold, fold_by_dataflow
 from detr_yaml.nn.folding import absorb_concat, pack
+from detr_yaml.nn.parts import has_edited_parts
 from detr_yaml.nn.protocol import is_drop_in, optional_method
 from detr_yaml.utils.errors import UserError, first_line
 from detr_yaml.utils.log import warn_once
@@ -80,6 +82,8 @@ class Deployed(nn.Module):
 
 
 def _fusing_method(module: nn.Module) -> Any:
+    if has_edited_parts(module):
+        return None
     return optional_method(module, "fuse") or optional_method(module, "switch_to_deploy")  # the forks' name for it
 
 
@@ -93,13 +97,19 @@ def fused(module: nn.Module) -> nn.Module:
     return module
 
 
+def _is_unforeseen(module: nn.Module) -> bool:
+    """Whether no `fuse()` of ours covers it."""
+    has_bare_norms = isinstance(module, Composite) and any(type(each) is nn.BatchNorm2d for each in module.children())
+    return is_drop_in(type(module)) or has_edited_parts(module) or has_bare_norms
+
+
 def fuse_rows(graph: Graph, hand_edited: bool) -> None:
     """In place. A row of somebody else's making that fails to fuse, or then computes something else, stays unfused."""
     doubtful = [
         step.position
         for step in graph.steps
         if (can_fold(row := graph.rows[step.position]) or any(map(_fusing_method, row.modules())))
-        and (hand_edited or any(is_drop_in(type(module)) for module in row.modules()))
+        and (hand_edited or any(map(_is_unforeseen, row.modules())))
     ]
     calls = _recorded_calls(graph, doubtful) if doubtful else {}
     for position, row in enumerate(graph.rows):

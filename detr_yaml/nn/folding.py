@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from detr_yaml.kernels import onednn, winograd
 from detr_yaml.kernels.pooling import max_pool
+from detr_yaml.nn.composite import Composite
 from detr_yaml.nn.conv import FusedConv
 from detr_yaml.nn.merge import Concat
 from detr_yaml.nn.transformer import PreciseLinear
@@ -67,7 +68,8 @@ def absorb_concat(
     moves behind its convolution, which then has a quarter of the pixels; a linear 1x1 is composed with it. Returns
     which feeders were absorbed, or None if nothing was changed.
     """
-    entries = {name: reader.get_submodule(name) for name in vars(type(reader)).get("entries", ())}
+    names = reader.entry_names() if type(reader) is Composite else vars(type(reader)).get("entries", ())
+    entries = {name: reader.get_submodule(name) for name in names}
     linears = [linear_part(entry) for entry in entries.values()]
     if type(concat) is not Concat or concat.dimension != 1 or not entries or None in linears:
         return None

@@ -1,6 +1,8 @@
 """The parts that every transformer here is made of, and RT-DETR's AIFI."""
 
+import functools
 import itertools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -123,11 +125,14 @@ class EncoderLayer(nn.Module):
         return self.dropout(self.fc2(self.dropout(self.act(self.fc1(tokens)))))
 
     def encode(self, tokens: Tensor, position: Tensor, visible: Tensor | None = None) -> Tensor:
-        if self.normalize_before:
-            tokens = tokens + self.attend(self.norm1(tokens), position, visible)
-            return tokens + self.feed_forward(self.norm2(tokens))
-        tokens = self.norm1(tokens + self.attend(tokens, position, visible))
-        return self.norm2(tokens + self.feed_forward(tokens))
+        return self._with_residuals(
+            tokens, functools.partial(self.attend, position=position, visible=visible), self.feed_forward
+        )
+
+    def _with_residuals(self, tokens: Tensor, *steps: Callable[[Tensor], Tensor]) -> Tensor:
+        for step, norm in zip(steps, (self.norm1, self.norm2)):
+            tokens = tokens + step(norm(tokens)) if self.normalize_before else norm(tokens + step(tokens))
+        return tokens
 
 
 @shape_constant
@@ -144,6 +149,9 @@ def sine_grid(device: torch.device, height: int, width: int, channels: int) -> T
 class AIFI(EncoderLayer):
     """RT-DETR's intra-scale attention: one transformer layer over a map's cells."""
 
+    slots = ("attention", "ffn")  # parts that an edit can fill with any module from a map to a map
+    _layers_of = {"attention": ("ma",), "ffn": ("fc1", "fc2")}  # noqa: RUF012
+
     def __init__(
         self,
         c1: int,
@@ -157,10 +165,27 @@ class AIFI(EncoderLayer):
             raise ValueError(f"the sine encoding needs a multiple of 4 channels, not {c1}")
         super().__init__(c1, ffn_width, heads, dropout, act, normalize_before)
 
+    def open_slot(self, name: str, keep: bool) -> None:
+        """With `keep`, whatever fills the slot follows the usual layers."""
+        if name not in self._modules:
+            self.add_module(name, nn.Identity())
+        for layer in () if keep else self._layers_of[name]:
+            self._modules.pop(layer, None)
+
+    def _through(self, slot: str, usual: Callable[[Tensor], Tensor], like: Tensor, tokens: Tensor) -> Tensor:
+        if self._layers_of[slot][0] in self._modules:
+            tokens = usual(tokens)
+        return to_tokens(self.get_submodule(slot)(to_map(tokens, like))) if slot in self._modules else tokens
+
     def forward(self, x: Tensor) -> Tensor:
         """(B, C, H, W) -> (B, C, H, W)."""
         _, channels, height, width = x.shape
-        return to_map(self.encode(to_tokens(x), sine_grid(x, height, width, channels)), x)
+        attend = functools.partial(self.attend, position=sine_grid(x, height, width, channels), visible=None)
+        steps = (
+            functools.partial(self._through, slot, usual, x)
+            for slot, usual in zip(self.slots, (attend, self.feed_forward))
+        )
+        return to_map(self._with_residuals(to_tokens(x), *steps), x)
 
 
 class DecoderLayer(nn.Module):

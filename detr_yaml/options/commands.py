@@ -136,6 +136,7 @@ class CutOptions(ModelOptions):
 @dataclass(frozen=True)
 class InfoOptions(JsonOptions, VerboseOptions, ModelOptions, HardwareOptions):
     profile: bool = option(False, "measure each row's time and activation memory")
+    parts: bool = option(False, "show each row's parts, by the names that edits take")
     draw: str | None = option(None, "draw the graph to this SVG file")
     yaml: bool = option(False, "print the flat model file, with `extends`, edits and variables resolved")
 

@@ -61,7 +61,15 @@ def _row_lines(row: dict[str, Any], measured: Sequence[str] = ()) -> list[list[A
     if row["span"] > 1:
         for line, number in zip(reversed(lines), reversed(range(row["index"], row["index"] + row["span"]))):
             line[0] = number
-    return lines
+    return lines + [line for part in row.get("parts", []) for line in _part_lines(part, len(measured))]
+
+
+def _part_lines(part: dict[str, Any], blanks: int) -> list[list[Any]]:
+    figures = [shape_text(part["shape"]), "", f"{part['parameters']:,}", f"{part['gflops']:.2f}", *[""] * blanks]
+    own = ["", "", f"  {part['name']}", *figures, f"{part['module']}, from {shape_text(part['input'])}"]
+    slots = (f"  {part['name']}.{slot}" if part["name"] else f"  {slot}" for slot in part["slots"])
+    lines = [["", "", slot, figures[0], *[""] * (3 + blanks), "takes any module from a map to a map"] for slot in slots]
+    return [own, *lines] if part["name"] else lines
 
 
 def model_text(summary: dict[str, Any]) -> str:

@@ -8,6 +8,8 @@ EXTENDED_FILES = 64
 COMBINED_VARIANTS = 6  # which make 64 models
 
 ROWS = 1_000
+MODULE_DEPTH = 16
+BUILT_ROWS = 20_000  # with those inside modules
 REPEATS = 256
 ARGUMENT = 65_536  # any whole number in a row, channels included
 CLASSES = 50_000

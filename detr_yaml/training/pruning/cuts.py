@@ -34,7 +34,7 @@ class Cut:
 
 class Cutter:
     def __init__(self, graph: Graph) -> None:
-        registry = Registry(graph.spec.imports)
+        registry = Registry(graph.spec.imports, graph.spec.modules)
         self.traces = graph.traces
         self.factories = [registry.resolve(row.module, first_row=row.span > 1) for row in graph.spec.rows]
         rows = [_unscaled(trace, factory) for trace, factory in zip(graph.traces, self.factories)]

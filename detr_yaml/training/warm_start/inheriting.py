@@ -14,10 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from detr_yaml.graph.model import Repeated
+from detr_yaml.nn.composite import Composite
+from detr_yaml.nn.parts import INSERTED, kind_of
 from detr_yaml.training.warm_start.starts import adopt_statistics, start_as_identity
 from detr_yaml.training.warm_start.usefulness import LAYERS, STACKS, Usefulness, by_channel
 from detr_yaml.utils.torch_private import BATCH_NORM
 
+_NEARLY_ALL = 0.8
 _MOST_CELLS = 20_000  # in one regression
 _RIDGE = 0.01  # of each channel's variance, at one cell for each channel; it falls as the cells rise
 
@@ -31,8 +34,8 @@ def paired_modules(own: nn.Module, old: nn.Module, choose: Callable[[list[nn.Mod
     children: Any
     if isinstance(own, STACKS) and isinstance(old, STACKS):
         children = itertools.zip_longest(own, choose(list(old), len(own)) if len(own) != len(old) else old)
-    elif isinstance(own, type(old)):
-        theirs = dict(old.named_children())
+    elif _is_of_a_kind(own, old):
+        theirs = {INSERTED: None} | dict(old.named_children())
         children = [(child, theirs[name]) for name, child in own.named_children() if name in theirs]
     else:
         return {own: None} if list(own.parameters()) else {}
@@ -40,6 +43,15 @@ def paired_modules(own: nn.Module, old: nn.Module, choose: Callable[[list[nn.Mod
     for child, other in children:
         pairs |= {child: None} if other is None else paired_modules(child, other, choose)
     return pairs
+
+
+def _is_of_a_kind(own: nn.Module, old: nn.Module) -> bool:
+    """Or else a copy that was pasted or written as rows, which has nearly all of its values under the same names."""
+    if isinstance(own, type(old)) and (not isinstance(old, Composite) or kind_of(own) == kind_of(old)):
+        return True
+    shapes = {name: parameter.shape for name, parameter in old.named_parameters()}
+    shared = sum(each.numel() for name, each in own.named_parameters() if shapes.get(name) == each.shape)
+    return shared > _NEARLY_ALL * max(sum(each.numel() for each in module.parameters()) for module in (own, old))
 
 
 @torch.no_grad()

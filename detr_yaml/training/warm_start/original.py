@@ -9,6 +9,7 @@ import torch
 
 from detr_yaml.config import ModelSpec, load_spec, spec_from_dict
 from detr_yaml.config.lineage import BUNDLED
+from detr_yaml.config.modules import library
 from detr_yaml.graph import Graph, build
 from detr_yaml.utils.errors import UserError, first_line
 from detr_yaml.weights.source import ModelSource
@@ -83,7 +84,12 @@ def _model_files(source: ModelSource) -> Iterator[ModelSpec]:
 
 
 def _has_rows_of(graph: Graph, spec: ModelSpec) -> bool:
-    return (graph.spec.rows, graph.spec.scale, graph.spec.activation) == (spec.rows, spec.scale, spec.activation)
+    has_its_modules = all(
+        (spec.modules.get(name) or library().get(name)) == own for name, own in graph.spec.modules.items()
+    )
+    return has_its_modules and all(
+        getattr(graph.spec, key) == getattr(spec, key) for key in ("rows", "parts", "scale", "activation")
+    )
 
 
 def _loaded(spec: ModelSpec, source: ModelSource, edited: Graph) -> tuple[Graph, TransferReport]:

@@ -13,6 +13,7 @@ from torch import nn
 from detr_yaml.config import IMAGE
 from detr_yaml.graph import Graph
 from detr_yaml.graph.model import Repeated, Shape, Trace
+from detr_yaml.nn.composite import Composite
 from detr_yaml.weights.alignment import best_in_order
 from detr_yaml.weights.transfer import TransferReport
 
@@ -127,7 +128,7 @@ class _Planner:
         for i, j in np.ndindex(scores.shape):
             trace, other = self.edited.traces[own[i]], self.original.traces[old[j]]
             kind = type(self.original.rows[old[j]])
-            is_same_module = kind is not Repeated and isinstance(self.edited.rows[own[i]], kind)
+            is_same_module = kind not in (Repeated, Composite) and isinstance(self.edited.rows[own[i]], kind)
             if (is_same_module or trace.row.module == other.row.module) and trace.stride == other.stride:
                 scores[i, j] = 1 + self._is_copy(own[i], old[j]) + 0.01 * (trace.row.index == other.row.index)
                 scores[i, j] *= 0.1 if trace.row.inserted else 1
