@@ -65,6 +65,38 @@ def siou(predicted: Tensor, target: Tensor, theta: float = 4.0) -> Tensor:
     return iou(predicted, target) + (distance + shape) / 2
 
 
+def mpdiou(predicted: Tensor, target: Tensor) -> Tensor:
+    """The corners' squared distances, over the image's squared diagonal, which is 2 (Ma and Xu, 2023)."""
+    return iou(predicted, target) + (to_corners(predicted) - to_corners(target)).square().sum(-1) / 2
+
+
+def shape_iou(predicted: Tensor, target: Tensor, scale: float = 0.0) -> Tensor:
+    """Distance and shape costs, which weigh more along the true box's shorter side (Zhang and Zhang, 2023)."""
+    powers = target[..., 2:].clamp(min=_TINY**0.5) ** scale
+    weights = 2 * powers.flip(-1) / powers.sum(-1, keepdim=True)
+    offset, resizing = (predicted - target).abs().split(2, -1)
+    distance = (weights * offset.square()).sum(-1) / _hull_sides(predicted, target).square().sum(-1)
+    changes = weights * resizing / predicted[..., 2:].maximum(target[..., 2:]).clamp(min=_TINY)
+    return iou(predicted, target) + distance + (1 - torch.exp(-changes)).pow(4).sum(-1) / 2
+
+
+def _edge_penalty(predicted: Tensor, target: Tensor) -> Tensor:
+    """The mean distance of the four edges, each over the true box's side."""
+    distances = (to_corners(predicted) - to_corners(target)).abs().unflatten(-1, (2, 2))
+    return (distances / target[..., None, 2:].clamp(min=_TINY**0.5)).mean((-2, -1))
+
+
+def piou(predicted: Tensor, target: Tensor) -> Tensor:
+    """Powerful-IoU (Liu et al., 2024)."""
+    return iou(predicted, target) + 1 - torch.exp(-_edge_penalty(predicted, target).square())
+
+
+def piou2(predicted: Tensor, target: Tensor, focus: float = 1.3) -> Tensor:
+    """Its second version, which attends most to boxes of middling quality. `focus` is the paper's lambda."""
+    quality = focus * torch.exp(-_edge_penalty(predicted, target))
+    return 3 * quality * torch.exp(-quality.square()) * piou(predicted, target)
+
+
 def nwd(predicted: Tensor, target: Tensor, constant: float = 0.02) -> Tensor:
     """The normalised Wasserstein distance (Wang et al., 2021). Its constant of 12.8 pixels is 0.02 of 640."""
     centres, sides = (predicted - target).split(2, -1)
@@ -95,7 +127,7 @@ class WIoU(nn.Module):
 class Inner(nn.Module):
     """Inner-IoU (Zhang et al., 2023): another loss, with its IoU taken between boxes scaled by `ratio`."""
 
-    def __init__(self, loss: BoxLoss, ratio: float) -> None:
+    def __init__(self, loss: BoxLoss, ratio: float = 0.7) -> None:
         super().__init__()
         if not ratio > 0:
             raise ValueError(f"ratio must be above 0, not {ratio}")
@@ -106,6 +138,20 @@ class Inner(nn.Module):
         return self.loss(predicted, target) - iou(predicted, target) + iou(*scaled)
 
 
+class Focaler(nn.Module):
+    """Focaler-IoU (Zhang and Zhang, 2024): another loss, with its IoU stretched so that `d` is 0 and `u` is 1."""
+
+    def __init__(self, loss: BoxLoss, d: float = 0.0, u: float = 0.95) -> None:
+        super().__init__()
+        if not 0 <= d < u <= 1:
+            raise ValueError(f"d must be under u, and both from 0 to 1, not {d} and {u}")
+        self.loss, self.d, self.u = loss, d, u
+
+    def forward(self, predicted: Tensor, target: Tensor) -> Tensor:
+        overlap = 1 - iou(predicted, target)
+        return self.loss(predicted, target) + overlap - ((overlap - self.d) / (self.u - self.d)).clamp(0, 1)
+
+
 BOX_LOSSES: dict[str, Callable[..., Tensor] | type[nn.Module]] = {
     "iou": iou,
     "giou": giou,
@@ -114,6 +160,10 @@ BOX_LOSSES: dict[str, Callable[..., Tensor] | type[nn.Module]] = {
     "eiou": eiou,
     "siou": siou,
     "wiou": WIoU,
+    "mpdiou": mpdiou,
+    "shape_iou": shape_iou,
+    "piou": piou,
+    "piou2": piou2,
     "nwd": nwd,
 }
-INNER_RATIO = 0.7
+PREFIXES: dict[str, type[nn.Module]] = {"inner_": Inner, "focaler_": Focaler}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from detr_yaml.data.transforms import Transform
 from detr_yaml.graph.registry import Registry
-from detr_yaml.losses.box_losses import BOX_LOSSES, INNER_RATIO, BoxLoss, Inner
+from detr_yaml.losses.box_losses import BOX_LOSSES, PREFIXES, BoxLoss
 from detr_yaml.losses.class_losses import CLASS_LOSSES, ClassLoss, SigmoidLoss
 from detr_yaml.losses.structures import LossSettings
 from detr_yaml.options.commands import LossOptions, TrainOptions
@@ -28,7 +28,7 @@ _TORCH_OPTIMIZERS = {
     if isinstance(value, type) and issubclass(value, torch.optim.Optimizer) and name != "Optimizer"
 }
 _BUILT_IN_NAMES = {
-    "box_loss": [*BOX_LOSSES, *(f"inner_{name}" for name in BOX_LOSSES)],
+    "box_loss": [prefix + name for prefix in ("", *PREFIXES) for name in BOX_LOSSES],
     "class_loss": list(CLASS_LOSSES),
     "optimizer": ["muon", "adamw", *_TORCH_OPTIMIZERS, *(f"torch.optim.{name}" for name in _TORCH_OPTIMIZERS)],
     "transform": [],
@@ -104,9 +104,10 @@ class Parts:
                 return _made(self.registry.callables[choice.name], choice.arguments)
             if choice.name in BOX_LOSSES:
                 return _made(BOX_LOSSES[choice.name], choice.arguments)
+            prefix, wrapper = next(pair for pair in PREFIXES.items() if choice.name.startswith(pair[0]))
             arguments = dict(choice.arguments)
-            ratio = arguments.pop("ratio", INNER_RATIO)
-            return Inner(_made(BOX_LOSSES[choice.name.removeprefix("inner_")], arguments), ratio)
+            own = {name: arguments.pop(name) for name in inspect.signature(wrapper).parameters if name in arguments}
+            return wrapper(_made(BOX_LOSSES[choice.name.removeprefix(prefix)], arguments), **own)
 
         with self.blaming("box_loss", choice):
             target = torch.tensor([[0.5, 0.5, 0.2, 0.3]]).repeat(5, 1)

@@ -20,6 +20,7 @@ from detr_yaml.training.warm_start.usefulness import Usefulness
 from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.weights.checkpoint import checkpoint_of
 from tests.fake_cuda import CUDA, answering_reads, fake_cuda
+from tests.graph.test_modules import LIBRARY
 from tests.helpers import TINY, built, built_from, job_of, random_targets, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer")
@@ -36,9 +37,9 @@ def batch_for(graph):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-@pytest.mark.parametrize("model", FAMILIES)
-def test_a_step_a_validation_and_a_checkpoint(model, dtype):
-    graph = built(model, imgsz=128, nc=3)
+@pytest.mark.parametrize("model", [*FAMILIES, "library"])
+def test_a_step_a_validation_and_a_checkpoint(model, dtype, tiny):
+    graph = built(write("m.yaml", f"extends: {tiny}{LIBRARY}") if model == "library" else model, imgsz=128, nc=3)
     batch, hardware = batch_for(graph), Hardware(CUDA, dtype, kernels=dtype == torch.bfloat16 and has_triton())
     convolved = []
     with fake_cuda():

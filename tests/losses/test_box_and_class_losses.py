@@ -15,7 +15,7 @@ from detr_yaml.training.parts import Parts
 from tests.helpers import random_targets
 from tests.losses.test_losses import BOX, prediction
 
-NAMES = [*box_losses.BOX_LOSSES, *(f"inner_{name}" for name in box_losses.BOX_LOSSES)]
+NAMES = [prefix + name for prefix in ("", *box_losses.PREFIXES) for name in box_losses.BOX_LOSSES]
 # They overlap by 0.3 x 0.1 in a union of 0.15, and their hull is 0.5 x 0.35.
 PREDICTED, TARGET = torch.tensor([[0.4, 0.4, 0.4, 0.2]]), torch.tensor([[0.5, 0.525, 0.4, 0.25]])
 IOU = 0.03 / 0.15
@@ -48,6 +48,11 @@ def wiou_as_in_its_paper():
     return outlier_degree / (3 * 1.9 ** (outlier_degree - 3)) * math.exp(CENTRES) * (1 - IOU)
 
 
+def shape_iou_as_in_its_paper(ww, hh):
+    return 1 - IOU + (hh * 0.1**2 + ww * 0.125**2) / (0.5**2 + 0.35**2) + (1 - math.exp(-ww * 0.2)) ** 4 / 2
+
+
+EDGES = (0.1 / 0.4 + 0.1 / 0.4 + 0.1 / 0.25 + 0.15 / 0.25) / 4
 CENTRES = (0.1**2 + 0.125**2) / (0.5**2 + 0.35**2)
 HALVED_IOU = 0.0  # at half their size, they do not touch
 DOUBLED_IOU = 0.7 * 0.325 / (0.32 + 0.4 - 0.7 * 0.325)
@@ -63,6 +68,12 @@ DOUBLED_IOU = 0.7 * 0.325 / (0.32 + 0.4 - 0.7 * 0.325)
         ("[nwd, {constant: 0.5}]", 1 - math.exp(-math.sqrt(0.1**2 + 0.125**2 + 0.025**2) / 0.5)),
         ("[InnerIoU, {ratio: 2}]", 1 - DOUBLED_IOU),
         ("[inner_diou, {ratio: 0.5}]", 1 - HALVED_IOU + CENTRES),
+        ("MPDIoU", 1 - IOU + (0.1**2 + 0.1**2 + 0.1**2 + 0.15**2) / 2),
+        ("Shape-IoU", 1 - IOU + CENTRES + (1 - math.exp(-0.2)) ** 4 / 2),
+        ("[shape_iou, {scale: 1}]", shape_iou_as_in_its_paper(2 * 0.4 / 0.65, 2 * 0.25 / 0.65)),
+        ("piou", 2 - IOU - math.exp(-(EDGES**2))),
+        ("piou2", 3.9 * math.exp(-EDGES - (1.3 * math.exp(-EDGES)) ** 2) * (2 - IOU - math.exp(-(EDGES**2)))),
+        ("[focaler_diou, {d: 0.1, u: 0.6}]", 1 - (IOU - 0.1) / 0.5 + CENTRES),
     ],
 )
 def test_worked_values(choice, expected):
