@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from detr_yaml.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from detr_yaml.api import DETR, ablate, check, compare, val
+    from detr_yaml.api import DETR, ablate, check, compare, explain, val
     from detr_yaml.training.callbacks import Callback
 
 __version__ = "0.4.0"
-__all__ = ["DETR", "Callback", "UserError", "ablate", "check", "compare", "val"]
+__all__ = ["DETR", "Callback", "UserError", "ablate", "check", "compare", "explain", "val"]
 
 
 def __getattr__(name: str) -> Any:

@@ -12,8 +12,8 @@ from detr_yaml.evaluation.ultralytics import Metrics
 from detr_yaml.evaluation.val import validate, validate_file
 from detr_yaml.experiments import ablate as ablation
 from detr_yaml.experiments import compare as comparison
+from detr_yaml.experiments import explain as explanation
 from detr_yaml.experiments.benchmark import benchmark
-from detr_yaml.experiments.explain import explain
 from detr_yaml.experiments.info import describe
 from detr_yaml.export.command import export
 from detr_yaml.graph import Graph
@@ -68,6 +68,13 @@ def ablate(*models: str | Path, **options: Any) -> dict[str, Any]:
 def compare(*runs: str | Path, **options: Any) -> dict[str, Any]:
     """What `detr-yaml compare --json` prints. The first run is the baseline's."""
     return comparison.compare(runs, kinds.CompareOptions.parse(options))
+
+
+@_as_verbose_as_asked
+def explain(*models: str | Path, **options: Any) -> list[Path]:
+    """What `detr-yaml explain` draws, for several models side by side."""
+    chosen = kinds.ExplainOptions.parse(options)
+    return explanation.explain([ModelSource.open(str(model), chosen).build_for_inference() for model in models], chosen)
 
 
 class DETR:
@@ -192,7 +199,7 @@ class DETR:
     @_as_verbose_as_asked
     def explain(self, source: Any, **options: Any) -> list[Path]:
         chosen = kinds.ExplainOptions.parse(options)
-        return explain(self._for_inference(chosen), replace(chosen, source=source))
+        return explanation.explain([self._for_inference(chosen)], replace(chosen, source=source))
 
     def _own(self) -> OwnedModel:
         if self._owned is None:

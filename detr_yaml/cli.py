@@ -44,15 +44,15 @@ def _show(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, An
     print(json.dumps(result, indent=2) if as_json else as_text(result))
 
 
-@_command(options.InfoOptions, "MODEL [OTHER]")
-def info(chosen: options.InfoOptions, model: str, other: str | None = None) -> None:
-    """Show each row's arguments, shape, stride, parameters and FLOPs; or how two models differ."""
+@_command(options.InfoOptions, "MODEL...")
+def info(chosen: options.InfoOptions, model: str, *others: str) -> None:
+    """Show each row's arguments, shape, stride, parameters and FLOPs; or how several models differ."""
     from detr_yaml.experiments.info import contrast, describe
     from detr_yaml.report.text import contrast_text, model_text
     from detr_yaml.weights.source import ModelSource
 
-    if other:
-        return _show(contrast((model, other), chosen), chosen.json, contrast_text)
+    if others:
+        return _show(contrast((model, *others), chosen), chosen.json, contrast_text)
     if chosen.yaml and (chosen.json or chosen.profile):
         raise UserError("--yaml prints the model file alone, so it cannot go with --json or --profile")
     graph, _ = ModelSource.open(model, chosen).build()
@@ -163,13 +163,13 @@ def compare(chosen: options.CompareOptions, *runs: str) -> None:
     _show(compare(runs, chosen), chosen.json, comparison_text)
 
 
-@_command(options.ExplainOptions, "MODEL")
-def explain(chosen: options.ExplainOptions, model: str) -> None:
-    """Draw heat maps of rows, and the decoder's sampling points, for one image."""
+@_command(options.ExplainOptions, "MODEL...")
+def explain(chosen: options.ExplainOptions, *models: str) -> None:
+    """Draw heat maps or receptive fields of rows, and the decoder's sampling points."""
     from detr_yaml.experiments.explain import explain
     from detr_yaml.weights.source import ModelSource
 
-    print(*explain(ModelSource.open(model, chosen).build_for_inference(), chosen), sep="\n")
+    print(*explain([ModelSource.open(model, chosen).build_for_inference() for model in models], chosen), sep="\n")
 
 
 @_command(options.DoctorOptions, "")

@@ -309,6 +309,9 @@ class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectO
         None, "what a predictions file's category_id is: the data set's own id, or a class's index from 0 or from 1"
     )
     names: tuple[str, ...] = option((), "the classes of the model that wrote a predictions file, in its order")
+    parameters: float | None = option(None, "that model's parameter count, for tables", 0)
+    gflops: float | None = option(None, "its GFLOPs, for tables", 0)
+    fps: float | None = option(None, "its images a second, for tables", 1e-6)
 
 
 @dataclass(frozen=True)
@@ -348,7 +351,14 @@ class PruneOptions(DataOptions, OutputOptions, ModelOptions, HardwareOptions):
 
 
 @dataclass(frozen=True)
-class AblateOptions(JsonOptions, TrainOptions):
+class TableOptions(Options):
+    columns: tuple[str, ...] = option(
+        (), "the main table's columns, such as AP,AP50,params,GFLOPs,FPS (default: all)", incidental=True
+    )
+
+
+@dataclass(frozen=True)
+class AblateOptions(JsonOptions, TableOptions, TrainOptions):
     seeds: int = option(3, "runs of each model, with seeds counting up from `seed`", 1, 1000, incidental=True)
     backbone_only: bool = option(
         False, "load only the backbone's rows (default: only if a warm start cannot fit some variant)"
@@ -358,7 +368,7 @@ class AblateOptions(JsonOptions, TrainOptions):
 
 
 @dataclass(frozen=True)
-class CompareOptions(JsonOptions, OutputOptions, ImportOptions, HardwareOptions):
+class CompareOptions(JsonOptions, TableOptions, OutputOptions, ImportOptions, HardwareOptions):
     """The hardware is that on which latency is measured, and the imports are the drop-ins that this may run."""
 
     split: str | None = option(None, "score each run's best epoch on this split (default: val)")
@@ -372,6 +382,12 @@ class DoctorOptions(JsonOptions):
 
 @dataclass(frozen=True)
 class ExplainOptions(OutputOptions, ModelOptions, PixelOptions):
-    source: Any = option(None, "an image")
-    rows: tuple[str, ...] = option((), "the rows to draw heat maps of, by number or name (default: the head's inputs)")
+    source: Any = option(None, "an image, or a folder or glob of them")
+    method: Literal[
+        "gradient", "gradcam", "gradcam++", "xgradcam", "hirescam", "layercam", "eigencam", "eigengradcam", "erf"
+    ] = option("gradient", "the kind of heat map; `erf` draws effective receptive fields")
+    rows: tuple[str, ...] = option(
+        (), "the rows to draw, by number or name (default: the head's inputs; for `erf`, the backbone's last)"
+    )
+    classes: tuple[str, ...] = option((), "explain only these classes, by name or number")
     conf: float = option(0.5, "explain the detections of at least this confidence", 0, 1)

@@ -21,23 +21,73 @@ class Found(NamedTuple):
     names: list[str]
 
 
+class Heated(NamedTuple):
+    image: np.ndarray  # BGR
+    heats: list[np.ndarray]
+    found: Found
+
+
 def _fitted(image: np.ndarray, side: int) -> np.ndarray:
     scale = side / max(image.shape[:2])
     size = [max(round(length * scale), 1) for length in image.shape[1::-1]]
     return cv2.resize(image, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
 
 
+def _heated(image: np.ndarray, heats: list[np.ndarray]) -> np.ndarray:
+    """Each heat map counts alike, whatever its scale."""
+
+    def scaled(heat: np.ndarray) -> np.ndarray:
+        return heat / max(np.percentile(heat, 99.5), 1e-30)
+
+    smooth = (cv2.GaussianBlur(cv2.resize(heat, image.shape[1::-1]), (0, 0), max(image.shape) / 160) for heat in heats)
+    heat = scaled(np.sum(list(map(scaled, smooth)), 0)).clip(0, 1)
+    colours = cv2.applyColorMap((heat * 255).astype(np.uint8), cv2.COLORMAP_INFERNO)
+    grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY), cv2.COLOR_GRAY2BGR)
+    return cv2.addWeighted(colours, 0.7, grey, 0.35, 0)
+
+
 def save_heat_map(path: Path, bgr: np.ndarray, heat: np.ndarray, found: Found) -> Path:
     """The detections on the left, and the heat on the right."""
     image = _fitted(bgr, _SIDE)
-    size = image.shape[1::-1]
-    heat = cv2.GaussianBlur(cv2.resize(heat, size), (0, 0), _SIDE / 160)
-    heat = (heat / max(np.percentile(heat, 99.5), 1e-30)).clip(0, 1)
-    colours = cv2.applyColorMap((heat * 255).astype(np.uint8), cv2.COLORMAP_INFERNO)
-    grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY), cv2.COLOR_GRAY2BGR)
-    captions = captions_for(found.labels, found.scores, found.names)
-    boxed = draw_boxes(image, found.corners * (size * 2), found.labels, captions)
-    write_image(path, np.hstack([boxed, cv2.addWeighted(colours, 0.7, grey, 0.35, 0)]))
+    heated, captions = _heated(image, [heat]), captions_for(found.labels, found.scores, found.names)
+    boxed = draw_boxes(image, found.corners * (image.shape[1::-1] * 2), found.labels, captions)
+    write_image(path, np.hstack([boxed, heated]))
+    return path
+
+
+def save_side_by_side(path: Path, lines: list[dict[str, Heated]]) -> Path:
+    """A line for each image: the image, and then each model's heat with its detections."""
+    names = list(dict.fromkeys(name for each in lines[0].values() for name in each.found.names))
+    cells = []
+    for line in lines:
+        image = _fitted(next(iter(line.values())).image, _SIDE)
+        cells.append(Cell(image[..., ::-1], np.zeros((0, 4)), np.zeros(0, int)))
+        for model, (_, heats, found) in line.items():
+            labels = np.array([names.index(found.names[label]) for label in found.labels])
+            corners = found.corners * (image.shape[1::-1] * 2)
+            cells.append(Cell(_heated(image, heats)[..., ::-1], corners, labels, found.scores, model))
+    save_sheet(path, cells, names, columns=len(lines[0]) + 1)
+    return path
+
+
+def central_area(field: np.ndarray, fraction: float) -> float:
+    """The share of the image that the smallest central rectangle takes which holds that fraction of the field."""
+    down, across = (np.abs(np.arange(side) + 0.5 - side / 2) / (side / 2) for side in field.shape)
+    reach = np.maximum(down[:, None], across).ravel()
+    order = np.argsort(reach, kind="stable")
+    held = np.cumsum(field.ravel()[order], dtype=np.float64)
+    return float(np.searchsorted(held, fraction * held[-1]) + 1) / len(held)
+
+
+def save_receptive_fields(path: Path, fields: dict[str, np.ndarray]) -> Path:
+    """Each on a logarithmic scale of two decades."""
+    cells = []
+    for title, field in fields.items():
+        levels = np.log10(1 + 99 * field / max(field.max(), 1e-30)) / 2
+        colours = cv2.applyColorMap((255 * levels).astype(np.uint8), cv2.COLORMAP_VIRIDIS)[..., ::-1]
+        title += f": half of it in {central_area(field, 0.5):.1%} of the image"
+        cells.append(Cell(colours, np.zeros((0, 4)), np.zeros(0, int), title=title))
+    save_sheet(path, cells, [], columns=min(len(cells), 4))
     return path
 
 

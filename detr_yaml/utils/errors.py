@@ -91,11 +91,12 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+def import_extra(module: str, extra: str, purpose: str, package: str = "") -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        name = package or error.name
         raise UserError(
-            f'{purpose} needs {error.name}: run `pip install {error.name}`, or `pip install ".[{extra}]"` in a clone'
+            f'{purpose} needs {name}: run `pip install {name}`, or `pip install ".[{extra}]"` in a clone'
         ) from None

@@ -318,3 +318,26 @@ def test_what_plot_draws(detector, image):
     painted = [(result.plot(**each) != result.orig_img).any(2).sum() for each in settings]
     assert 0 < painted[0] < painted[1] != painted[2]
     assert (result.plot(labels=False, line_width=4) != result.orig_img).any(2).sum() > 2 * painted[0]
+
+
+def test_explain_puts_models_and_images_side_by_side_for_a_class(cli, trained, image):
+    run, name = trained[0], DETR(trained[0].best).names[1]
+    words = [run.best, run.last, f"source={image.parent}/000[12].jpg", f"classes={name}", "method=gradcam++", "rows=7"]
+    sheet, *others = cli("explain", *words).out.split()
+    assert cv2.imread(sheet).shape[1] > 3 * 480 and len(others) == 2 * 2 * 2
+    assert Path(others[2]).parts[-2:] == ("0001", "model2_row7.jpg")
+
+
+@pytest.mark.parametrize("method", ["gradcam", "xgradcam", "hirescam", "layercam", "eigencam", "eigengradcam"])
+def test_each_kind_of_heat_map_is_drawn(method, detector, image):
+    heat = cv2.imread(str(detector.explain(image, rows=[7], method=method)[0]))[:, 800:]
+    assert np.ptp(heat.astype(int) @ [-1, 0, 1]) > 100
+
+
+def test_a_receptive_field_is_within_its_rows_reach_and_grows_with_depth(detector, image, monkeypatch):
+    drawn = {}
+    monkeypatch.setattr(explanations, "save_receptive_fields", lambda path, fields: drawn.update(fields))
+    detector.explain(image.parent, method="erf", rows=[1, 3])
+    near, far = drawn.values()
+    assert np.ptp(np.nonzero(near), axis=1).tolist() == [6, 6]  # two strided 3x3 convolutions see 7 pixels
+    assert explanations.central_area(near, 0.5) < explanations.central_area(far, 0.5) < 0.5
