@@ -26,6 +26,12 @@ class PartEdit:
     def key(self) -> str:
         return f"{self.owner}.{self.part}"
 
+    def __str__(self) -> str:
+        written = self.rows.written if self.rows else []
+        names = [(next(iter(row.values())) if isinstance(row, dict) else row)[2] for row in written]
+        new = self.module.module if self.module else "+".join(map(str, names)) or "nothing"
+        return f"{self.part}{'+' if self.verb == 'insert_after' else '='}{new}"
+
     def to_yaml(self) -> dict[str, Any]:
         if self.module:
             *_, name, args = self.module.to_yaml()

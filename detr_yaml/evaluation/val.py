@@ -49,7 +49,7 @@ from detr_yaml.utils.files import digest
 from detr_yaml.utils.log import log
 from detr_yaml.utils.sizes import refuse_rect_with, with_aspect
 
-_ONLY_FOR_FILES = {"category_ids", "names"}
+_ONLY_FOR_FILES = {"category_ids", "names", "parameters", "gflops", "fps"}
 _FOR_FILES_TOO = {"data", "skip_bad", "json", "split", "plots", "project", "name", "exist_ok", "verbose"}
 _FOR_FILES_TOO |= {"classes", "single_cls"}
 
@@ -79,7 +79,8 @@ def validate_file(model: str, options: ValOptions) -> dict[str, Any]:
     preprocessing = preprocessing_for(dataset, split)
     name = options.name or (path.absolute().parent.name if path.stem == "predictions" else path.stem)
     # Files that are given one name= count as seeds of one model.
-    about = {"model": Path(name).name, "group": options.name or digest_of(found), "imgsz": None}
+    about: dict[str, Any] = {"model": Path(name).name, "group": options.name or digest_of(found), "imgsz": None}
+    about |= {"parameters": options.parameters, "gflops": options.gflops, "given_fps": options.fps}
     detections = SplitDetections(found, found.with_one_class_a_box())
     return _report(
         split, dataset.names, detections, about, replace(options, save_json=False), preprocessing, scope, [path]
@@ -114,7 +115,7 @@ def load_split_for(card: ModelCard, options: ValOptions) -> tuple[ValOptions, li
 
 def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) -> dict[str, Any]:
     if idle := sorted(options.changed().keys() & _ONLY_FOR_FILES):
-        raise UserError(f"{idle[0]}= says how to read a file of predictions, and this is a model")
+        raise UserError(f"{idle[0]}= is about a file of predictions, and this is a model")
     runner = open_model(options)
     options, chosen, split = load_split_for(runner.card, options)
     tile = runner.card.preprocessing.updated({"tile": options.tile}).tile

@@ -19,6 +19,7 @@ from detr_yaml.hardware import children
 from detr_yaml.hardware.device import choose_hardware, parse_devices
 from detr_yaml.options.commands import AblateOptions, CompareOptions, TrainOptions, ValOptions
 from detr_yaml.options.merging import Layer
+from detr_yaml.report.comparison import chosen_columns
 from detr_yaml.training.request import DATA_PATHS, merge_options
 from detr_yaml.training.run_folder import RunFolder, locked
 from detr_yaml.training.train import train
@@ -47,6 +48,7 @@ def ablate(operands: Sequence[str], values: Layer) -> dict[str, Any]:
     others = [operand for operand in operands[1:] if is_predictions(operand) or Path(operand).expanduser().is_dir()]
     own = AblateOptions.parse(values)
     command = {name: value for name, value in values.items() if name in TrainOptions().values()}
+    chosen_columns(own.columns)
     if own.resume:
         raise UserError("ablate continues by itself: leave out resume=")
     variants = list_variants([operand for operand in operands if operand not in others], own.combine)
@@ -88,7 +90,9 @@ def ablate(operands: Sequence[str], values: Layer) -> dict[str, Any]:
     if not any(run.variant is variants[0] for run in finished):
         raise UserError(f"no run of the baseline finished:{listing(failures)}")
     imports = tuple(str(file) for request in requests.values() for file in request.source.spec.imports)
-    scoring = CompareOptions(device=str(devices[0]), amp=options.amp, imports=imports, split=own.split)
+    scoring = CompareOptions(
+        device=str(devices[0]), amp=options.amp, imports=imports, split=own.split, columns=own.columns
+    )
     if own.split:
         scoring = replace(scoring, data=options.data)  # it may have moved since the first runs
     entries = find_entries([run.path for run in finished]) + further

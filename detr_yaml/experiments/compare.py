@@ -12,7 +12,7 @@ from detr_yaml.experiments.entries import Run, Scored, find_entries
 from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.inference.timing import latencies
 from detr_yaml.options.commands import CompareOptions
-from detr_yaml.report.comparison import METRICS, write_comparison
+from detr_yaml.report.comparison import METRICS, chosen_columns, write_comparison
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import distinct
 from detr_yaml.utils.log import log
@@ -36,7 +36,7 @@ def compare_entries(
     hardware, imports = choose_hardware(options), [str(Path(file).expanduser()) for file in options.imports]
     if missing := [file for file in imports if not Path(file).is_file()]:
         raise UserError(f"imports: no such file: {missing[0]}")
-    groups = _group(entries)
+    groups, columns = _group(entries), chosen_columns(options.columns)
     if options.split or options.data:
         split = split_named(options.split or "val") or str(options.split)
         groups = [[entry.on_split(split, options) for entry in group] for group in groups]
@@ -45,7 +45,8 @@ def compare_entries(
     times = iter(latencies([graph for graph in graphs if graph], hardware, sizes) if any(graphs) else [])
     variants = []
     for name, group, graph in zip(distinct([group[0].name for group in groups]), groups, graphs):
-        milliseconds = next(times) if graph else None
+        given_fps = group[0].metrics.get("given_fps")
+        milliseconds = next(times) if graph else given_fps and 1000 / given_fps
         variants.append(
             {
                 "name": name,
@@ -54,7 +55,9 @@ def compare_entries(
                 "seeds": [entry.seed for entry in group],
                 "split": group[0].metrics.get("split", "val"),
                 **{key: _spread([entry.metrics[key] for entry in group]) for key in METRICS},
-                "classes": _by_class(group),
+                "classes": _by_class(group, "map"),
+                "classes50": _by_class(group, "map50"),
+                "is_timed_elsewhere": bool(given_fps),
                 **{key: group[0].metrics.get(key) for key in ("parameters", "gflops")},
                 "curves": [curve for entry in group if (curve := entry.curve())],
                 **_verdict(group, groups),
@@ -67,6 +70,7 @@ def compare_entries(
     folder.clear()
     result = {
         "level": LEVEL,
+        "columns": columns,
         "hardware": str(hardware),
         "variants": variants,
         "settings": _differing_settings([group[0] for group in groups]),
@@ -108,11 +112,11 @@ def _differing_settings(entries: list[Scored]) -> dict[str, list[Any]]:
     return {name: [settings.get(name) for settings in shown] for name in differing}
 
 
-def _by_class(group: Group) -> dict[str, Any]:
+def _by_class(group: Group, metric: str) -> dict[str, Any]:
     values: dict[str, list[float]] = {}
     for entry in group:
         for scores in entry.metrics["classes"]:
-            values.setdefault(scores["name"], []).append(scores["map"])
+            values.setdefault(scores["name"], []).append(scores[metric])
     return {name: _spread(own) for name, own in values.items()}
 
 

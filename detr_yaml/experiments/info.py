@@ -1,4 +1,4 @@
-"""The `info` command: one model's rows, or what differs between two."""
+"""The `info` command: one model's rows, or how others differ from it."""
 
 import difflib
 import operator
@@ -48,7 +48,7 @@ def _check_recipe(graph: Graph) -> None:
             check_parts(graph, TrainOptions.parse(graph.spec.train))
 
 
-def contrast(models: tuple[str, str], options: InfoOptions) -> dict[str, Any]:
+def contrast(models: tuple[str, ...], options: InfoOptions) -> dict[str, Any]:
     from detr_yaml.hardware.device import choose_hardware
     from detr_yaml.inference.timing import latencies
 
@@ -59,19 +59,21 @@ def contrast(models: tuple[str, str], options: InfoOptions) -> dict[str, Any]:
     for graph in graphs:
         _check_recipe(graph)
     summaries = list(map(summarise, graphs))
-    first, second = (graph.spec.train for graph in graphs)
+    recipes = [graph.spec.train for graph in graphs]
     totals = [
         {key: summary[key] for key in ("model", "imgsz", "parameters", "gflops")} | {"latency_ms": milliseconds}
         for summary, milliseconds in zip(summaries, latencies(graphs, hardware))
     ]
-    rows = differing_rows(*(summary["rows"] for summary in summaries))
-    train = {key: [first.get(key), second.get(key)] for key in first | second if first.get(key) != second.get(key)}
+    first, *others = (summary["rows"] for summary in summaries)
+    rows = [row | {"model": number} for number, own in enumerate(others, 1) for row in differing_rows(first, own)]
+    train = {key: [recipe.get(key) for recipe in recipes] for recipe in recipes for key in recipe}
+    train = {key: values for key, values in train.items() if any(value != values[0] for value in values)}
     return {"models": totals, "hardware": str(hardware), "rows": rows, "train": train}
 
 
 def differing_rows(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Rows that only one model has, marked - or +. Renumbering is no difference; reading another row is."""
-    compared = operator.itemgetter("module", "copies", "settings", "shapes")
+    compared = operator.itemgetter("module", "copies", "settings", "shapes", "edits", "parameters")
     before, after = ([repr(compared(row)) for row in rows] for rows in (first, second))
     blocks = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
     same = {i + n: j + n for tag, i, stop, j, _ in blocks if tag == "equal" for n in range(stop - i)}

@@ -97,22 +97,19 @@ def _name_of(file: str) -> str:
 
 
 def ideas_of(requests: dict[Variant, Request]) -> dict[str, list[str]] | None:
-    """Which of the single variants each one is made of; None if none is made of several."""
-    files = {variant.name: {*each.source.spec.files, *map(Path, variant.recipes)} for variant, each in requests.items()}
-    own = {name: found - next(iter(files.values())) for name, found in files.items()}
-    singles = [
-        name for name, found in own.items() if found and not any(other and other < found for other in own.values())
-    ]
-    ideas = {name: [single for single in singles if own[single] <= found] for name, found in own.items()}
-    # A variant that builds on others and adds something of its own is an idea too.
-    for name, found in own.items():
-        if any(_edits_anything(file) for file in found.difference(*(own[single] for single in ideas[name]))):
-            ideas[name].append(name)
+    """Each file that makes an edit beyond the baseline is an idea. None if no variant has several."""
+    files = {variant.name: [*each.source.spec.files, *map(Path, variant.recipes)] for variant, each in requests.items()}
+    baseline, *_ = files.values()
+    edits = list(
+        dict.fromkeys(file for own in files.values() for file in own if file not in baseline and _edits_anything(file))
+    )
+    names = dict(zip(edits, distinct([_name_of(str(file)) for file in edits])))
+    ideas = {name: [names[file] for file in edits if file in own] for name, own in files.items()}
     return ideas if any(len(each) > 1 for each in ideas.values()) else None
 
 
 def _edits_anything(file: Path) -> bool:
-    return file.suffix in (".yaml", ".yml") and bool(read_yaml(file).keys() - {"extends"})
+    return not names_a_checkpoint(file) and bool(read_yaml(find_config(file)).keys() - {"extends"})
 
 
 class UnfairStart(Exception):

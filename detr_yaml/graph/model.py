@@ -65,7 +65,8 @@ class Trace:
     flops: int
     uncounted: list[str]
     file: str | None  # that its module was imported from
-    has_drop_in: bool  # as its module, or as a block
+    has_drop_in: bool  # as its module, or within it
+    edits: list[str]  # that were made inside it
 
     @property
     def stride(self) -> int | None:

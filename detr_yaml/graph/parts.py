@@ -51,9 +51,9 @@ class PartEditor:
         self.made, self.unfit = [0] * len(edits), [0] * len(edits)
         self.known: dict[str, set[str]] = {}  # the parts of each row and class, for a message
 
-    def apply(self, builder: RowBuilder, row: Row, module: nn.Module, run: Callable[[], Any]) -> bool:
-        """In place. Returns whether the row has changed."""
-        before = sum(self.made)
+    def apply(self, builder: RowBuilder, row: Row, module: nn.Module, run: Callable[[], Any]) -> list[str]:
+        """In place. Returns the edits that have changed the row, in words."""
+        before = list(self.made)
         for number, edit in enumerate(self.edits):
             paths = list(dict.fromkeys(self._paths(edit, row, module)))
             paths = [path for path in paths if not any(path.startswith(f"{outer}.") for outer in paths)]
@@ -68,7 +68,7 @@ class PartEditor:
                 module.set_submodule(path, new.eval())
                 mark_edited(module, path)
                 self.made[number] += 1
-        return sum(self.made) > before
+        return [str(edit) for edit, now, then in zip(self.edits, self.made, before) if now > then]
 
     def _paths(self, edit: PartEdit, row: Row, module: nn.Module) -> Iterator[str]:
         """A part goes by its whole name within its owner or, failing that, by the end of its name or by its class."""

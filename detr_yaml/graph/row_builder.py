@@ -58,7 +58,7 @@ class RowBuilder:
     image: Shape
     on_module: Callable[[], None]  # called as each is made
     compose: Callable[["RowBuilder", Definition, dict[str, Any]], nn.Module]
-    edit_parts: Callable[["RowBuilder", Row, nn.Module, Callable[[], Any]], bool]
+    edit_parts: Callable[["RowBuilder", Row, nn.Module, Callable[[], Any]], list[str]]
     counts_flops: bool = True
     within: tuple[str, ...] = ()  # the modules or the part whose rows these are
     reading: tuple[Any, list[Shape]] = (None, ())  # type: ignore[assignment]  # the input of the row being made
@@ -139,7 +139,7 @@ class RowBuilder:
         inputs = [shape for source in row.sources for shape in self.shapes[source]]
         count = 1 if dialect.repeat_parameter(factory) else self.scale.repeats(row.repeats)
         copies: list[nn.Module] = []
-        bound, counter, lookups, is_edited = [], FlopCounter(), self.registry.drop_in_lookups, False
+        bound, counter, lookups, edits = [], FlopCounter(), self.registry.drop_in_lookups, list[str]()
         while len(copies) < count:
             with self.blaming(row, factory, on_input=False), self.composing(x, inputs):
                 module, arguments = self.binder.make(row, factory, _channels(x, bool(self.within)))
@@ -150,12 +150,12 @@ class RowBuilder:
             is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
             if not self.within:
                 with self.blaming(row, factory, on_input=True):
-                    is_edited |= self.edit_parts(self, row, module, functools.partial(_on_a_copy, call, module, x))
+                    edits += self.edit_parts(self, row, module, functools.partial(_on_a_copy, call, module, x))
             with self.blaming(row, factory, on_input=True), counter.counting() if self.counts_flops else nullcontext():
                 x = call(module, x, {})
             if not tensors_in(x) or not all(0 < tensor.numel() <= limits.ROW_VALUES for tensor in tensors_in(x)):
                 raise row.error(budget.TOO_MANY_VALUES)
-            if _sizes(x) == sizes and not (is_lazy or is_edited):  # the remaining copies would only do the same again
+            if _sizes(x) == sizes and not (is_lazy or edits):  # the remaining copies would only do the same again
                 remaining = count - len(copies)
                 counter.flops += remaining * (counter.flops - flops_before)
                 with self.blaming(row, factory, on_input=False), self.composing(x, inputs):
@@ -176,6 +176,7 @@ class RowBuilder:
             uncounted=sorted(counter.unknown),
             file=self.registry.used.get(row.module),
             has_drop_in=any(map(is_drop_in, (factory, *bound[0].values()))) or self.registry.drop_in_lookups > lookups,
+            edits=list(dict.fromkeys(edits)),
         )
         return Built(module, trace, x)
 

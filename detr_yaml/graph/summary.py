@@ -42,6 +42,7 @@ def summarise(graph: Graph) -> dict[str, Any]:
                 "copies": trace.copies,
                 "module": row.module,
                 "arguments": {name: _plain(value) for name, value in trace.arguments.items()},
+                "edits": trace.edits,
                 "file": trace.file,
                 "defaults": {name: _plain(value) for name, value in trace.defaults.items()},
                 "settings": {name: _plain(value) for name, value in sorted((trace.defaults | trace.arguments).items())},

@@ -4,6 +4,7 @@ import base64
 import csv
 import json
 import re
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from detr_yaml.options.parsing import plain_text
 from detr_yaml.report import charts
 from detr_yaml.report.text import as_csv_text, table
+from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.output_folder import OutputFolder
 
 METRICS = {
@@ -22,6 +24,13 @@ METRICS = {
     "map_medium": "APm",
     "map_large": "APl",
 }
+_COSTS = {
+    "params (M)": ("parameters", 1e6, 2),
+    "GFLOPs": ("gflops", 1, 2),
+    "ms": ("latency_ms", 1, 1),
+    "FPS": ("fps", 1, 1),
+}
+_COLUMNS = ("seeds", *METRICS.values(), "AP change", "verdict", *_COSTS)
 _TICK = "✓"
 _MOST_CLASSES_SHOWN = 12  # in the terminal
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
@@ -31,8 +40,9 @@ _LATEX |= {letter: "\\" + letter for letter in "&%$#_{}"}
 _STYLE = """
 body { font: 14px/1.5 system-ui, sans-serif; color: #1c1c22; max-width: 1700px; margin: 2rem auto; padding: 0 1rem }
 div { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .35rem .6rem; border-bottom: 1px solid #ddd; text-align: left; white-space: nowrap }
-th { border-bottom-color: #555 } img { max-width: 100%; width: 620px } p { color: #55555e; max-width: 60rem }
+th, td { padding: .3rem .4rem; border-bottom: 1px solid #ddd; text-align: left; font-size: 13px }
+table { margin-bottom: 1rem } th { border-bottom-color: #555; vertical-align: bottom }
+ img { max-width: 100%; width: 620px } p { color: #55555e; max-width: 60rem }
 """
 
 
@@ -58,25 +68,41 @@ def _class_names(comparison: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(name for variant in comparison["variants"] for name in variant["classes"]))
 
 
+def chosen_columns(asked: Sequence[str]) -> list[str]:
+    """Their headings. Case does not matter."""
+    known = {heading.lower(): heading for heading in _COLUMNS} | {"change": "AP change", "params": "params (M)"}
+    if unknown := [name for name in asked if name.lower() not in known]:
+        raise UserError(f"columns: there is no {unknown[0]!r}; choose from {', '.join(_COLUMNS)}")
+    return [known[name.lower()] for name in asked] or list(_COLUMNS)
+
+
 def _results(comparison: dict[str, Any]) -> list[list[str]]:
-    ideas = _ideas(comparison)
-    rows = [["model", *ideas, "seeds", *METRICS.values(), "AP change", "verdict", "params (M)", "GFLOPs", "ms", "FPS"]]
+    ideas, columns = _ideas(comparison), comparison["columns"]
+    rows = [["model", *ideas, *columns]]
     for variant in comparison["variants"]:
         ticks = [_TICK if idea in (variant["ideas"] or []) else "" for idea in ideas]
-        scores = [_spread(variant[key], deviation=key in ("map", "map50")) for key in METRICS]
-        costs = [
-            "-" if variant[key] is None else f"{variant[key] / unit:.{digits}f}"
-            for key, unit, digits in (("parameters", 1e6, 2), ("gflops", 1, 2), ("latency_ms", 1, 1), ("fps", 1, 1))
-        ]
-        seeds, change = str(len(variant["seeds"])), _change(variant["difference"])
-        rows.append([variant["name"], *ticks, seeds, *scores, change, variant["verdict"], *costs])
+        cells = {title: _spread(variant[key], deviation=key in ("map", "map50")) for key, title in METRICS.items()}
+        cells |= {
+            "seeds": str(len(variant["seeds"])),
+            "AP change": _change(variant["difference"]),
+            "verdict": variant["verdict"],
+        }
+        for title, (key, unit, digits) in _COSTS.items():
+            cells[title] = "-" if variant[key] is None else f"{variant[key] / unit:.{digits}f}"
+        rows.append([variant["name"], *ticks, *(cells[title] for title in columns)])
     return rows
 
 
-def _by_class(comparison: dict[str, Any]) -> list[list[str]]:
-    names = _class_names(comparison)
-    lines = ([each["name"], *(_spread(each["classes"].get(name)) for name in names)] for each in comparison["variants"])
-    return [["AP by class", *names], *lines]
+def _by_class(comparison: dict[str, Any]) -> list[list[list[str]]]:
+    """A table of AP, and one of AP50."""
+    names, variants = _class_names(comparison), comparison["variants"]
+    return [
+        [
+            [f"{title} by class", *names],
+            *([each["name"], *(_spread(each[key].get(name)) for name in names)] for each in variants),
+        ]
+        for key, title in (("classes", "AP"), ("classes50", "AP50"))
+    ]
 
 
 def _settings(comparison: dict[str, Any]) -> list[list[str]]:
@@ -92,10 +118,12 @@ def _method(comparison: dict[str, Any]) -> str:
     tiles = (
         " of the usual size, with all its tiles," if any(each.get("tile") for each in comparison["variants"]) else ""
     )
+    given = [each["name"] for each in comparison["variants"] if each["is_timed_elsewhere"]]
+    exception = f", but for {' and '.join(given)}, whose figure was given" if given else ""
     return (
         f"Scored on {splits}, with each run's epoch chosen on val. Figures are means, ± the deviation over seeds. "
         f"P and R are at IoU 0.5 where F1 peaks. The change from the first model has a {comparison['level']:.0%} Welch "
-        f"interval. ms and FPS are for one image{tiles} on {comparison['hardware']}."
+        f"interval. ms and FPS are for one image{tiles} on {comparison['hardware']}{exception}."
     )
 
 
@@ -104,10 +132,8 @@ def _alignments(heading: list[str], left: str, right: str) -> list[str]:
 
 
 def comparison_text(comparison: dict[str, Any]) -> str:
-    results, classes = _results(comparison), _by_class(comparison)
-    lines = [table(results, "".join(_alignments(results[0], "<", ">"))), ""]
-    if 2 < len(classes[0]) <= _MOST_CLASSES_SHOWN + 1:
-        lines += [table(classes, "".join(_alignments(classes[0], "<", ">"))), ""]
+    classes = [rows for rows in _by_class(comparison) if 2 < len(rows[0]) <= _MOST_CLASSES_SHOWN + 1]
+    lines = [table(rows, "".join(_alignments(rows[0], "<", ">"))) + "\n" for rows in (_results(comparison), *classes)]
     lines.append(_method(comparison))
     if comparison["settings"]:
         settings = _settings(comparison)
@@ -116,7 +142,7 @@ def comparison_text(comparison: dict[str, Any]) -> str:
 
 
 def write_comparison(folder: OutputFolder, comparison: dict[str, Any]) -> None:
-    tables, variants = (_results(comparison), _by_class(comparison)), comparison["variants"]
+    tables, variants = (_results(comparison), *_by_class(comparison)), comparison["variants"]
     pictures = [folder.file("latency.png")]
     charts.save_trade_off(pictures[0], variants)
     if any(variant["curves"] for variant in variants):
@@ -145,6 +171,7 @@ def _record(variant: dict[str, Any], comparison: dict[str, Any]) -> dict[str, An
     record |= {key: variant[key] for key in ("parameters", "gflops", "latency_ms", "fps", "verdict", "split")}
     record |= {f"with {idea}": int(idea in (variant["ideas"] or [])) for idea in _ideas(comparison)}
     record |= {f"map of {name}": variant["classes"].get(name, {}).get("mean") for name in _class_names(comparison)}
+    record |= {f"map50 of {name}": variant["classes50"].get(name, {}).get("mean") for name in _class_names(comparison)}
     return record
 
 
@@ -163,7 +190,9 @@ def _latex(rows: list[list[str]]) -> str:
 
 def _html_table(rows: list[list[str]]) -> str:
     tags = ["th"] + ["td"] * len(rows)
-    lines = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows))
+    # Where the page is narrow, a cell breaks before a deviation or an interval, and not within one.
+    cells = ([escape(cell).replace("± ", "±&nbsp;").replace(", ", ",&nbsp;") for cell in row] for row in rows)
+    lines = ("".join(f"<{tag}>{cell}</{tag}>" for cell in row) for tag, row in zip(tags, cells))
     return f"<div><table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table></div>"
 
 
@@ -184,7 +213,7 @@ def _page(comparison: dict[str, Any], pictures: list[Path]) -> str:
             f"<p>{escape(_method(comparison))} A variant is better or worse only if its interval leaves out zero.</p>",
             *images,
             "<h2>Classes</h2>",
-            _html_table(_by_class(comparison)),
+            *map(_html_table, _by_class(comparison)),
             "<h2>Settings that differ</h2>",
             _html_table(_settings(comparison)) if comparison["settings"] else "<p>None.</p>",
             "<h2>Runs</h2>",

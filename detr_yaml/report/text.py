@@ -49,6 +49,8 @@ def _row_lines(row: dict[str, Any], measured: Sequence[str] = ()) -> list[list[A
         module += f" ({row['name']})"
     flops = f"{row['gflops']:.2f}" + ("*" if row["uncounted"] else "")
     arguments = arguments_text(row["arguments"])
+    if row["edits"]:
+        arguments += f" [{' '.join(row['edits'])}]"
     if row["file"]:  # another parser may fill in what is left to its default here
         defaults = f"; defaults: {arguments_text(row['defaults'])}" if row["defaults"] else ""
         arguments = f"{arguments} (from {row['file']}{defaults})".lstrip()
@@ -93,22 +95,27 @@ def model_text(summary: dict[str, Any]) -> str:
 
 
 def contrast_text(contrast: dict[str, Any]) -> str:
-    rows = [["", *_HEADINGS, "arguments"]]
-    rows += [[row["change"], *line] for row in contrast["rows"] for line in _row_lines(row)]
-    first, second = contrast["models"]
-    totals = [["", f"- {first['model']}", f"+ {second['model']}", "change", ""]]
-    totals.append(["imgsz", size_text(first["imgsz"]), size_text(second["imgsz"]), "", ""])
-    figures = [("parameters", "parameters", ","), ("GFLOPs", "gflops", ".2f"), ("latency, ms", "latency_ms", ".1f")]
-    for title, key, form in figures:
-        old, new = first[key], second[key]
-        totals.append([title, f"{old:{form}}", f"{new:{form}}", f"{new - old:+{form}}", f"{(new - old) / old:+.1%}"])
-    changes = table(rows, "<><<<>>><") if contrast["rows"] else "no row differs"
+    first, *others = models = contrast["models"]
+    sections = []
+    for number, other in enumerate(others, start=1):
+        rows = [
+            [row["change"], *line] for row in contrast["rows"] if row["model"] == number for line in _row_lines(row)
+        ]
+        changes = table([["", *_HEADINGS, "arguments"], *rows], "<><<<>>><") if rows else "no row differs"
+        sections.append(f"- {first['model']}, + {other['model']}\n{changes}")
     if contrast["train"]:
-        options = [["train:", *totals[0][1:3]]]
+        options = [["train:", *(each["model"] for each in models)]]
         for name, values in contrast["train"].items():
             options.append([name, *("default" if value is None else plain_text(value) for value in values)])
-        changes += f"\n\n{table(options, '<<<')}"
-    return f"{changes}\n\n{table(totals, '<>>>>')}\n\nlatency is the median for one image on {contrast['hardware']}"
+        sections.append(table(options, "<" * len(options[0])))
+    figures = {"parameters": ",", "gflops": ".2f", "latency_ms": ".1f"}
+    totals = [["model", "imgsz", "parameters", "", "GFLOPs", "", "latency, ms", ""]]
+    for each in models:
+        totals.append([each["model"], size_text(each["imgsz"])])
+        for key, form in figures.items():
+            totals[-1] += [f"{each[key]:{form}}", "" if each is first else f"{each[key] / first[key] - 1:+.1%}"]
+    method = f"latency is the median for one image on {contrast['hardware']}"
+    return "\n\n".join([*sections, table(totals, "<>>>>>>>"), method])
 
 
 def benchmark_text(result: dict[str, Any]) -> str:

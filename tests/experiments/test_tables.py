@@ -9,6 +9,7 @@ import pytest
 import detr_yaml
 from detr_yaml import DETR
 from detr_yaml.data.demo import write_demo
+from detr_yaml.experiments.variants import ideas_of, list_variants
 from tests.helpers import write
 
 
@@ -90,3 +91,33 @@ def test_val_folders_are_rows_and_group_by_seed(train, shapes, trained):
     assert 0.3 < min(variants[1]["map"]["values"]) < max(variants[1]["map"]["values"])
     assert [each["verdict"] for each in variants[2:]] == ["no clear difference", "no verdict: scored on other images"]
     assert variants[0]["fps"] == 1000 / variants[0]["latency_ms"]
+
+
+def test_chosen_columns_ap50_by_class_and_another_tools_costs(trained, cli):
+    run, data = trained
+    predictions = DETR(run.best).val(data, plots=False).save_dir / "predictions.json"
+    cli("val", predictions, f"data={data}", "name=yolo", "plots=false", "parameters=2.6e6", "gflops=6.5", "fps=125")
+    printed = cli("compare", run.folder, "runs/yolo", "columns=ap50,params,GFLOPs,fps").out
+    heading, _, yolo = (line.split() for line in printed.splitlines()[:3])
+    assert heading == ["model", "AP50", "params", "(M)", "GFLOPs", "FPS"] and yolo[2:] == ["2.60", "6.50", "125.0"]
+    assert "AP50 by class" in printed and "but for yolo, whose figure was given" in printed
+    assert "choose from" in cli("compare", run.folder, "runs/yolo", "columns=speed", status=2).err
+
+
+def test_every_idea_of_a_chain_has_its_tick(tiny, shapes):
+    for name, base, edit in (
+        ("a", tiny, "remove: [4]"),
+        ("b", "a.yaml", "swap: {RepC3: C2f}"),
+        ("c", "b.yaml", "train: {box_loss: ciou}"),
+    ):
+        write(f"{name}.yaml", f"extends: {base}\n{edit}")
+    variants = list_variants([str(tiny), "a.yaml", "c.yaml"], combine=False)
+    ideas = ideas_of({variant: variant.request({"data": str(shapes)}) for variant in variants})
+    assert ideas == {"tiny": [], "a": ["a"], "c": ["a", "b", "c"]}
+
+
+def test_info_compares_any_number_of_models(tiny, cli):
+    write("a.yaml", f"extends: {tiny}\nswap: {{3.branch2b: PConv}}"), write("b.yaml", f"extends: {tiny}\nremove: [4]")
+    printed = cli("info", tiny, "a.yaml", "b.yaml").out
+    assert "[branch2b=PConv]" in printed and "- tiny, + b" in printed
+    assert [line.split()[0] for line in printed.split("\n\n")[-2].splitlines()] == ["model", "tiny", "a", "b"]
