@@ -24,6 +24,7 @@ DETR_EDITS = {
     "cbam": "insert_after: {4: [-1, 1, CBAM, []]}",
     "c2f": "insert_after: {3: [-1, 1, C2f, [512]]}",
     "light": "replace: {5: [[-1, 1, SCDown, [512, 3, 2]], [-1, 1, C2f, [512, true]], [-1, 1, Conv, [2048, 1]]]}",
+    "part": "swap: {5.cv2: GSConv}",
 }
 NANO_EDITS = {
     "c2f": "swap: {RepC3: C2f}",
@@ -153,7 +154,7 @@ def pruning(bench):
             seconds = pruned["seconds"] + trained["seconds"]
             same_time = NANO | {"time": seconds / 3600, "pretrained": False}
             scratch = bench.run(f"pruned-{data}-scratch", pruned["model"], data, **same_time)
-            rows.append([data, *map(scores, ([start], [pruned], [trained])), f"{seconds:.0f}", scores([scratch])])
+            rows.append([data, *map(scores, ([start], [pruned], [trained])), f"{seconds:.0f}", scores([scratch]) if scratch else ""])
     return table(rows, "<>>>>>")
 
 

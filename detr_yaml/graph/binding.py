@@ -61,6 +61,8 @@ def carry_over(row: Row, old: Factory, new: Factory) -> tuple[Row, list[str]]:
     parameters = open_parameters(new, places_input(row))
     width = next((name for name in OUTPUT_NAMES if name in parameters), None)
     written = {(width or k) if k in OUTPUT_NAMES else k: v for k, v in (*zip(old_names, row.args), *row.kwargs.items())}
+    if "scale_factor" in written and "scale" in parameters:  # from nn.Upsample, to a learned one
+        written = {"scale": written["scale_factor"]}
     kept = {name: value for name, value in written.items() if name in parameters}
     for old_name, new_name, value in zip(old_names, _positional(parameters), row.args):
         parameter = parameters[new_name]
