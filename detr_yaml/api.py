@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 from detr_yaml.data import check as checking
 from detr_yaml.data.frames import Frames
@@ -33,11 +33,10 @@ from detr_yaml.weights.reading import read_state_dict, read_weights
 from detr_yaml.weights.source import ModelSource
 from detr_yaml.weights.transfer import TransferReport
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 
-
-def _as_verbose_as_asked(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+def _as_verbose_as_asked[**Arguments, Returned](
+    function: Callable[Arguments, Returned],
+) -> Callable[Arguments, Returned]:
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         with verbosity(kinds.VerboseOptions.parse({"verbose": kwargs.get("verbose", True)}).verbose):

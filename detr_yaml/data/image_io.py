@@ -1,6 +1,7 @@
 """Image files: decoding them upright, in whatever depth and channels they have, and inspecting many at once."""
 
 import io
+import itertools
 import math
 import os
 import warnings
@@ -204,7 +205,7 @@ def inspect_images(paths: list[str], problems: dict[int, str]) -> np.ndarray:
         warnings.catch_warnings(action="ignore"),
         ThreadPoolExecutor(max((os.cpu_count() or 1) // 4, 2 if decode else 1)) as pool,
     ):
-        list(pool.map(inspect_many, (indices[start : start + 64] for start in range(0, len(indices), 64))))
+        list(pool.map(inspect_many, itertools.batched(indices, 64)))
     return facts
 
 

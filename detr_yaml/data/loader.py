@@ -11,7 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,9 +25,6 @@ from detr_yaml.data.tiles import GROUP_BYTES, box_weights, choose_tile, grouped_
 from detr_yaml.data.transforms import Augmenter, Partners, Sample, Transform
 from detr_yaml.options.commands import AugmentOptions
 from detr_yaml.utils.sizes import Size, scaled, sides
-
-Item = TypeVar("Item")
-Made = TypeVar("Made")
 
 _FEWEST_PARTNERS = 4
 
@@ -86,7 +83,7 @@ def cached_bytes(sizes: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     return preprocessing.channels * np.minimum(sizes, 2 * _kept_sizes(sizes, preprocessing)).prod(1, dtype=np.int64)
 
 
-def prefetched(
+def prefetched[Item, Made](
     make: Callable[[Item], Made], items: Iterable[Item], workers: int, ahead: int = 0
 ) -> Generator[Made, None, None]:
     """`map`, with results made ahead by threads: one for each, or `ahead` if that is more."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,6 @@ from detr_yaml.utils.torch_private import has_forward_hooks
 # Where a tensor's values came from: nowhere, a backbone trained for another task, a trained detector, or a
 # detector that was trained here at Muon's high rates.
 Origin = Literal["new", "backbone", "detector", "muon"]
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
 CONTEXT = ("targets", "padding_mask")  # given to any module whose `forward` has a parameter of that name
 
 
@@ -290,7 +289,7 @@ class Graph(nn.Module):
         raise UserError(f"the model has no row {row!r}; its rows are 0 to {self.spec.rows[-1].index}")
 
 
-def copy_of(network: AnyModule) -> AnyModule:
+def copy_of[Network: nn.Module](network: Network) -> Network:
     """A deep copy in fp32, in which pruning has become zeros in the weights."""
     # Pruning and weight norm leave computed tensors among a module's attributes, which deepcopy refuses.
     values = (value for module in network.modules() for value in vars(module).values())

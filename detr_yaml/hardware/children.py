@@ -20,13 +20,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
 from detr_yaml.utils.errors import UserError
 
-Item = TypeVar("Item")
 _ERROR_LINE = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b|error:).*", re.MULTILINE)
 
 
@@ -64,7 +63,7 @@ def call(function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
         return pickle.loads(result.read_bytes())
 
 
-def forked(work: Callable[[], Iterator[Item]]) -> Iterator[Item]:
+def forked[Item](work: Callable[[], Iterator[Item]]) -> Iterator[Item]:
     """What `work` yields in a copy of this process. Raises `ChildFailed` if that crashes."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,6 @@ from detr_yaml.hardware import children
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.log import log
 
-Value = TypeVar("Value")
 _READY = b"ready to join\n"
 
 
@@ -60,7 +59,7 @@ class Ranks:
             dist.all_reduce(values)
         return values.tolist()
 
-    def all_gather(self, value: Value) -> list[Value]:
+    def all_gather[Value](self, value: Value) -> list[Value]:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count

@@ -120,8 +120,8 @@ class Detector:
         began = time.perf_counter()
         crops = (crop for loaded in batch for crop in loaded.crops)
         by_crop: list[np.ndarray] = []
-        while group := list(itertools.islice(crops, self.batch)):
-            by_crop += list(self._run(group, choices))
+        for group in itertools.batched(crops, self.batch):
+            by_crop += list(self._run(list(group), choices))
         inference = 1000 * (time.perf_counter() - began) / len(batch)
 
         remaining = iter(by_crop)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import json
 import math
 import os
@@ -11,13 +12,11 @@ import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from detr_yaml.options.ultralytics import ANSWERS
 from detr_yaml.utils.errors import UserError, did_you_mean
 from detr_yaml.utils.sizes import as_size
-
-Part = TypeVar("Part", bound="Options")
 
 _WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -88,7 +87,7 @@ class Options:
     @functools.cache
     def described(cls) -> list[dataclasses.Field[Any]]:
         """The command's own options first, then those that it shares."""
-        own = [name for base in cls.__mro__ for name in vars(base).get("__annotations__", {})]
+        own = [name for base in cls.__mro__ for name in inspect.get_annotations(base)]
         return sorted((f for f in dataclasses.fields(cls) if f.metadata), key=lambda f: own.index(f.name))
 
     @classmethod
@@ -108,7 +107,7 @@ class Options:
         defaults = type(self)().values()
         return {name: value for name, value in self.values().items() if value != defaults[name]}
 
-    def part(self, kind: type[Part]) -> Part:
+    def part[Part: Options](self, kind: type[Part]) -> Part:
         """Only the options of one of this class's bases."""
         return kind(**{described.name: getattr(self, described.name) for described in kind.described()})
 

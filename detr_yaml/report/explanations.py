@@ -1,5 +1,6 @@
 """Heat maps and sampling points, drawn over an image."""
 
+import itertools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,7 +110,7 @@ def save_sampling_points(
             cv2.circle(panel, centre, radius, _LEVEL_COLOURS[levels[point] % len(_LEVEL_COLOURS)], -1, cv2.LINE_AA)
         own = slice(index, index + 1)
         cells.append(Cell(panel, ((corners - np.tile(origin, 2)) * scale)[None], found.labels[own], found.scores[own]))
-    for sheet, start in enumerate(range(0, len(cells), _MOST_PANELS)):
+    for sheet, panels in enumerate(itertools.batched(cells, _MOST_PANELS)):
         file = path.with_stem(f"{path.stem}{sheet + 1 if sheet else ''}")
-        save_sheet(file, cells[start : start + _MOST_PANELS], found.names)
+        save_sheet(file, list(panels), found.names)
     return path

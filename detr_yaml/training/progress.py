@@ -4,11 +4,9 @@ import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-Item = TypeVar("Item")
 
 
 @dataclass
@@ -70,7 +68,7 @@ class Pace:
     def seconds(self) -> float:
         return time.perf_counter() - self.began
 
-    def wait_for(self, stream: Iterator[Item], count: int) -> list[Item]:
+    def wait_for[Item](self, stream: Iterator[Item], count: int) -> list[Item]:
         asked = self._mark()
         items = list(itertools.islice(stream, count))
         self._waits.append((asked, self._mark()))
