@@ -154,7 +154,14 @@ def pruning(bench):
             seconds = pruned["seconds"] + trained["seconds"]
             same_time = NANO | {"time": seconds / 3600, "pretrained": False}
             scratch = bench.run(f"pruned-{data}-scratch", pruned["model"], data, **same_time)
-            rows.append([data, *map(scores, ([start], [pruned], [trained])), f"{seconds:.0f}", scores([scratch]) if scratch else ""])
+            rows.append(
+                [
+                    data,
+                    *map(scores, ([start], [pruned], [trained])),
+                    f"{seconds:.0f}",
+                    scores([scratch]) if scratch else "",
+                ]
+            )
     return table(rows, "<>>>>>")
 
 

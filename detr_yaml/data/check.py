@@ -59,7 +59,7 @@ def crowding(split: Split, queries: int, tile: int | None = None) -> str | None:
     if counts.max(initial=0) <= queries:
         return None
     return (
-        f"{split.name} has {counted((counts > queries).sum(), 'image')} with more boxes than the {queries} queries"
+        f"{split.name} has {counted(int((counts > queries).sum()), 'image')} with more boxes than the {queries} queries"
         f"{' in a tile' if tile else ''} (up to {counts.max()}), so some must be missed, and denoising is capped. "
         f"To raise the limit, train with queries={-(-counts.max() // 100) * 100}"
     )

@@ -56,8 +56,8 @@ def compose(outer: RowBuilder, definition: Definition, given: dict[str, Any]) ->
             children[name], links[-1] = made[0], links[-1]._replace(copy=None)
         elif made:
             children[name] = nn.Sequential(*made)
-        for table in (builder.outputs, builder.shapes, places):
-            table[row.index] = table[latest]  # type: ignore[index]
+        builder.outputs[row.index], builder.shapes[row.index] = builder.outputs[latest], builder.shapes[latest]
+        places[row.index] = places[latest]
     return Composite(definition.name, children, links, places[row.index])
 
 

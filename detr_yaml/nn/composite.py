@@ -15,6 +15,10 @@ class Link(NamedTuple):
     takes_list: bool
     call: Callable[[nn.Module, Any, dict[str, Any]], Any]
 
+    @property
+    def reads_only_the_input(self) -> bool:
+        return self.sources == ((0, None),) and self.copy is None and not self.takes_list
+
 
 class Composite(nn.Module):
     def __init__(
@@ -33,14 +37,15 @@ class Composite(nn.Module):
 
     def simplest(self) -> nn.Module:
         """Its one child, if that is all that it has."""
-        first, *others = self._links or [None]
-        is_plain = first and first.sources == ((0, None),) and first.copy is None and not first.takes_list
-        return self.get_submodule(first.child) if first and is_plain and not others else self
+        if len(self._links) != 1:
+            return self
+        (link,) = self._links
+        return self.get_submodule(link.child) if link.reads_only_the_input else self
 
     def entry_names(self) -> list[str]:
         """The children that read its input, if all read it whole and alone."""
         readers = [link for link in self._links if any(value == 0 for value, _ in link.sources)]
-        are_plain = all(link.sources == ((0, None),) and link.copy is None and not link.takes_list for link in readers)
+        are_plain = all(link.reads_only_the_input for link in readers)
         return [link.child for link in readers] if are_plain and self._result[0] else []
 
     def forward(self, x: Any, padding_mask: Tensor | None = None) -> Any:

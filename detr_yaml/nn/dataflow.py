@@ -64,8 +64,10 @@ class _Flow(TorchFunctionMode):
 
     def only_use(self, tensor: Tensor) -> _Use | None:
         """A layer that is also called on something else cannot be changed, so it does not count."""
-        use, *others = self.uses[id(tensor)] or [None]
-        return None if others or (use and isinstance(use.by, nn.Module) and self.calls[use.by] > 1) else use
+        if len(self.uses[id(tensor)]) != 1:
+            return None
+        (use,) = self.uses[id(tensor)]
+        return None if isinstance(use.by, nn.Module) and self.calls[use.by] > 1 else use
 
 
 def can_fold(row: nn.Module) -> bool:

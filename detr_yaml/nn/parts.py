@@ -20,7 +20,8 @@ def follow(part: nn.Module, new: nn.Module) -> nn.Module:
     elif INSERTED in part._modules:
         follow(part.get_submodule(INSERTED), new)
     else:
-        part.__class__ = _followed(type(part))
+        kind: type = type(part)
+        part.__class__ = _followed(kind)
         part.add_module(INSERTED, new)
     return part
 

@@ -1,6 +1,6 @@
 """Convolutions from papers: partial, dilated and re-parameterised, on wavelets, and deformable."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -49,12 +49,13 @@ class DilatedReparam(nn.Module):
         return sum(others, first)
 
     def fuse(self) -> nn.Module:
-        large, *others = (fuse_conv_bn_eval(each.conv, each.bn) for each in self.branches)  # type: ignore[arg-type]
+        branches: Any = self.branches
+        large, *others = (fuse_conv_bn_eval(each.conv, each.bn) for each in branches)
         for small in others:
-            margin, step = large.padding[0] - small.padding[0], small.dilation[0]  # type: ignore[operator]
+            margin, step = large.padding[0] - small.padding[0], small.dilation[0]
             cells = slice(margin, large.kernel_size[0] - margin, step)
             large.weight.data[..., cells, cells] += small.weight.data
-            large.bias.data += small.bias.data  # type: ignore[union-attr]
+            large.bias.data += small.bias.data
         return FusedConv(large, nn.Identity())
 
 

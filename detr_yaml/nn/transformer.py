@@ -181,11 +181,9 @@ class AIFI(EncoderLayer):
         """(B, C, H, W) -> (B, C, H, W)."""
         _, channels, height, width = x.shape
         attend = functools.partial(self.attend, position=sine_grid(x, height, width, channels), visible=None)
-        steps = (
-            functools.partial(self._through, slot, usual, x)
-            for slot, usual in zip(self.slots, (attend, self.feed_forward))
-        )
-        return to_map(self._with_residuals(to_tokens(x), *steps), x)
+        attention = functools.partial(self._through, "attention", attend, x)
+        ffn = functools.partial(self._through, "ffn", self.feed_forward, x)
+        return to_map(self._with_residuals(to_tokens(x), attention, ffn), x)
 
 
 class DecoderLayer(nn.Module):
