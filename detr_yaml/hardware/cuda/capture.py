@@ -1,5 +1,6 @@
 """Replaying work as a CUDA graph, and finding what would keep it from being replayed."""
 
+import functools
 import gc
 import inspect
 import pickle
@@ -26,6 +27,12 @@ _REPEATS = 3
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since cuBLAS keeps a workspace for ever for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 class Captured:
     """Inputs may be on the host. The result is overwritten by the next call."""
 
@@ -36,7 +43,7 @@ class Captured:
         self.calls: Counter[Hashable] = Counter()
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any, Any]] = {}
         self.pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, so they can share their memory
-        self.stream = torch.cuda.Stream(device)
+        self.stream = _capture_stream(device)
         self.gave_up = False
 
     @property
