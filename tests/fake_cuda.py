@@ -72,7 +72,7 @@ def _solve_on_host(cost, mask):
 
 
 def _no_gap(gaps):
-    assert {gap.device for gap in gaps.gaps.values()} == {CUDA}
+    assert {size.device for size in gaps.sizes.values()} == {CUDA}
     return "", 0.0
 
 

@@ -17,6 +17,7 @@ from detr_yaml.graph.model import is_intercepted
 from detr_yaml.utils.tensors import map_tensors, tensors_in
 
 _FEWEST_VALUES = 8  # a smaller tensor may be near zero by chance, so it has only to be finite
+_CANCELLED = 1e-4  # of the row's median gradient. Below this, a parameter's is zero but for rounding
 _NOISE_VALUES = 100_003  # a prime, so that their repeats line up with no map's rows
 
 Run = Callable[[nn.Module, Any], Any]  # calls a row on its input
@@ -39,11 +40,13 @@ class RowGaps:
 
     def __init__(self) -> None:
         self.layers: list[str] = []
+        self.parameter_places: set[str] = set()
         self.values: dict[str, Tensor] = {}  # the first run's, by place
-        self.gaps: dict[str, Tensor] = {}  # the length of the difference, as a fraction of the second run's values'
+        self.sizes: dict[str, Tensor] = {}  # the root mean squares of the difference, and of the second run's values
 
     def lead(self, row: nn.Module, run: Run, x: Any) -> Any:
         self.layers = [name for name, layer in row.named_modules() if name and _is_a_layer(layer)]
+        self.parameter_places = {f"the gradient of {name}" for name, _ in row.named_parameters()}
         return _run_with_meetings(row, self.layers, run, x, self._keep)
 
     def follow(self, row: nn.Module, run: Run, x: Any) -> None:
@@ -57,15 +60,22 @@ class RowGaps:
         first = self.values.pop(place, None)
         if first is None or first.shape != x.shape:
             return x.clone()
-        followed, length = torch.empty_like(x).copy_(first), x.norm()
-        gap = torch.dist(followed, x) / (length + 1e-12) * (x.numel() >= _FEWEST_VALUES)
-        # What is not finite in plain fp32 is the model's own doing.
-        self.gaps[place] = torch.where(length.isfinite(), gap, 0).nan_to_num(torch.inf)
+        followed = torch.empty_like(x).copy_(first)
+        distance = torch.dist(followed, x) * (x.numel() >= _FEWEST_VALUES)
+        self.sizes[place] = torch.stack([distance, x.norm()]).float() / max(x.numel(), 1) ** 0.5
         return followed
 
     def widest(self) -> tuple[str, float]:
-        gaps = torch.stack(list(self.gaps.values())).tolist() if self.gaps else []
-        return max(zip(self.gaps, gaps), key=lambda pair: pair[1], default=("", 0.0))
+        """A place, and its difference as a fraction of its values."""
+        if not self.sizes:
+            return "", 0.0
+        distances, sizes = torch.stack(list(self.sizes.values())).T
+        if gradients := [index for index, place in enumerate(self.sizes) if place in self.parameter_places]:
+            usual = sizes[gradients].quantile(0.5, interpolation="higher")
+            sizes[gradients] = torch.where(sizes[gradients] < _CANCELLED * usual, usual, sizes[gradients])
+        # What is not finite in plain fp32 is the model's own doing.
+        gaps = torch.where(sizes.isfinite(), distances / (sizes + 1e-15), 0).nan_to_num(torch.inf)
+        return max(zip(self.sizes, gaps.tolist()), key=lambda pair: pair[1])
 
 
 def _run_with_meetings(row: nn.Module, layers: list[str], run: Run, x: Any, meet: Meet) -> Any:

@@ -61,6 +61,13 @@ class OwnBackward(nn.Module):
     def forward(self, x):
         return Blur.apply(x, self.kernel)
 
+class Cancelling(nn.Conv2d):
+    def __init__(self, channels):
+        super().__init__(channels, channels, 1)
+        self.scores = nn.Parameter(torch.randn_like(self.weight) / 8)
+    def forward(self, x):
+        return super().forward(x) * F.conv2d(x, self.scores).softmax(1).sum(1, keepdim=True)
+
 class Broken(nn.Module):
     def forward(self, x):
         return x[99] if self.training else x
@@ -107,6 +114,11 @@ def test_a_row_that_fails_in_every_form_is_refused_before_any_folder_is_made(tra
     with pytest.raises(UserError, match=r"(?s)row 4 \(Broken\): in training, it raises IndexError.*faulty.py:\d+"):
         train(with_row("[-1, 1, Broken, []]"))
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_gradient_that_is_zero_but_for_rounding_is_no_fault():
+    """DETR's first self-attention has one, since all its values are alike."""
+    assert set(check_rows(built(with_row("[-1, 1, Cancelling, []]")).train(), BF16).values()) == {Form()}
 
 
 def test_dropout_is_no_fault():
