@@ -1,5 +1,6 @@
 """Frames from video files, cameras and network streams."""
 
+import ctypes
 import itertools
 import os
 import ssl
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +37,10 @@ def is_web(source: Any) -> bool:
 
 
 def _prepare_ffmpeg() -> None:
-    """It reads these whenever a video is opened."""
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # its messages quote URLs, with their passwords
+    level = os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # its messages quote URLs, with their passwords
+    # OpenCV 5 reads that only for the process's first video, which may have been the caller's own.
+    with suppress(AttributeError, ValueError):  # on Windows, FFmpeg is not linked to it
+        ctypes.CDLL(cv2._native.__file__).av_log_set_level(int(level))
     if sys.platform == "linux" and (roots := ssl.get_default_verify_paths().cafile):
         os.environ.setdefault("SSL_CERT_FILE", roots)  # it would look where its build machine kept them
 
@@ -51,8 +55,8 @@ class Video:
         self.is_live, self._opened = isinstance(source, int), None
         self.picture: np.ndarray | None = None  # all that a URL holds, if it is no video
         self._first_frame: np.ndarray | None = None  # of a web stream
+        _prepare_ffmpeg()
         if isinstance(source, str) and is_url(source):
-            _prepare_ffmpeg()
             self._opened = self._open()
             self.is_live = not is_web(source) or not (is_finite or _length(self._opened))
             if is_web(source) and self.is_live:  # a camera's snapshot, behind a login that only FFmpeg speaks

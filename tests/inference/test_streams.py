@@ -158,6 +158,7 @@ def test_a_video_that_states_no_frame_count_is_played_once(query, camera, traine
 def test_no_password_is_shown_for_a_bad_segment_a_model_or_a_path(camera, trained, capfd):
     write("list.m3u8", "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nbad.ts\n#EXT-X-ENDLIST\n")
     write("bad.ts", "not a video")
+    cv2.VideoCapture("bad.ts")  # a program's own use of FFmpeg, which settles OpenCV's level of logging
     camera.lengths = []
     assert main(["predict", str(trained[0].best), f"source={camera.url.replace('live.mjpg', 'list.m3u8')}"]) == 2
     for model in (camera.url, camera.url.replace("live.mjpg?", "best.pt?") + ".pt"):
