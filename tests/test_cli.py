@@ -154,4 +154,5 @@ def test_the_wheel_lists_every_package():
     settings = configparser.ConfigParser()
     settings.read(ROOT / "setup.cfg")
     found = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("detr_yaml/**/__init__.py")}
-    assert set(settings["options"]["packages"].split()) == found | {"detr_yaml.cfg", "detr_yaml.cfg.recipes"}
+    found |= {".".join(("detr_yaml", *file.parent.relative_to(ROOT).parts)) for file in ROOT.glob("cfg/**/*.yaml")}
+    assert set(settings["options"]["packages"].split()) == found

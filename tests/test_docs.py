@@ -35,6 +35,13 @@ def test_the_documented_edits_build():
     assert [row["module"] for row in rows[8:15]] == ["CBAM", "Conv", "AIFI", "nn.Upsample", "Conv", "Concat", "C2f"]
 
 
+def test_the_page_on_modules_builds():
+    paper, *others = blocks("docs/modules.md", "yaml")
+    assert paper.split("\n", 1)[1] in (ROOT / "models/paper.yaml").read_text("utf-8")
+    plain = DETR("rtdetr-r18", imgsz=128).info()["parameters"]
+    assert [DETR(write("m.yaml", text), imgsz=128).info()["parameters"] < plain for text in others] == [True, True]
+
+
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):

@@ -126,7 +126,7 @@ def test_a_row_that_nothing_reads_is_a_warning(cli):
     assert "warning: m.yaml:13: nothing reads row 8 (CBAM)" in cli("info", "m.yaml").err
 
 
-@pytest.mark.parametrize(("size", "advice"), [(330, "imgsz=320 or 352"), (64, "from 128 up do: try imgsz=128")])
+@pytest.mark.parametrize(("size", "advice"), [(330, "imgsz=320 or 352"), (64, "whose stride is 32: try imgsz=128")])
 def test_a_size_that_does_not_fit_names_those_that_do(size, advice):
     with pytest.raises(UserError, match=advice):
         built("rtdetr-r18", imgsz=size)

@@ -82,6 +82,8 @@ def with_row(row):
 @pytest.fixture
 def in_bf16(monkeypatch):
     monkeypatch.setattr("detr_yaml.hardware.device.cpu_has_bf16", lambda: True)
+    if not cpu_has_bf16():  # torch emulates it, but oneDNN does not
+        monkeypatch.setattr("detr_yaml.kernels.onednn.is_available", lambda: False)
 
 
 @pytest.mark.parametrize(
