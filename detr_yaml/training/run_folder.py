@@ -29,8 +29,8 @@ _FILES = (
 _CLOSING_COLUMNS = (*METRIC_COLUMNS, "lr/pg0", "train/images_per_second", "train/skipped_steps")
 
 
-def loss_column(term: str) -> str:
-    return f"train/{term.removesuffix('_loss')}_loss"
+def loss_column(term: str, split: str = "train") -> str:
+    return f"{split}/{term.removesuffix('_loss')}_loss"
 
 
 def loss_columns(history: list[dict[str, float]]) -> list[str]:

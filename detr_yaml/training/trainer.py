@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from detr_yaml.data.loader import Batch, Loader, images_per_epoch, prefetched
-from detr_yaml.evaluation.detecting import default_batch, detect_split
+from detr_yaml.evaluation.detecting import SplitDetections, default_batch, detect_split
+from detr_yaml.evaluation.loss import validation_loss
 from detr_yaml.evaluation.metrics import Scores
 from detr_yaml.evaluation.plots import draw_batch
 from detr_yaml.evaluation.ultralytics import METRIC_COLUMNS
@@ -247,10 +248,13 @@ class Trainer:
         if skipped := row["train/skipped_steps"]:
             line += f", {skipped:.0f} non-finite steps skipped so far"
         if due:
-            scores = self._validate(self.step.ema_model())
+            found = self._detect_val(self.step.ema_model())
+            scores = self._scored(found)
             metrics = scores.summary(self.job.data.names)
             if metrics["map"] > progress.best.get("map", -math.inf):
                 progress.best, progress.best_epoch, self.best_scores = metrics, epoch, scores
+            losses = validation_loss(job.data.val.samples, found.predicted, len(job.data.names))
+            row |= {loss_column(term, "val"): value for term, value in losses.items()}
             row |= {column: metrics[key] for column, key in METRIC_COLUMNS.items()}
             line += f", AP {metrics['map']:.4f}, AP50 {metrics['map50']:.4f}"
             if 0 < job.run.patience <= epoch - progress.best_epoch:
@@ -304,14 +308,16 @@ class Trainer:
                 f"this model could not be validated, so it is not trained: {first_line(error)}{where}"
             ) from error
 
-    def _validate(self, graph: Graph, alone: bool = False) -> Scores:
+    def _detect_val(self, graph: Graph, alone: bool = False) -> SplitDetections:
         job, runner = self.job, self._runner(graph)
         batch = min(default_batch(runner), job.batch // self.ranks.count)  # it then fits wherever training does
         ranks = Ranks() if alone else self.ranks
-        found = detect_split(
+        return detect_split(
             runner, job.data.val.samples, job.data.names, ValOptions(batch=batch, workers=job.workers), ranks
         )
-        return found.scored(job.data.val.truth, len(job.data.names))
+
+    def _scored(self, found: SplitDetections) -> Scores:
+        return found.scored(self.job.data.val.truth, len(self.job.data.names))
 
     def _save(self) -> None:
         self.saved_at = time.time()
@@ -344,7 +350,9 @@ class Trainer:
             best = self.recorder.folder.best
             if self.job.run.plots and self.best_scores is None:  # the best epoch came before the run was resumed
                 imports = ModelOptions(imports=tuple(map(str, self.step.graph.spec.imports)))
-                self.best_scores = self._validate(ModelSource.open(best, imports).build()[0], alone=True)
+                self.best_scores = self._scored(
+                    self._detect_val(ModelSource.open(best, imports).build()[0], alone=True)
+                )
             self.recorder.finish(self.best_scores if self.job.run.plots else None)
             figures = "AP {map:.4f}, AP50 {map50:.4f} (max_det {max_det})".format(**progress.best)
             log.info(f"done in {time.time() - self.began:.0f} s; {best} is epoch {progress.best_epoch}: {figures}")

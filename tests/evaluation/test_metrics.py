@@ -1,3 +1,4 @@
+import csv
 import json
 import tracemalloc
 from pathlib import Path
@@ -8,6 +9,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from detr_yaml.data.table import Samples
+from detr_yaml.evaluation.loss import validation_loss
 from detr_yaml.evaluation.metrics import Detections, confusion, score
 from tests.helpers import write_coco, write_image
 
@@ -139,3 +141,20 @@ def test_classes_with_nothing_in_common_are_refused(cli, trained):
     write_image("set/a.jpg")
     write_coco("set/val.json", [(1, "a.jpg")], [(1, 1, [1, 1, 9, 9])], [(1, "yak")])
     assert "no name in common" in cli("val", trained[0].best, "data=set", status=2).err
+
+
+def test_the_validation_loss_of_one_box_worked_by_hand():
+    one = np.zeros(1, int)
+    truth = Samples(
+        ["a", "b"], [0, 1], np.array([[200, 100]] * 2), one, one, np.array([[0.0, 0, 100, 100]]), one > 0, one
+    )
+    found = Detections(np.arange(2), np.zeros(2, int), np.array([0.5, 0.5]), np.array([[0.0, 0, 50, 100]] * 2))
+    matched, background = 0.5 * np.log(2), 0.75 * 0.5**2 * np.log(2)  # the IoU is 0.5, and so are both scores
+    expected = {"giou": 2 * 0.5, "cls": matched + background, "l1": 5 * (0.125 + 0.25)}
+    assert validation_loss(truth, found, 1) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_validation_loss_falls_as_a_model_learns(trained):
+    rows = csv.DictReader((trained[0].folder / "results.csv").read_text().splitlines())
+    first, *_, last = (float(row["val/giou_loss"]) for row in rows if row["val/giou_loss"])
+    assert last < 0.8 * first

@@ -21,7 +21,10 @@ FAMILIES += ["rtdetr-dinov2-s"]
 
 def losses(run):
     rows = csv.DictReader((run.folder / "results.csv").read_text().splitlines())
-    return [sum(float(value) for key, value in row.items() if key.endswith("_loss")) for row in rows]
+    return [
+        sum(float(value) for key, value in row.items() if key.startswith("train/") and key.endswith("_loss"))
+        for row in rows
+    ]
 
 
 def assert_stayed_captured(printed):
