@@ -10,7 +10,7 @@ from detr_yaml.losses.boxes import inverse_sigmoid
 from detr_yaml.losses.class_losses import Matchability
 from detr_yaml.losses.criteria import QualityCriterion
 from detr_yaml.losses.edges import EdgeDistributions
-from detr_yaml.losses.structures import LossSettings, Output, Targets, TrainingOutput
+from detr_yaml.losses.structures import DenoisingPlan, LossSettings, Output, Targets, TrainingOutput
 from detr_yaml.nn.activations import Activation
 from detr_yaml.nn.constants import shape_constant
 from detr_yaml.nn.conv import Conv
@@ -43,9 +43,8 @@ def as_on_the_image(change: Tensor, shapes: Shapes) -> Tensor:
     return torch.cat([change[..., :2] / _elongation(change, *shapes[0]), change[..., 2:]], -1)
 
 
-@shape_constant
-def _anchor_logits(device: torch.device, shapes: Shapes) -> Tensor:
-    """(cells, 4): a square at each cell's centre, as logits; `_FAR` where it touches the border."""
+def anchor_boxes(device: torch.device, shapes: Shapes) -> Tensor:
+    """(cells, 4): a square at each cell's centre; zeros where it touches the border."""
     levels = []
     for level, (height, width) in enumerate(shapes):
         centres = [(torch.arange(cells, device=device) + 0.5) / cells for cells in (width, height)]
@@ -53,19 +52,54 @@ def _anchor_logits(device: torch.device, shapes: Shapes) -> Tensor:
         sides = [torch.full_like(x, 0.05 * 2**level * (min(shapes[0]) / cells)) for cells in shapes[0][::-1]]
         levels.append(torch.stack([x, y, *sides], -1).flatten(0, 1))
     anchors = torch.cat(levels)
-    valid = (anchors[:, :2] > 0.01).all(1, keepdim=True) & (anchors < 0.99).all(1, keepdim=True)
-    return torch.where(valid, (anchors / (1 - anchors)).log(), _FAR)
+    return anchors * ((anchors[:, :2] > 0.01).all(1, keepdim=True) & (anchors < 0.99).all(1, keepdim=True))
 
 
-def _take(tokens: Tensor, chosen: Tensor) -> Tensor:
+@shape_constant
+def _anchor_logits(device: torch.device, shapes: Shapes) -> Tensor:
+    """(cells, 4); `_FAR` where an anchor touches the border."""
+    anchors = anchor_boxes(device, shapes)
+    return torch.where(anchors > 0, (anchors / (1 - anchors)).log(), _FAR)
+
+
+def take(tokens: Tensor, chosen: Tensor) -> Tensor:
     """(B, N, C), (B, Q) -> (B, Q, C)."""
     return tokens.gather(1, chosen[..., None].expand(-1, -1, tokens.shape[2]))
+
+
+def training_output(sets: Output, proposals: Output, plan: DenoisingPlan | None, depth: int) -> TrainingOutput:
+    """From (L, B, denoising + Q, ...) decoded sets, the `depth` layers' first, and (B, Q, ...) proposals."""
+    queries = proposals.boxes.shape[1]
+    parts = (part.split([part.shape[2] - queries, queries], 2) for part in sets)
+    denoised, matching = map(Output._make, zip(*parts))
+    layers = Output._make(torch.cat([decoded, proposed[None]]) for decoded, proposed in zip(matching, proposals))
+    logits, boxes = (part[depth - 1] for part in matching)
+    return TrainingOutput(logits, boxes, layers, denoised if plan else None, plan)
 
 
 def _identities(own: dict[str, Tensor]) -> dict[str, Tensor]:
     pattern = r"input_proj\.\d\.conv\.weight|.*(value|output)_proj\.weight"
     square = [key for key in own if re.fullmatch(pattern, key) and len(own[key]) == own[key].shape[1]]
     return {key: torch.eye(len(own[key])).view_as(own[key]) for key in square}
+
+
+def inherit_levels(
+    tensors: dict[str, Tensor], own: dict[str, Tensor], index_map: IndexMap, heads: int, points: tuple[int, ...]
+) -> dict[str, Tensor]:
+    """`tensors`, with each level's projection and sampling points where the level of that stride now is."""
+    result = {key: value for key, value in tensors.items() if not key.startswith("input_proj.")}
+    for level, index in enumerate(index_map.inputs):
+        old, new = f"input_proj.{index}.", f"input_proj.{level}."
+        result |= {new + key.removeprefix(old): value for key, value in tensors.items() if key.startswith(old)}
+    if len(set(points)) > 1:
+        return result
+    for key, fresh in own.items():
+        if key in tensors and ("sampling_offsets" in key or "attention_weights" in key):
+            by_level = fresh.view(heads, len(points), -1)
+            if tensors[key].numel() == by_level[:, 0].numel() * index_map.stored_inputs:
+                stored = tensors[key].reshape(heads, index_map.stored_inputs, -1)
+                result[key] = pick(stored, by_level, index_map.inputs, dim=1).view_as(fresh)
+    return result
 
 
 def with_zero_output(mlp: MLP) -> MLP:
@@ -156,11 +190,11 @@ class RTDETRDecoder(nn.Module):
             scores = torch.where(valid, self.enc_score_head(encoded).amax(2), self.enc_score_head(blank).amax(1))
             chosen = scores.topk(self.queries).indices
         # Only the chosen cells receive a gradient, so only they need a record of the way there.
-        content = self.enc_output(_take(as_tokens(memory), chosen)) if self.training else _take(encoded, chosen)
+        content = self.enc_output(take(as_tokens(memory), chosen)) if self.training else take(encoded, chosen)
         content = torch.where(valid[chosen][..., None], content, blank)
         # Plain evaluation gives every cell a box, as the published network does: that is what `info` counts.
         lean = self.training or self.deployed
-        offsets = self.enc_bbox_head(content) if lean else _take(self.enc_bbox_head(encoded), chosen)
+        offsets = self.enc_bbox_head(content) if lean else take(self.enc_bbox_head(encoded), chosen)
         return content.float(), as_on_the_image(offsets, shapes) + anchors[chosen]
 
     def _refine(
@@ -207,12 +241,10 @@ class RTDETRDecoder(nn.Module):
 
         sets, edges = self.decode(content, box_logits.sigmoid(), visible, memory, shapes)
 
-        sizes, last = [content.shape[1] - self.queries, self.queries], self.depth - 1
-        denoised, matching = map(Output._make, zip(*(part.split(sizes, 2) for part in sets)))
-        layers = Output._make(torch.cat([decoded, proposed[None]]) for decoded, proposed in zip(matching, proposals))
-        output = TrainingOutput(matching.logits[last], matching.boxes[last], layers, denoised if plan else None, plan)
+        output = training_output(sets, proposals, plan, self.depth)
         if edges is None:
             return output
+        sizes = [content.shape[1] - self.queries, self.queries]
         parts = zip(edges.logits.split(sizes, 2), edges.reference.split(sizes, 1))
         denoised_edges, matching_edges = (EdgeDistributions(*part, edges.offsets) for part in parts)
         return output._replace(edges=matching_edges, denoised_edges=denoised_edges)
@@ -248,19 +280,7 @@ class RTDETRDecoder(nn.Module):
         """Carry classes over by name and levels by stride."""
         own = self.state_dict()
         by_class = {key: value for key, value in own.items() if "score_head" in key or "class_embed" in key}
-        result = {key: value for key, value in tensors.items() if not key.startswith("input_proj.")}
+        result = inherit_levels(tensors, own, index_map, self.heads, self.points)
         result |= inherit_classes(tensors, by_class, index_map)
-        for level, index in enumerate(index_map.inputs):
-            old, new = f"input_proj.{index}.", f"input_proj.{level}."
-            result |= {new + key.removeprefix(old): value for key, value in tensors.items() if key.startswith(old)}
-        if "up" in tensors:  # D-FINE's has none of these, so they start by changing nothing
-            result = _identities(own) | result
-        if len(set(self.points)) > 1:
-            return result
-        for key, fresh in own.items():
-            if key in tensors and ("sampling_offsets" in key or "attention_weights" in key):
-                by_level = fresh.view(self.heads, len(self.points), -1)
-                if tensors[key].numel() == by_level[:, 0].numel() * index_map.stored_inputs:
-                    stored = tensors[key].reshape(self.heads, index_map.stored_inputs, -1)
-                    result[key] = pick(stored, by_level, index_map.inputs, dim=1).view_as(fresh)
-        return result
+        # D-FINE's has no such projections, so they start by changing nothing.
+        return _identities(own) | result if "up" in tensors else result
