@@ -50,7 +50,9 @@ def _lr0(origin: Origin, options: OptimizerOptions) -> float:
 def peak_lr(group: Group, options: OptimizerOptions) -> float:
     lr = _lr0(group.origin, options)
     if group.section == "backbone":
-        default = group.backbone_lr or DEFAULT_BACKBONE_LR[group.origin]
+        # A row's own default is for the high rates. A published detector's is a twentieth of those already.
+        own = group.backbone_lr if group.origin != "detector" else 0.0
+        default = own or DEFAULT_BACKBONE_LR[group.origin]
         lr *= default if options.backbone_lr is None else options.backbone_lr
     return lr * group.lr_scale
 
