@@ -20,10 +20,13 @@ BY_USE = {
         "AIFI HiLo DeformableAttention CascadedGroupAttention AdditiveAttention C2PSA"
     ),
     "Fusion blocks, for necks": "RepC3 C2f C3 C3k2 RepNCSPELAN4 RepELAN VoVGSCSP SPPF OmniKernel IDA",
+    "Norms": "ChannelNorm",
     "Downsampling": "MaxPool2d SPDConv ADown SCDown HWD Haar",
     "Upsampling": "Upsample DySample CARAFE",
     "Joining and picking": "Concat Add Multiply Fusion ScaleSequence Index Channels Chunk Shuffle",
-    "Heads and their parts": "RTDETRDecoder DFINEDecoder DETRDecoder DETREncoder SinePosition LearnedPosition",
+    "Heads and their parts": (
+        "RTDETRDecoder DFINEDecoder RFDETRDecoder DETRDecoder DETREncoder SinePosition LearnedPosition"
+    ),
 }
 
 

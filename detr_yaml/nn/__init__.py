@@ -5,7 +5,7 @@ from torch.nn import MaxPool2d, Upsample
 
 from detr_yaml.losses.structures import LossSettings, Targets, TrainingOutput
 from detr_yaml.nn.backbones import Normalize, TorchVision
-from detr_yaml.nn.conv import ADown, Conv, ConvNormLayer, DWConv, RepConv, SCDown, SPDConv
+from detr_yaml.nn.conv import ADown, ChannelNorm, Conv, ConvNormLayer, DWConv, RepConv, SCDown, SPDConv
 from detr_yaml.nn.csp import C3, SPPF, Bottleneck, C2f, C3k2, RepC3, RepELAN, RepNCSPELAN4
 from detr_yaml.nn.detr import DETRDecoder, DETREncoder, LearnedPosition, SinePosition
 from detr_yaml.nn.dfine import DFINEDecoder
@@ -17,6 +17,7 @@ from detr_yaml.nn.map_attention import AdditiveAttention, CascadedGroupAttention
 from detr_yaml.nn.merge import Add, Channels, Chunk, Concat, Fusion, Index, Multiply, Shuffle
 from detr_yaml.nn.neck import OmniKernel, ScaleSequence
 from detr_yaml.nn.resnet import BasicBlock, Blocks, BottleNeck, ResNetLayer
+from detr_yaml.nn.rfdetr import RFDETRDecoder
 from detr_yaml.nn.rtdetr import RTDETRDecoder
 from detr_yaml.nn.spatial_attention import C2PSA, CBAM
 from detr_yaml.nn.special_conv import DeformConv, DilatedReparam, Haar, PConv, WTConv

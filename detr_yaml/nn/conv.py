@@ -37,6 +37,16 @@ class FusedConv(nn.Module):
         return self.act(self.conv(x))
 
 
+class ChannelNorm(nn.LayerNorm):
+    """A layer norm of each cell's channels."""
+
+    def __init__(self, channels: int, eps: float = 1e-6) -> None:
+        super().__init__(channels, eps)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
 class _ModelActivation:
     """A class attribute that reads as a new instance of the activation of the model being built."""
 
@@ -73,6 +83,8 @@ class Conv(nn.Module):
 
     def fuse(self) -> nn.Module:
         if type(self).forward is not Conv.forward:  # a subclass that computes something else
+            return self
+        if isinstance(self.bn, ChannelNorm):
             return self
         return FusedConv(fuse_conv_bn_eval(self.conv, self.bn), self.act)
 

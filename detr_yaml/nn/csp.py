@@ -1,13 +1,14 @@
 """Cross-stage blocks. In those that take `block`, any module can be the inner block."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detr_yaml.nn.activations import Activation
-from detr_yaml.nn.conv import Conv, RepConv
+from detr_yaml.nn.conv import ChannelNorm, Conv, RepConv
 from detr_yaml.nn.protocol import Factory, inner_block
 
 
@@ -98,12 +99,16 @@ class C2f(nn.Module):
         e: float = 0.5,
         *,
         block: Factory | None = None,
+        norm: Literal["batch", "layer"] = "batch",
     ) -> None:
         super().__init__()
         self.c = width = int(c2 * e)
         self.cv1 = Conv(c1, 2 * width)
         self.cv2 = Conv((2 + n) * width, c2)
         self.m = _inner_blocks(n, width, block, lambda: Bottleneck(width, width, shortcut, g, e=1.0))
+        if norm == "layer":
+            for conv in [module for module in self.modules() if type(module) is Conv]:
+                conv.add_module("bn", ChannelNorm(conv.conv.out_channels))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.cv2(_aggregate(self.cv1(x), self.m))

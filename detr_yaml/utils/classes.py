@@ -15,6 +15,9 @@ COCO = [
     "tv", "laptop", "mouse", "remote", "keyboard", "cell phone", "microwave", "oven", "toaster", "sink",
     "refrigerator", "book", "clock", "vase", "scissors", "teddy bear", "hair drier", "toothbrush",
 ]  # fmt: skip
+_UNUSED_COCO_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+_COCO_IDS = [number for number in range(91) if number not in _UNUSED_COCO_IDS]
+COCO_BY_ID = [COCO[_COCO_IDS.index(number)] if number in _COCO_IDS else "N/A" for number in range(91)]
 
 # Pascal VOC's names for COCO's classes, which the published RT-DETR weights use.
 _SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}

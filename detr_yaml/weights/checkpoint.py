@@ -1,5 +1,6 @@
 """Our checkpoint format: tensors and plain data only. docs/weights.md lists the fields."""
 
+import argparse
 import pickle
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -66,7 +67,8 @@ def load_file(path: Path, imports: tuple[Path, ...] = ()) -> Any:
 
 def _load_plain(path: Path) -> Any:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # RF-DETR's options, which hold no code
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if "GLOBAL" not in str(error):
             raise UserError(f"{path} is not a weights file") from None

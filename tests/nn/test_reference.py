@@ -24,6 +24,8 @@ LAYOUTS = {
     "dfine_n": "dfine-n",
     "dfine_s": "dfine-s",
     "dfine_m": "dfine-m",
+    "rfdetr_nano": "rfdetr-nano",
+    "rfdetr_small": "rfdetr-small",
 }
 
 
@@ -32,7 +34,7 @@ def official(shared):
     script = runpy.run_path(str(shared / "reference/official.py"))
 
     def load(name, seed=None):
-        torch.save({"ema": {"module": script["state_dict"](name)}}, "official.pth")
+        torch.save(script["checkpoint"](name), "official.pth")
         detector = DETR(LAYOUTS[name], imgsz=320, pretrained="official.pth")
         assert detector.report.complete
         expected = np.load(shared / f"reference/expected/{name}.npz")
