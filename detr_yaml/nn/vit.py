@@ -53,7 +53,7 @@ class ViT(Timm):
 
     With `window`, attention stays within squares of at most that many cells, in all blocks but the tapped ones.
     With `split`, the map is cut into `split` x `split` windows that each keep their own class token, as RF-DETR's is,
-    and only `global_blocks` attend across them. `patch` and `grid` resize the patches and the table of positions.
+    and only `global_blocks` attend across them. `patch`, `grid` and `ffn_width` resize its patches, positions and MLPs.
     The first `frozen` blocks are not trained, and each other learns at `layer_decay` times the rate of the next.
     """
 
@@ -70,6 +70,7 @@ class ViT(Timm):
         global_blocks: Sequence[int] = (),
         patch: int = 0,
         grid: int = 0,
+        ffn_width: int = 0,
         frozen: int = 0,
         layer_decay: float = 0.8,
         pretrained: bool = False,
@@ -94,11 +95,24 @@ class ViT(Timm):
         self.split, self.global_blocks = split, tuple(global_blocks)
         self._rotations: dict[Hashable, Tensor] = {}
         del self.m.blocks[self.taps[-1] + 1 :]
+        if ffn_width:
+            self._resize_mlps(ffn_width)
         for unused in ("attn_pool", "fc_norm"):
             setattr(self.m, unused, None)
         for key, parameter in self.m.named_parameters():
             if frozen and self._layer_of(key) <= min(frozen, len(self.m.blocks)):
                 parameter.requires_grad_(False)
+
+    def _resize_mlps(self, width: int) -> None:
+        from timm.layers import Mlp
+
+        for mlp in (block.mlp for block in self.m.blocks):
+            if type(mlp) is not Mlp or not isinstance(mlp.norm, nn.Identity):
+                raise ValueError(f"ffn_width applies to plain MLPs, which {self.name} does not have")
+            if mlp.fc1.out_features != width:
+                if self.pretrained:
+                    raise ValueError("timm has no weights for another ffn_width: give the file's `pretrained:` instead")
+                mlp.fc1, mlp.fc2 = nn.Linear(mlp.fc1.in_features, width), nn.Linear(width, mlp.fc2.out_features)
 
     def _layer_of(self, key: str) -> int:
         """0 for the embeddings, and then 1 for each block. The closing norm goes with the last."""
