@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from detr_yaml.graph.model import TrainedOn
-from detr_yaml.utils.classes import COCO, COCO_BY_ID
-from detr_yaml.weights.stored import StoredRow, Tensors, Weights, renamed, under
+from detr_yaml.utils.classes import COCO
+from detr_yaml.weights.rfdetr_layout import dinov2_as_timm, read_rfdetr
+from detr_yaml.weights.stored import StoredRow, Tensors, Weights, pack_attention, renamed, under
 
 
 def read_layout(origin: str, tensors: Tensors, config: dict[str, Any]) -> list[Weights]:
@@ -20,11 +21,11 @@ def read_layout(origin: str, tensors: Tensors, config: dict[str, Any]) -> list[W
         tensors = renamed(tensors, _AS_TRANSFORMERS_SAVES)
     if "model.enc_score_head.weight" in tensors:
         rules = [*_HUB_DFINE, *_HUB_RTDETR] if "model.decoder.up" in tensors else _HUB_RTDETR
-        return [_official(origin, renamed(_pack_attention(tensors), rules), names)]
+        return [_official(origin, renamed(pack_attention(tensors), rules), names)]
     if "class_labels_classifier.weight" in tensors:
-        return [_hub_detr(origin, _pack_attention(tensors), names)]
-    if any(key.endswith("refpoint_embed.weight") for key in tensors):
-        return [_rfdetr(origin, renamed(tensors, [(r"^model\.", "")]), names)]
+        return [_hub_detr(origin, pack_attention(tensors), names)]
+    if any(key.endswith(("refpoint_embed.weight", "reference_point_embed.weight")) for key in tensors):
+        return [read_rfdetr(origin, tensors, names)]
     if "decoder.enc_score_head.weight" in tensors:
         return [_official(origin, tensors, names)]
     if "conv1.conv1_1.conv.weight" in tensors or "stem.stem1.conv.weight" in tensors:
@@ -34,7 +35,7 @@ def read_layout(origin: str, tensors: Tensors, config: dict[str, Any]) -> list[W
     if any(re.match(r"(model\.){1,2}\d+\.", key) for key in tensors):
         return _numbered_rows(origin, tensors)
     if "embeddings.patch_embeddings.projection.weight" in tensors and "encoder.layer.0.layer_scale1.lambda1" in tensors:
-        tensors = _dinov2_as_timm(tensors)
+        tensors = dinov2_as_timm(tensors)
     return _classifier(origin, tensors, config.get("pretrained_cfg", {}))
 
 
@@ -189,17 +190,6 @@ _HUB_DFINE: list[tuple[str, Any]] = [
 ]
 
 
-def _pack_attention(tensors: Tensors) -> Tensors:
-    """Separate query, key and value projections, joined as `nn.MultiheadAttention` keeps them."""
-    packed = {key: value for key, value in tensors.items() if not re.search(r"\.[qkv]_proj\.", key)}
-    for key in tensors:
-        if match := re.fullmatch(r"(.*)\.q_proj\.(weight|bias)", key):
-            packed[f"{match[1]}.in_proj_{match[2]}"] = torch.cat(
-                [tensors[f"{match[1]}.{p}_proj.{match[2]}"] for p in "qkv"]
-            )
-    return packed
-
-
 def _hub_detr(origin: str, tensors: Tensors, names: list[str] | None) -> Weights:
     rules = [
         (r"^model\.", ""),
@@ -217,49 +207,6 @@ def _hub_detr(origin: str, tensors: Tensors, names: list[str] | None) -> Weights
     for index, prefix in enumerate(["input_projection.", "position.", "encoder.", "decoder."], start=6):
         rows += [StoredRow(index, own)] if (own := under(tensors, prefix)) else []
     return Weights(origin, rows, len(tensors["decoder.class_head.weight"]) - 1, TrainedOn(names))
-
-
-_DINOV2_AS_TIMM = [
-    (r"^embeddings\.position_embeddings$", "pos_embed"),
-    (r"^embeddings\.patch_embeddings\.projection\.", "patch_embed.proj."),
-    (r"^embeddings\.", ""),
-    (r"^encoder\.layer\.", "blocks."),
-    (r"\.attention\.attention\.([qkv])\w+\.", r".attn.\1_proj."),
-    (r"\.attention\.output\.dense\.", ".attn.proj."),
-    (r"\.layer_scale(\d)\.lambda1$", r".ls\1.gamma"),
-    (r"^layernorm\.", "norm."),
-]
-_RFDETR_DECODER = [
-    (r"^transformer\.(decoder\.)?", ""),
-    (r"^enc_output_norm\.0\.", "enc_output.1."),
-    (r"^enc_out_class_embed\.0\.", "enc_score_head."),
-    (r"^enc_out_bbox_embed\.0\.", "enc_bbox_head."),
-    (r"^ref_point_head\.", "query_pos_head."),
-    (r"^class_embed\.", "score_head."),
-    (r"^bbox_embed\.", "bbox_head."),
-    (r"^query_feat\.weight$", "query_content"),
-    (r"^refpoint_embed\.weight$", "query_offsets"),
-]
-
-
-def _dinov2_as_timm(tensors: Tensors) -> Tensors:
-    tensors = renamed(_pack_attention(renamed(tensors, _DINOV2_AS_TIMM)), [(r"\.in_proj_", ".qkv.")])
-    return {key: value for key, value in tensors.items() if key != "mask_token"}
-
-
-def _rfdetr(origin: str, tensors: Tensors, names: list[str] | None) -> Weights:
-    """The official files and the hub's are alike. Of their groups of queries, inference reads only the first."""
-    groups = len({match[1] for key in tensors if (match := re.match(r"transformer\.enc_output\.(\d+)\.", key))})
-    is_elsewhere = re.compile(r"backbone\.|transformer\.enc_\w+\.[1-9]").match
-    decoder = renamed({key: value for key, value in tensors.items() if not is_elsewhere(key)}, _RFDETR_DECODER)
-    for key in ("query_content", "query_offsets"):
-        decoder[key] = decoder[key][: len(decoder[key]) // groups]
-    vit = renamed(_dinov2_as_timm(under(tensors, "backbone.0.encoder.encoder.")), [("^", "m.")])
-    neck = [under(tensors, f"backbone.0.projector.stages.0.{part}.") for part in (0, 1)]
-    rows = [StoredRow(index, own, stride=16) for index, own in enumerate([vit, *neck])]
-    rows.append(StoredRow(3, decoder, input_strides=[16]))
-    nc = len(decoder["score_head.weight"])
-    return Weights(origin, rows, nc, TrainedOn(names or (COCO_BY_ID if nc == len(COCO_BY_ID) else None)))
 
 
 def _own_state_dict(origin: str, tensors: Tensors) -> Weights:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from detr_yaml.config import IMAGE
@@ -64,6 +65,17 @@ def renamed(tensors: Tensors, rules: Iterable[tuple[str, Any]]) -> Tensors:
 
 def under(tensors: Tensors, prefix: str) -> Tensors:
     return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+def pack_attention(tensors: Tensors) -> Tensors:
+    """Separate query, key and value projections, joined as `nn.MultiheadAttention` keeps them."""
+    packed = {key: value for key, value in tensors.items() if not re.search(r"\.[qkv]_proj\.", key)}
+    for key in tensors:
+        if match := re.fullmatch(r"(.*)\.q_proj\.(weight|bias)", key):
+            packed[f"{match[1]}.in_proj_{match[2]}"] = torch.cat(
+                [tensors[f"{match[1]}.{p}_proj.{match[2]}"] for p in "qkv"]
+            )
+    return packed
 
 
 def batch_norms(module: nn.Module) -> dict[str, nn.BatchNorm2d]:

@@ -16,7 +16,7 @@ from tests.helpers import CONFIGS, TINY, built, identical, stopped_and_resumed, 
 CUDA = torch.device("cuda", 0)
 CAPTURED, PLAIN = {"kernels": True, "cuda_graph": True}, {"kernels": False, "cuda_graph": False}
 FAMILIES = ["rtdetr-nano", "rtdetr-l", "rtdetr-dla34-ida", "rtdetr-timm-resnet18", "rtdetr-r18-bifpn", "dfine-s"]
-FAMILIES += ["rtdetr-dinov2-s"]
+FAMILIES += ["rtdetr-dinov2-s", "rfdetr-nano"]
 
 
 def losses(run):

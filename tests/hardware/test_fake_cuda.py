@@ -25,7 +25,7 @@ from tests.helpers import TINY, built, built_from, job_of, random_targets, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 FAMILIES = ["rtdetr-nano", "rtdetr-l", "rtdetr-dla34-ida", "rtdetr-timm-resnet18", "rtdetr-r18-bifpn", "detr-r50"]
-FAMILIES += ["dfine-s", "rtdetr-dinov2-s"]
+FAMILIES += ["dfine-s", "rtdetr-dinov2-s", "rfdetr-nano"]
 
 
 def batch_for(graph):
