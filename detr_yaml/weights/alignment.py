@@ -1,5 +1,6 @@
 """Which stored row belongs to which of a model's rows. Numbers shift with every edit, so they only break ties."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
@@ -38,6 +39,19 @@ def pair_streams(own: list[StoredRow], stored: list[StoredRow]) -> dict[int, Sto
         found = align([own[position] for position in positions], fitted[stem])
         pairs |= {positions[i]: fitted[stem][j] for i, j in found.items()}
     return pairs
+
+
+def between_neighbours(
+    position: int, own: list[StoredRow], stored: list[StoredRow], pairs: dict[int, StoredRow]
+) -> StoredRow | None:
+    """For a row whose new parts leave too little to know it by: the stored row in its place that shares a tensor."""
+    before = max((row.index for other, row in pairs.items() if other < position), default=-1)
+    after = min((row.index for other, row in pairs.items() if other > position), default=math.inf)
+    tensors = {(key, tensor.shape) for key, tensor in own[position].tensors.items()}
+    in_place = (row for row in stored if before < row.index < after)
+    return next(
+        (row for row in in_place if any((key, each.shape) in tensors for key, each in row.tensors.items())), None
+    )
 
 
 def _shapes(row: StoredRow) -> dict[str, torch.Size]:

@@ -8,10 +8,11 @@ import torch
 from detr_yaml.config import Row
 from detr_yaml.graph import Graph
 from detr_yaml.nn.head import IndexMap
+from detr_yaml.nn.parts import has_edited_parts
 from detr_yaml.nn.protocol import optional_method
 from detr_yaml.utils.classes import match_classes
 from detr_yaml.utils.errors import UserError
-from detr_yaml.weights.alignment import pair_streams
+from detr_yaml.weights.alignment import between_neighbours, pair_streams
 from detr_yaml.weights.stored import StoredRow, Weights, batch_norms, rows_of
 
 
@@ -85,6 +86,10 @@ def load_weights(graph: Graph, readings: list[Weights], *, same_rows: bool, back
         pairs = {i: by_index[row.index] for i, row in enumerate(own) if row.index in by_index}
     else:
         weights, pairs = _best_reading(readings, own)
+        for i, target in enumerate(own):
+            is_unknown = i not in pairs and has_edited_parts(graph.rows[graph.position_of(target.index)])
+            if is_unknown and not target.inserted and (found := between_neighbours(i, own, weights.rows, pairs)):
+                pairs[i] = found
     if backbone_only:
         backbone = {row.index for row in graph.spec.rows if row.section == "backbone"}
         pairs = {i: stored for i, stored in pairs.items() if own[i].index in backbone}

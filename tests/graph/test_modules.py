@@ -131,6 +131,11 @@ def test_the_rest_of_a_row_keeps_its_weights_and_deploying_is_exact(edit, edited
     assert "unfused" not in capsys.readouterr().err
 
 
+def test_a_row_with_all_its_large_parts_swapped_keeps_its_norms(edited, trained):
+    model = DETR(edited("swap: {AIFI.attention: HiLo, AIFI.ffn: ConvGLU}"), pretrained=trained[0].best).model
+    assert torch.equal(model.rows[4].norm2.weight, DETR(trained[0].best).model.rows[4].norm2.weight)
+
+
 def test_the_warm_start_fits_a_new_part(edited, trained, train):
     run, data = trained
     model = edited("insert_after: {BasicBlock.branch2a: [-1, 1, Conv, [$in, 3]]}")
