@@ -49,7 +49,7 @@ def test_deploying_is_exact_and_saves_work(path):
             outputs.append([part[0] for part in network(images)])
         flops.append(counter.flops)
     assert distance(*outputs) < 2e-3
-    assert flops[1] < flops[0] or path.stem in ("detr-r50",)
+    assert flops[1] < flops[0] or path.stem.startswith(("detr", "rfdetr"))  # they have no branches to fold
 
 
 def test_the_onnx_file(exported):

@@ -56,7 +56,8 @@ def test_a_step_a_validation_and_a_checkpoint(model, dtype, tiny):
 
         outputs = TorchRunner(step.ema_model(), hardware)(Inputs(batch.pixels, batch.padding_mask))
         corners, scores, _ = choose_detections(*outputs, graph.head.one_class_per_query)
-        assert (corners.shape, corners.device) == ((2, graph.head.queries, 4), CUDA)
+        queries = (128 // 16) ** 2 if model == "rfdetr-nano" else graph.head.queries
+        assert (corners.shape, corners.device) == ((2, queries, 4), CUDA)
         assert corners.dtype == scores.dtype == torch.float32
 
         stored = tensors_in(checkpoint_of(step.ema_model()))
