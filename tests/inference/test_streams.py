@@ -3,8 +3,12 @@
 import base64
 import itertools
 import json
+import os
 import re
+import shutil
 import signal
+import ssl
+import subprocess
 import sys
 import threading
 import time
@@ -153,6 +157,22 @@ def test_a_video_that_states_no_frame_count_is_played_once(query, camera, traine
     results = DETR(trained[0].best).predict(camera.url.replace("live.mjpg?", f"clip.ts{query}"), stream=True)
     numbers = [result.frame for result in itertools.islice(results, 30)]
     assert numbers == list(range(12)) if query == "?" else 0 < numbers[-1] < 12
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("openssl"), reason="needs Linux and openssl")
+def test_https_trusts_the_systems_roots(camera, trained, monkeypatch, tmp_path):
+    request = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out root.pem -subj /CN=camera -addext"
+    subprocess.run(["openssl", *request.split(), "subjectAltName=IP:127.0.0.1"], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("root.pem", "key.pem")
+    camera.socket, camera.lengths = context.wrap_socket(camera.socket, server_side=True), [20]
+    roots = ssl.get_default_verify_paths()._replace(cafile=str(tmp_path / "root.pem"))
+    monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: roots)
+    monkeypatch.setenv("SSL_CERT_FILE", "")  # so that what the product sets is undone
+    monkeypatch.delenv("SSL_CERT_FILE")
+    results = DETR(trained[0].best).predict(camera.url.replace("http:", "https:"), stream=True)
+    assert next(results).orig_shape == (48, 64)
+    assert os.environ["SSL_CERT_FILE"] == roots.cafile
 
 
 def test_no_password_is_shown_for_a_bad_segment_a_model_or_a_path(camera, trained, capfd):
