@@ -37,6 +37,7 @@ from detr_yaml.weights.stored import batch_norms
 PLAIN = Form(contiguous=True, fp32=True)
 _TOLERANCE = {torch.float32: 0.02, torch.float16: 0.1, torch.bfloat16: 0.1}  # bf16's rounding gives up to 0.03
 _SECONDS_TO_HANG, _SLOWEST_FLOPS = 3.0, 1e9  # for each thread
+_SMALL_SIDE = 256
 Place = Callable[[nn.Module, Form], None]
 
 _found: dict[Hashable, Form] = {}  # so that each epoch's validation, and each trial of `prune`, checks only what is new
@@ -66,8 +67,9 @@ def check_rows(graph: Graph, hardware: Hardware, place: Place | None = None) -> 
     keys, ladder = _keys(graph, hardware, place is not None), _forms(hardware)
     forms = {position: _found.get(key, ladder[0]) for position, key in keys.items()}
     first_faults: dict[int, str] = {}
+    size, try_rows = _first_size(graph, hardware), functools.partial(_try_rows, graph, hardware)
     while pending := [position for position, key in keys.items() if key not in _found]:
-        trials = functools.partial(_try_rows, graph, hardware, place or hardware.prepare_row, forms, pending)
+        trials = functools.partial(try_rows, place or hardware.prepare_row, forms, pending, size)
         with closing(_surviving(trials, graph, hardware)) as outcomes:
             for position, fault in zip(pending, outcomes):
                 row, form = graph.spec.rows[position], forms[position]
@@ -76,6 +78,8 @@ def check_rows(graph: Graph, hardware: Hardware, place: Place | None = None) -> 
                     if position in first_faults:
                         safer, quickest = (_name(each, hardware) for each in (form, ladder[0]))
                         warn_once(f"{row.label} runs {safer}, since {quickest} {first_faults[position]}")
+                elif size != sides(graph.preprocessing.imgsz):  # a layer may be made for one size
+                    size = sides(graph.preprocessing.imgsz)
                 elif fault.is_out_of_memory:
                     warn_once(f"there is too little memory to check {row.label} and the rows after it")
                     return graph.forms | {at: _found[key] for at, key in keys.items() if key in _found}
@@ -86,6 +90,15 @@ def check_rows(graph: Graph, hardware: Hardware, place: Place | None = None) -> 
                     first_faults.setdefault(position, fault.text)
                     forms[position] = ladder[ladder.index(form) + 1]
     return {position: _found[key] for position, key in keys.items()}
+
+
+def _first_size(graph: Graph, hardware: Hardware) -> tuple[int, int]:
+    """The run's own, since faults depend on shapes. But none is known in fp32 on a CPU, where gradients cost most."""
+    height, width = sides(graph.preprocessing.imgsz)
+    if not (graph.training and hardware.is_cpu and hardware.dtype == torch.float32):
+        return height, width
+    largest = max(_SMALL_SIDE // graph.size_step, 1) * graph.size_step
+    return min(height, largest), min(width, largest)
 
 
 def _keys(graph: Graph, hardware: Hardware, is_deployed: bool) -> dict[int, tuple[Any, ...]]:
@@ -116,12 +129,17 @@ def _surviving(
 
 
 def _try_rows(
-    graph: Graph, hardware: Hardware, place: Place, forms: dict[int, Form], pending: Collection[int]
+    graph: Graph,
+    hardware: Hardware,
+    place: Place,
+    forms: dict[int, Form],
+    pending: Collection[int],
+    size: tuple[int, int],
 ) -> Iterator[_Fault | None]:
     """An outcome for each pending row, up to the first that fails."""
     # With one image, a `.view` that needs the default layout could pass.
     count = 2 if any(trace.has_drop_in for trace in graph.traces) else 1
-    images = smooth_images(count, *sides(graph.preprocessing.imgsz), graph.preprocessing.ch)
+    images = smooth_images(count, *size, graph.preprocessing.ch)
     maps = {IMAGE: images.to(hardware.device)}
     context = {"targets": some_targets(count, hardware.device) if graph.training else None}
     for step in graph.steps:

@@ -123,6 +123,11 @@ def test_a_gradient_that_is_zero_but_for_rounding_is_no_fault():
     assert set(check_rows(built(with_row("[-1, 1, Cancelling, []]")).train(), BF16).values()) == {Form()}
 
 
+def test_a_layer_that_is_made_for_one_size_is_checked_at_it():
+    graph = built_from(TINY.replace("AIFI, [64, 4]", "nn.LayerNorm, [[64, 20, 20]]").replace("imgsz: 96", "imgsz: 320"))
+    assert set(check_rows(graph.train(), Hardware(torch.device("cpu"))).values()) == {Form()}
+
+
 def test_dropout_is_no_fault():
     graph = built_from(TINY.replace("AIFI, [64, 4]", "nn.Dropout, [0.5]")).train()
     assert set(check_rows(graph, BF16).values()) == {Form()}
