@@ -19,7 +19,7 @@ from detr_yaml.data.repair import other_convention, place_boxes, repair
 from detr_yaml.data.table import Annotations, DataSet, Samples, Split
 from detr_yaml.options.commands import ClassOptions
 from detr_yaml.utils import limits
-from detr_yaml.utils.classes import clean_name, indices_of
+from detr_yaml.utils.classes import clean_name, indices_of, look_alikes
 from detr_yaml.utils.errors import UserError, counted, listing
 from detr_yaml.utils.output_folder import OUTPUT_MARK, listed_results
 
@@ -73,6 +73,7 @@ def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER, nu
         for part in own
         if len(part.paths) > part.without_a_file > len(part.paths) / 2
     ]
+    doubts += [f"{' and '.join(map(repr, group))} count as different classes" for group in look_alikes(names)]
     return DataSet(origin, kind, names, built, list(dict.fromkeys(notes)), doubts, layout.channels, unused)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 
 from detr_yaml.utils.errors import UserError, did_you_mean
 
@@ -32,6 +33,14 @@ def clean_name(name: str) -> str:
 def _loosely(name: str) -> str:
     squeezed = re.sub(r"[\s_-]", "", name.casefold())
     return _SYNONYMS.get(squeezed, squeezed)
+
+
+def look_alikes(names: list[str]) -> list[list[str]]:
+    """Names that differ only as a typing slip would: in case, spacing, a closing full stop or the width of letters."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[_loosely(unicodedata.normalize("NFKC", name).rstrip("."))].append(name)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def are_numbers(names: list[str]) -> bool:

@@ -57,6 +57,11 @@ def test_a_csv_file_can_be_named_and_trained_on(cli, tiny):
     assert "3 images, 3 boxes, 1 background" in cli("train", tiny, "data=set/l.csv", "epochs=1", "plots=false").err
 
 
+def test_class_names_that_look_like_slips_are_named(cli):
+    lay_out({"a.jpg": None, "b.jpg": None, "l.csv": CSV + "b.jpg,80,60,Bird,1,1,9,9\nb.jpg,80,60,bird.,1,1,9,9"})
+    assert "'Bird' and 'bird.' count as different classes" in cli("check", "data=set/l.csv").out
+
+
 def test_visdrone_has_its_own_names_and_ignored_regions():
     lay_out({"V-val/images/a.jpg": None, "V-val/annotations/a.txt": "8,6,32,24,1,4,0,0\n1,1,9,9,0,0,0,0,\n"})
     dataset = load()

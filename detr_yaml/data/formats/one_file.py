@@ -108,14 +108,20 @@ def _createml(file: Path) -> Iterator[Labels]:
         boxes = []
         for entry in image["annotation"] if "annotation" in image else image["annotations"]:
             x, y, width, height = _numbers(*(entry["coordinates"][key] for key in ("x", "y", "width", "height")))
-            boxes.append((entry["label"], (x - width / 2, y - height / 2, x + width / 2, y + height / 2)))
+            boxes.append(
+                (
+                    "" if entry["label"] is None else entry["label"],
+                    (x - width / 2, y - height / 2, x + width / 2, y + height / 2),
+                )
+            )
         yield Labels(image.get("imagefilename") or image["image"], (0, 0), boxes)
 
 
 def _csv(file: Path) -> Iterator[Labels]:
     """With the columns of TensorFlow's object detection API, or of VoTT. A row with no box is a background."""
     lines = read_lines(file)
-    rows = csv.DictReader(lines, delimiter=max(",;\t", key=lines[0].count), restval="", skipinitialspace=True)
+    delimiter = max(",;\t", key=lines[0].count)
+    rows = csv.DictReader((f"{line}\n" for line in lines), delimiter=delimiter, restval="", skipinitialspace=True)
     synonyms = {"image": "filename", "file_name": "filename", "label": "class"}
     rows.fieldnames = [synonyms.get(name, name) for name in (each.strip().lower() for each in rows.fieldnames or [])]
     if lacking := [name for name in ("filename", "class", *_CORNERS) if name not in rows.fieldnames]:
