@@ -14,6 +14,7 @@ from detr_yaml.data.formats.coco import CocoReader, id_key
 from detr_yaml.data.formats.discovery import Layout, Reader, left_out
 from detr_yaml.data.formats.one_file import OneFileReader
 from detr_yaml.data.formats.pairing import by_folder
+from detr_yaml.data.hold_out import hold_out
 from detr_yaml.data.paths import UNSPLIT, image_ids
 from detr_yaml.data.repair import other_convention, place_boxes, repair
 from detr_yaml.data.table import Annotations, DataSet, Samples, Split
@@ -30,10 +31,13 @@ _SINGLE_CLASS = "object"
 
 def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER, numbered: bool = False) -> DataSet:
     """Classes are matched across files by name. With `numbered`, each has the same index whichever splits are read."""
+    wanted = set(splits)
+    is_partly_split = {UNSPLIT, "val"} <= layout.readers.keys() and not wanted.isdisjoint(_LEARNT_OR_SCORED)
+    wanted |= {UNSPLIT} if is_partly_split else set()
     read = {
         name: list(map(read_split, layout.readers[name]))
         for name in _ORDER
-        if name in splits and name in layout.readers
+        if name in wanted and name in layout.readers
     }
     parts = {name: [annotations for annotations, _ in own] for name, own in read.items()}
     earlier = {}
@@ -65,6 +69,8 @@ def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER, nu
         for reader, found in zip(layout.readers[name], own):
             _check_convention(reader, *found)
     built = {name: _joined([_split(name, *found, names) for found in own]) for name, own in read.items()}
+    if is_partly_split:
+        built = _with_hold_out(built, set(splits), notes)
     kind = " and ".join(dict.fromkeys(reader.format for own in layout.readers.values() for reader in own))
     doubts = [
         f"{part.without_a_file:,} of the {len(part.paths):,} images of {name} have no label file, so they count as "
@@ -75,6 +81,17 @@ def load_dataset(origin: str, layout: Layout, splits: Iterable[str] = _ORDER, nu
     ]
     doubts += [f"{' and '.join(map(repr, group))} count as different classes" for group in look_alikes(names)]
     return DataSet(origin, kind, names, built, list(dict.fromkeys(notes)), doubts, layout.channels, unused)
+
+
+def _with_hold_out(splits: dict[str, Split], wanted: set[str], notes: list[str]) -> dict[str, Split]:
+    """Where only some sources have a val split, the others' images are dealt to the two sides."""
+    unsplit = splits.pop(UNSPLIT)
+    train, val = hold_out(unsplit)
+    notes.append(f"holding out {counted(len(val.samples), 'image')} of the sources that have no val split")
+    for part in (replace(train, problems=unsplit.problems), val):
+        if part.name in wanted:
+            splits[part.name] = _joined([splits[part.name], part] if part.name in splits else [part])
+    return {name: splits[name] for name in _ORDER if name in splits}
 
 
 def _result_among(paths: list[str]) -> str | None:

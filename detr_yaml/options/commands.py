@@ -58,7 +58,9 @@ class HardwareOptions(Options):
 
 @dataclass(frozen=True)
 class DataOptions(Options):
-    data: str | None = option(None, "a data set's folder, data.yaml or COCO JSON", path=True)
+    data: str | None = option(
+        None, "a data set's folder, data.yaml or file of labels; or several, with commas", path=True
+    )
     skip_bad: bool = option(False, "go on without images that are missing or cannot be read", incidental=True)
 
 
@@ -143,7 +145,7 @@ class InfoOptions(JsonOptions, VerboseOptions, ModelOptions, HardwareOptions):
 
 @dataclass(frozen=True)
 class CheckOptions(JsonOptions, OutputOptions, PixelOptions):
-    data: str | None = option(None, "a data set's folder, data.yaml or COCO JSON")
+    data: str | None = option(None, "a data set's folder, data.yaml or file of labels; or several, with commas")
     queries: int = option(300, "the query count to compare crowded images with", 1)
 
 

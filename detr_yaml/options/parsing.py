@@ -142,9 +142,11 @@ def _plain(value: Any) -> Any:
 def _last_part(value: Any) -> Any:
     if isinstance(value, list):
         return [_last_part(item) for item in value]
-    if isinstance(value, str) and (os.path.isabs(value) or value.startswith(("~", ".."))):  # noqa: PTH117
-        return PurePath(value).name
-    return value
+    if not isinstance(value, str):
+        return value
+    paths = re.split(r",(?=[/\\~.]|\w:)", value)  # as `data=` lists them
+    are_private = [os.path.isabs(path) or path.startswith(("~", "..")) for path in paths]  # noqa: PTH117
+    return ",".join(PurePath(path).name if is_private else path for path, is_private in zip(paths, are_private))
 
 
 def _checked(described: dataclasses.Field[Any], value: Any) -> Any:

@@ -38,6 +38,7 @@ from detr_yaml.options.commands import (
     TrainOptions,
 )
 from detr_yaml.training import optim, trial
+from detr_yaml.training.advice import name_dropped_classes, repeat_advice
 from detr_yaml.training.batch_size import settle_batch
 from detr_yaml.training.distillation import Teacher, pseudo_label
 from detr_yaml.training.groups import freeze
@@ -45,8 +46,8 @@ from detr_yaml.training.mistakes import check_drop_ins
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.request import DATA_PATHS, Request, cannot_resume
 from detr_yaml.training.step import criterion_of
-from detr_yaml.utils.errors import UserError, counted
-from detr_yaml.utils.files import digest
+from detr_yaml.utils.errors import UserError, counted, first_of
+from detr_yaml.utils.files import digest, sources_in
 from detr_yaml.utils.log import log
 from detr_yaml.utils.sizes import refuse_rect_with, sides, size_text, with_aspect
 from detr_yaml.weights.identity import CODE, MODEL, START, VAL_PARTS, Identity
@@ -130,6 +131,8 @@ def load_data(
     learnt = next((name for name in ("train", UNSPLIT, layout.pointed_at) if name in layout.readers), None)
     if learnt is None:
         raise UserError(f"{options.data} has no training split, only {', '.join(layout.readers)}")
+    if learnt == UNSPLIT and "val" in layout.readers:
+        learnt = "train"  # what is left of it after the hold-out
     whole = load_dataset(options.data, layout, {learnt, "val"})
     dataset = select_classes(whole, options)
     validate_dataset(dataset, options.skip_bad)
@@ -145,15 +148,9 @@ def load_data(
         train = train.keep_images("train", order < max(round(len(order) * options.fraction), 1))
         log.info(f"fraction={options.fraction}: training on {len(train.samples)} images")
     chosen = chosen_names(whole.names, options)
-    log.info(
-        f"{counted(len(chosen), 'class', 'classes')}{' as one' if options.single_cls else ''}: {_first_of(chosen)}"
-    )
+    log.info(f"{counted(len(chosen), 'class', 'classes')}{' as one' if options.single_cls else ''}: {first_of(chosen)}")
     trained_on = TrainedOn(dataset.names, chosen if options.classes else [], bool(options.single_cls), held_out)
     return TrainingData(dataset.names, train, val, trained_on, dataset.channels, chosen)
-
-
-def _first_of(names: list[str], most: int = 20) -> str:
-    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def build_model(
@@ -183,6 +180,11 @@ def settle(
         _check_smallest_size(graph)
     if warning := crowding(data.train, graph.head.queries, preprocessing.tile):
         log.warning(warning)
+    if not resumed:
+        if stored := source.whole_weights:
+            name_dropped_classes(stored.trained_on.names, data.names, bool(options.classes or options.single_cls))
+        if not request.is_demo:
+            repeat_advice(data.train.samples, preprocessing)
 
     hardware = choose_hardware(options, device)
     graph.set_forms(_safe_forms(graph, options, hardware, ranks))
@@ -204,10 +206,10 @@ def settle(
     teacher = pseudo_label(options, graph, data.train, data.unmerged_names, _scored_images(options, data), hardware)
     identity = _identity_of(graph, source, options, data, teacher)
     if resumed:
-        stored = Identity(**source.checkpoint["identity"])
+        began = Identity(**source.checkpoint["identity"])
         # The checkpoint is the model, and its start lies in the past.
-        identity = Identity(identity.parts | {name: stored.parts[name] for name in (MODEL, START)}, stored.start_name)
-        if differences := identity.differences(stored):
+        identity = Identity(identity.parts | {name: began.parts[name] for name in (MODEL, START)}, began.start_name)
+        if differences := identity.differences(began):
             raise cannot_resume(differences)
 
     processes, samples = ranks.local_count * neighbours, teacher.samples if teacher else data.train.samples
@@ -291,7 +293,10 @@ def _identity_of(
 
 def _absolute(path: str | None) -> Any:
     """A bundled model's name stays as it is."""
-    return str(Path(path).expanduser().absolute()) if path and Path(path).expanduser().exists() else path
+    if not path:
+        return path
+    paths = [Path(source).expanduser() for source in sources_in(path)]
+    return ",".join(str(each.absolute()) for each in paths) if all(map(Path.exists, paths)) else path
 
 
 def _scored_images(options: TrainOptions, data: TrainingData) -> np.ndarray:

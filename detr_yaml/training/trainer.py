@@ -24,6 +24,7 @@ from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import ModelOptions, ValOptions
 from detr_yaml.options.parsing import options_text
 from detr_yaml.training import optim
+from detr_yaml.training.advice import duration_text, say_if_still_rising
 from detr_yaml.training.callbacks import Callback, TrainResult
 from detr_yaml.training.diagnosis import first_bad_row
 from detr_yaml.training.groups import groups_text
@@ -46,6 +47,7 @@ _LOOK_EVERY = 10  # steps between reads of the loss, each of which waits for the
 _MOST_SKIPPED = 20  # in a row; an fp16 scale needs a few to come down
 _SAVE_WITHIN_EPOCH, _SAVE_BETWEEN_EPOCHS = 600, 60  # seconds
 _OVERHEAD_FRACTION = 0.05  # of a time budget, for validating and saving
+_STEPS_TO_FORECAST = 30  # or an epoch, if that is shorter
 _PLOTTING_SECONDS = 3
 _DRY_RUN_BATCHES = 3
 
@@ -93,7 +95,7 @@ class Trainer:
         deadline = self.began + 3600 * job.hours
         self.budget = Budget(deadline, self.progress.time_fraction, settling_steps=3 if hardware.cuda_graph else 1)
         self.lr_factor, self.saved_at, self.stopping = 0.0, time.time(), False
-        self.agreed_terms = 0
+        self.agreed_terms, self.has_forecast = 0, False
         self.best_scores: Scores | None = None
         self.recorder = Recorder(job, self.step, self.progress) if ranks.leads else None
         self.folder: Path = ranks.all_gather(self.recorder and self.recorder.folder.path)[0]  # type: ignore[assignment]
@@ -141,6 +143,8 @@ class Trainer:
                 if progress.step % _LOOK_EVERY == 0:
                     bar.set_postfix_str(f"loss {sum(self._mean_losses(batches[-1]).values()):.2f}", refresh=False)
                 self.budget.note_step(pace.seconds - began)
+                if pace.steps == _STEPS_TO_FORECAST:
+                    self._forecast()
                 if progress.complete or progress.step % self.steps_per_epoch == 0:
                     break
                 if self.stopping:
@@ -203,13 +207,25 @@ class Trainer:
             self.step.make_room_for(name for names in self.ranks.all_gather(self.step.term_names) for name in names)
             self.agreed_terms = len(self.step.term_names)
 
-    def _closing_seconds(self) -> float:
-        """For the last validation, which until it is measured counts as a third of training on as many images."""
+    def _forecast(self) -> None:
+        """Once, as soon as the pace is known."""
+        job, steps = self.job, self.job.epochs * self.steps_per_epoch - self.progress.step
+        if self.has_forecast or job.hours < math.inf or self.progress.complete or not self.budget.step_seconds:
+            return
+        validations = math.ceil(steps / self.steps_per_epoch / job.val_period)
+        left = steps * self.budget.step_seconds + validations * self._validation_seconds()
+        log.info(f"at this pace the whole run will take about {duration_text(time.time() - self.began + left)}")
+        self.has_forecast = True
+
+    def _validation_seconds(self) -> float:
+        """Until it is measured, a validation counts as a third of training on as many images."""
         images = images_per_epoch(self.job.data.val.samples, self.loader.preprocessing.tile)
         if self.loader.preprocessing.tile:
             images *= 2  # they overlap
-        guess = self.budget.step_seconds * images / self.images_per_step / 3
-        needed = self.progress.last_overhead or guess
+        return self.progress.last_overhead or self.budget.step_seconds * images / self.images_per_step / 3
+
+    def _closing_seconds(self) -> float:
+        needed = self._validation_seconds()
         if self.job.run.plots:
             needed += _PLOTTING_SECONDS
         return min(needed, (self.budget.deadline - self.began) / 4)
@@ -269,6 +285,7 @@ class Trainer:
             return_freed_memory()
             progress.last_overhead = time.time() - began
             progress.overhead += progress.last_overhead
+        self._forecast()
         for callback in self.callbacks:
             callback.on_epoch_end(progress.history[-1])
 
@@ -356,6 +373,7 @@ class Trainer:
             self.recorder.finish(self.best_scores if self.job.run.plots else None)
             figures = "AP {map:.4f}, AP50 {map50:.4f} (max_det {max_det})".format(**progress.best)
             log.info(f"done in {time.time() - self.began:.0f} s; {best} is epoch {progress.best_epoch}: {figures}")
+            say_if_still_rising(progress.history)
 
     def _command(self, *options: str) -> str:
         """To train from this run's last.pt."""

@@ -100,3 +100,7 @@ def import_extra(module: str, extra: str, purpose: str, package: str = "") -> Mo
         raise UserError(
             f'{purpose} needs {name}: run `pip install {name}`, or `pip install ".[{extra}]"` in a clone'
         ) from None
+
+
+def first_of(names: list[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")

@@ -60,3 +60,10 @@ def relative_names(paths: list[str]) -> list[str]:
 def digest(value: Any) -> str:
     """Of plain data."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def sources_in(data: str) -> list[str]:
+    """The paths that `data=` lists with commas. One path that exists may have commas of its own."""
+    if Path(data).expanduser().exists():
+        return [data]
+    return [part.strip(" '\"") for part in data.strip("[]").split(",") if part.strip()] or [data]

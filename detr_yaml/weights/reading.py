@@ -20,7 +20,8 @@ def unavailable(what: str, error: Exception) -> UserError:
     reason = first_line(error)
     return UserError(
         f"could not download the weights {what} ({reason})\n"
-        "hint: give weights that you have with pretrained=PATH, or start from random ones with pretrained=false"
+        "hint: give weights that you have with pretrained=PATH. With none, train rtdetr-nano, which needs no download "
+        "and learns quickly; a larger model with pretrained=false needs a long run"
     )
 
 

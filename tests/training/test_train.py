@@ -18,6 +18,7 @@ from detr_yaml import DETR, Callback, UserError
 from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import TrainOptions
+from detr_yaml.training.advice import say_if_still_rising
 from detr_yaml.training.groups import DEFAULT_BACKBONE_LR, DEFAULT_LR
 from detr_yaml.training.step import Step
 from tests.helpers import ROOT, TINY, identical, tensors_of, write, write_blocks, write_still_model
@@ -314,3 +315,16 @@ def test_an_edited_label_leaves_the_hold_out_as_it_was(cli, tiny, shapes):
     cli("val", "runs/train/weights/best.pt", "data=set", "plots=false")
     scored = {entry["image_id"] for entry in json.loads(Path("runs/val/predictions.json").read_text())}
     assert sorted(f"{int(image):04}" for image in scored) == held
+
+
+def test_it_says_how_long_it_will_take_and_what_would_do_better(train, capsys):
+    train(epochs=3, imgsz=64)
+    printed = capsys.readouterr().err
+    assert printed.count("the whole run will take about") == 1
+    assert "this data would suit imgsz=" in printed
+
+
+@pytest.mark.parametrize(("curve", "is_rising"), [([0.1, 0.2, 0.3, 0.4], True), ([0.1, 0.4, 0.39, 0.41], False)])
+def test_it_says_if_ap_was_still_rising(curve, is_rising, capsys):
+    say_if_still_rising([{"epoch": epoch, "metrics/mAP50-95(B)": ap} for epoch, ap in enumerate(curve, 1)])
+    assert ("still rising, from 0.300 by epoch 3 to 0.400" in capsys.readouterr().err) == is_rising

@@ -25,6 +25,7 @@ from detr_yaml.data.image_io import IMAGE_SUFFIXES
 from detr_yaml.data.paths import UNSPLIT, ImageFinder, files_under, read_lines, split_named, split_of, stem_of
 from detr_yaml.data.table import Annotations
 from detr_yaml.utils.errors import UserError
+from detr_yaml.utils.files import sources_in
 
 Reader = CocoReader | FileForEachImage | OneFileReader | YoloReader
 _LABEL_SUFFIXES = (".xml", ".txt", ".json", ".names", ".labels")
@@ -47,8 +48,36 @@ class Layout:
         """In other formats, a split has only the classes that its boxes name."""
         return all(isinstance(reader, CocoReader | YoloReader) for own in self.readers.values() for reader in own)
 
+    @property
+    def names_its_classes(self) -> bool:
+        return all(reader.names for own in self.readers.values() for reader in own if isinstance(reader, YoloReader))
+
 
 def discover(data: str | Path) -> Layout:
+    sources = {source: _discover_one(source) for source in sources_in(str(data))}
+    return _joined(sources) if len(sources) > 1 else sources.popitem()[1]
+
+
+def _joined(sources: dict[str, Layout]) -> Layout:
+    """The images of a source that has no val split stay unsplit, so that some of them are held out."""
+    joined = Layout()
+    for layout in sources.values():
+        for split, readers in layout.readers.items():
+            is_unsplit = split == "train" and "val" not in layout.readers
+            joined.readers.setdefault(UNSPLIT if is_unsplit else split, []).extend(readers)
+        joined.notes += layout.notes
+        joined.seen |= layout.seen
+        joined.channels = joined.channels or layout.channels
+    unnamed = [source for source, layout in sources.items() if not layout.names_its_classes]
+    if 0 < len(unnamed) < len(sources):
+        raise UserError(
+            f"sources are joined by class name, and the classes of {unnamed[0]} have only numbers\n"
+            "hint: put a classes.txt beside its labels, with a name on each line"
+        )
+    return joined
+
+
+def _discover_one(data: str) -> Layout:
     path, layout = Path(os.path.normpath(Path(data).expanduser().absolute())), Layout()
     if path.is_dir():
         _in_folder(path, layout)
