@@ -24,7 +24,7 @@ def validation_loss(truth: Samples, found: Detections, class_count: int) -> dict
     """Each term, for a true box. An image's detections are the most confident first."""
     criterion, totals, box_count = QualityCriterion(LossSettings(), Varifocal()), defaultdict[str, float](float), 0
     true_starts, found_starts = truth.starts(), np.searchsorted(found.images, np.arange(len(truth) + 1))
-    for image in np.unique(np.linspace(0, len(truth) - 1, _MOST_IMAGES).round().astype(int)):
+    for image in np.unique(np.linspace(0, len(truth) - 1, _MOST_IMAGES).round().astype(int)).tolist():
         true = np.arange(true_starts[image], true_starts[image + 1])
         true = true[~truth.crowd[true]][:_MOST_BOXES]
         own = found.take(np.arange(found_starts[image], found_starts[image + 1])[:_MOST_BOXES])

@@ -62,15 +62,25 @@ class Scores:
     precision_curves: np.ndarray  # (T, C, recalls)
     box_counts: np.ndarray  # (C,)
     # The rest are of the detections that `predict` would give.
-    confidence: float  # where the mean F1 at IoU 0.5 is highest
-    precision: np.ndarray  # (C,) at that confidence
-    recall: np.ndarray
-    f1_curves: np.ndarray  # (C, confidences)
+    confidence: float  # of the figures and plots: where the mean F1 at IoU 0.5 is highest, unless another is asked for
+    by_confidence: np.ndarray  # (2, C, confidences): precision and recall
     matching: Matching
 
-    def summary(self, names: list[str]) -> dict[str, Any]:
+    @property
+    def f1_curves(self) -> np.ndarray:
+        """(C, confidences)."""
+        return f1_of(*self.by_confidence)
+
+    def confidence_for(self, recall: float | None, classes: np.ndarray) -> float | None:
+        """For those classes together: the highest that reaches `recall` or, with none, the one with the best F1."""
+        if not recall:
+            return peak_of(self.f1_curves[classes].sum(0))
+        reaching = np.flatnonzero(self.by_confidence[1, classes].mean(0) >= recall - 1e-9)
+        return round(float(CONFIDENCES[reaching[-1]]), 3) if len(reaching) else None
+
+    def summary(self, names: list[str], wanted_recall: float | None = None) -> dict[str, Any]:
         present = np.flatnonzero(self.box_counts)
-        precision, recall = self.precision[present], self.recall[present]
+        precision, recall = self.by_confidence[..., index_of(self.confidence)]
         classes = [
             {
                 "name": names[c],
@@ -78,19 +88,39 @@ class Scores:
                 "boxes": int(self.box_counts[c]),
                 "map": float(self.precision_curves[:, c].mean()),
                 "map50": float(self.precision_curves[0, c].mean()),
-                "precision": float(self.precision[c]),
-                "recall": float(self.recall[c]),
+                "precision": float(precision[c]),
+                "recall": float(recall[c]),
+                "conf": self.confidence_for(wanted_recall, np.array([c])),
             }
             for c in present
         ]
-        means = {"precision": precision, "recall": recall, "f1": _f1(precision, recall)}
-        figures = {key: float(values.mean()) for key, values in means.items()}
-        rest = {"best_conf": self.confidence, "max_det": self.max_det, "nc": len(names), "classes": classes}
-        return self.stats | figures | rest
+        rest = {
+            "conf": self.confidence,
+            "best_conf": self.confidence_for(None, present),
+            "wanted_recall": wanted_recall,
+        }
+        rest |= {"max_det": self.max_det, "nc": len(names)}
+        return self.stats | mean_figures(precision[present], recall[present]) | rest | {"classes": classes}
 
 
-def _f1(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
+def f1_of(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
     return 2 * precision * recall / np.maximum(precision + recall, 1e-12)
+
+
+def mean_figures(precision: np.ndarray, recall: np.ndarray) -> dict[str, float]:
+    """Over the classes."""
+    by_class = {"precision": precision, "recall": recall, "f1": f1_of(precision, recall)}
+    return {key: float(values.mean()) for key, values in by_class.items()}
+
+
+def index_of(confidence: float) -> int:
+    return round(confidence * (len(CONFIDENCES) - 1))
+
+
+def peak_of(curve: np.ndarray) -> float:
+    """The confidence at which it is highest; of a plateau, the middle."""
+    best = int(np.median(np.flatnonzero(curve == curve.max())))
+    return round(float(CONFIDENCES[best if curve[best] == curve.max() else curve.argmax()]), 3)
 
 
 def _ranks(groups: np.ndarray) -> np.ndarray:
@@ -220,11 +250,22 @@ def _by_confidence(matching: Matching, counts: np.ndarray) -> np.ndarray:
     return curves
 
 
+def precision_and_recall(truth: Samples, found: Detections, class_count: int) -> np.ndarray:
+    """(2, classes that have boxes, confidences), at IoU 0.5. It is `score`'s `by_confidence`, for less work."""
+    counts = np.bincount(truth.labels[~truth.crowd], minlength=class_count)
+    matching = _match(truth, found, class_count, _max_det(truth, class_count), truth.crowd[:, None], THRESHOLDS[:1])
+    return _by_confidence(matching, counts)[:, counts > 0]
+
+
+def _max_det(truth: Samples, class_count: int) -> int:
+    """COCO keeps 100 detections of a class in an image, which would cap the recall on more crowded ones."""
+    groups = (truth.owners.astype(np.int64) * class_count + truth.labels)[~truth.crowd]
+    return -(-int(np.unique(groups, return_counts=True)[1].max(initial=1)) // 100) * 100
+
+
 def score(truth: Samples, found: Detections, class_count: int, predicted: Detections | None = None) -> Scores:
     """AP is that of `found`. Precision, recall and the errors are those of `predicted`, where that is another set."""
-    true_groups = (truth.owners.astype(np.int64) * class_count + truth.labels)[~truth.crowd]
-    # COCO keeps 100 detections of a class in an image, which would cap the recall on more crowded ones.
-    max_det = -(-int(np.unique(true_groups, return_counts=True)[1].max(initial=1)) // 100) * 100
+    max_det = _max_det(truth, class_count)
     ignored = _outside(truth.areas) | truth.crowd[:, None]
     counts = np.stack([np.bincount(truth.labels[~column], minlength=class_count) for column in ignored.T], 1)  # (C, A)
     matching = _match(truth, found, class_count, max_det, ignored, THRESHOLDS)
@@ -239,21 +280,8 @@ def score(truth: Samples, found: Detections, class_count: int, predicted: Detect
     if predicted is not None:
         matching = _match(truth, predicted, class_count, max_det, ignored[:, :1], THRESHOLDS[:1])
     by_confidence = _by_confidence(matching, counts[:, 0])
-    f1_curves = _f1(*by_confidence)
-    f1 = f1_curves.sum(0)
-    best = int(np.median(np.flatnonzero(f1 == f1.max())))
-    best = best if f1[best] == f1.max() else int(f1.argmax())
-    return Scores(
-        dict(zip(STATS, map(mean, parts))),
-        max_det,
-        precision_curves=precision[:, :, 0],
-        box_counts=counts[:, 0],
-        confidence=round(float(CONFIDENCES[best]), 3),
-        precision=by_confidence[0, :, best],
-        recall=by_confidence[1, :, best],
-        f1_curves=f1_curves,
-        matching=matching,
-    )
+    stats, best = dict(zip(STATS, map(mean, parts))), peak_of(f1_of(*by_confidence).sum(0))
+    return Scores(stats, max_det, precision[:, :, 0], counts[:, 0], best, by_confidence, matching)
 
 
 def confusion(truth: Samples, found: Detections, class_count: int, confidence: float) -> np.ndarray:

@@ -28,7 +28,8 @@ from detr_yaml.data.paths import split_named
 from detr_yaml.data.table import DataSet, Split
 from detr_yaml.evaluation.detecting import SplitDetections, detect_split
 from detr_yaml.evaluation.error_analysis import Errors
-from detr_yaml.evaluation.metrics import Detections
+from detr_yaml.evaluation.metrics import Detections, Scores
+from detr_yaml.evaluation.operating_point import figures_at, without_duplicates
 from detr_yaml.evaluation.plots import RESULT_PICTURES, draw_results, draw_worst, write_images_table
 from detr_yaml.evaluation.predictions import (
     SCOPE_FILE,
@@ -41,7 +42,7 @@ from detr_yaml.evaluation.predictions import (
 from detr_yaml.graph.model import TrainedOn
 from detr_yaml.inference.runner import ModelCard, Runner
 from detr_yaml.inference.runtimes import open_runner
-from detr_yaml.options.commands import ValOptions
+from detr_yaml.options.commands import DEFAULT_CONF, KEEP_DUPLICATES, ValOptions
 from detr_yaml.utils.classes import match_classes
 from detr_yaml.utils.document import plain
 from detr_yaml.utils.errors import UserError
@@ -51,7 +52,7 @@ from detr_yaml.utils.sizes import refuse_rect_with, with_aspect
 
 _ONLY_FOR_FILES = {"category_ids", "names", "parameters", "gflops", "fps"}
 _FOR_FILES_TOO = {"data", "skip_bad", "json", "split", "plots", "project", "name", "exist_ok", "verbose"}
-_FOR_FILES_TOO |= {"classes", "single_cls"}
+_FOR_FILES_TOO |= {"classes", "single_cls", "conf", "iou", "recall"}
 
 
 def is_predictions(model: str | Path) -> bool:
@@ -130,18 +131,35 @@ def validate(open_model: Callable[[ValOptions], Runner], options: ValOptions) ->
     milliseconds = 1000 * (time.perf_counter() - started) / len(split.samples)
     about = runner.about | {"imgsz": plain(runner.card.preprocessing.imgsz), "tile": tile, "ms_per_image": milliseconds}
     # Checkpoints of runs that differ only by seed count as one model's, if they are also run alike.
-    how = [runner.card, runner.hardware.precision, options.layers, options.queries]
+    trained_on = runner.card.trained_on
+    card = replace(runner.card, trained_on=replace(trained_on, conf=DEFAULT_CONF, iou=KEEP_DUPLICATES))
+    how = [card, runner.hardware.precision, options.layers, options.queries]
     how += [tile, options.overlap, preprocessing]
     about["group"] = digest([about["group"], repr(how)]) if about.get("group") else digest_of(found.for_ap)
     names = [single_name(chosen, options)] if options.single_cls else chosen
-    scope = TrainedOn(
-        None, chosen if options.classes else [], bool(options.single_cls), runner.card.trained_on.held_out
-    )
+    about["operating_point"] = figures_at(split.truth, found.predicted, len(names), trained_on.conf, trained_on.iou)
+    scope = TrainedOn(None, chosen if options.classes else [], bool(options.single_cls), trained_on.held_out)
     return _report(split, names, found, about, options, preprocessing, scope)
 
 
 def digest_of(found: Detections) -> str:
     return hashlib.sha256(b"".join(np.ascontiguousarray(part).tobytes() for part in found)).hexdigest()[:16]
+
+
+def _scores(split: Split, found: SplitDetections, class_count: int, options: ValOptions) -> Scores:
+    """With precision and recall where the options ask for them."""
+    if options.conf is not None and options.recall is not None:
+        raise UserError("conf= and recall= each choose the confidence: give only one")
+    if options.iou is not None:
+        found = found._replace(predicted=without_duplicates(found.predicted, options.iou))
+    scores, conf = found.scored(split.truth, class_count), options.conf
+    if options.recall:
+        present = np.flatnonzero(scores.box_counts)
+        if (conf := scores.confidence_for(options.recall, present)) is None:
+            most = scores.by_confidence[1, present, 0].mean()
+            log.warning(f"no confidence reaches recall={options.recall:g}; keeping every box gives {most:.4f}")
+            conf = 0.0
+    return scores if conf is None else replace(scores, confidence=round(conf, 3))
 
 
 def _report(
@@ -154,9 +172,10 @@ def _report(
     scope: TrainedOn,
     inputs: Sequence[Path] = (),
 ) -> dict[str, Any]:
-    scores = found.scored(split.truth, len(names))
+    scores = _scores(split, found, len(names), options)
     errors = Errors.of(split.truth, scores.matching)
-    summary = {"split": split.name, "images": len(split.samples), **scores.summary(names), **about}
+    summary = {"split": split.name, "images": len(split.samples), **scores.summary(names, options.recall), **about}
+    summary["iou"] = KEEP_DUPLICATES if options.iou is None else options.iou
     summary |= {"errors": errors.summary(scores.confidence), "detections": digest_of(found.for_ap)}
     summary["scored_on"] = split.digests()
     if options.plots or options.save_json or options.changed().keys() & {"project", "name"}:

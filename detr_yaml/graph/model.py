@@ -16,6 +16,7 @@ from detr_yaml.config import IMAGE, ModelSpec, Row
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.losses.structures import Targets
 from detr_yaml.nn.head import Head
+from detr_yaml.options.commands import DEFAULT_CONF, KEEP_DUPLICATES
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.tensors import map_tensors, tensors_in
 from detr_yaml.utils.torch_private import has_forward_hooks
@@ -28,12 +29,15 @@ CONTEXT = ("targets", "padding_mask")  # given to any module whose `forward` has
 
 @dataclass(frozen=True)
 class TrainedOn:
-    """What a model remembers of its training data, so that `val` can choose the same classes and images."""
+    """What a model remembers of its training data: for `val`, its classes and images, and for `predict`, thresholds."""
 
     names: list[str] | None = None  # of the model's classes; None until data or weights have named them
     classes: list[str] = field(default_factory=list)  # the data's classes that `classes=` kept
     single_cls: bool = False
     held_out: list[int] | str | None = None  # as data/hold_out.py records it
+    # The operating point: the lowest confidence, and the IoU above which a box is a duplicate.
+    conf: float = DEFAULT_CONF
+    iou: float = KEEP_DUPLICATES
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "TrainedOn":

@@ -29,6 +29,28 @@ def merged(rows: np.ndarray, origins: np.ndarray, regions: np.ndarray) -> np.nda
     return _fused(boxes, _duplicates(boxes, seen_in), joins_pieces=False).rows
 
 
+def are_duplicates(corners: np.ndarray, scores: np.ndarray, groups: np.ndarray, iou: float) -> np.ndarray:
+    """(N,) mask of the boxes that NMS would drop: they overlap a surer, kept box of their group by more than `iou`."""
+    rows, dropped = np.column_stack([corners, scores, groups]), [False] * len(corners)
+    if iou < 1:
+        # Above an IoU of a half, each of two boxes holds the other's centre.
+        first, second = _neighbours(rows, reach=1 if iou >= 0.5 else 2)
+        rank = np.argsort(np.argsort(-scores, kind="stable"))
+        winners, losers = np.where(rank[first] < rank[second], (first, second), (second, first))
+        areas, shared = _areas(rows), _shared_areas(rows[winners], rows[losers])
+        order = np.flatnonzero(shared > iou * (areas[winners] + areas[losers] - shared))
+        order = order[np.argsort(rank[winners[order]], kind="stable")]
+        for winner, loser in zip(winners[order].tolist(), losers[order].tolist()):
+            dropped[loser] |= not dropped[winner]
+    return np.array(dropped, bool)
+
+
+def at_operating_point(rows: np.ndarray, conf: float, iou: float) -> np.ndarray:
+    """Those of an image's (N, 6) detections that a user gets."""
+    rows = rows[rows[:, 4] >= conf]
+    return rows[~are_duplicates(rows[:, :4], rows[:, 4], rows[:, 5], iou)]
+
+
 def _views_of_one_object(boxes: _Boxes, margin: float) -> tuple[np.ndarray, list[set[int]]]:
     """Each box's owner, and each owner's regions. An object has one box in a region at most; the likest go first."""
     rows, cut, origins = boxes
@@ -109,13 +131,26 @@ def _shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _neighbours(rows: np.ndarray, reach: int, margin: float = 0) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of one class. At a reach of 1, one box holds the other's centre; at 2, all that touch are among them."""
-    from scipy.spatial import KDTree
-
-    if not len(rows):
-        return np.zeros(0, int), np.zeros(0, int)
-    centres, radii = (rows[:, :2] + rows[:, 2:4]) / 2, reach * (rows[:, 2:4] - rows[:, :2]).max(1) / 2 + margin
-    # A third axis sets the classes further apart than any box reaches.
-    points = np.column_stack([centres, rows[:, 5] * (radii.max() + 1)])
-    near = KDTree(points).query_ball_point(points, radii, p=np.inf, return_sorted=False)
-    first, second = np.repeat(np.arange(len(rows)), list(map(len, near))), np.concatenate(near).astype(np.int64)
-    return first[first != second], second[first != second]
+    centres, radii = (
+        (rows[:, :2] + rows[:, 2:4]) / 2,
+        reach * (rows[:, 2:4] - rows[:, :2]).max(1, initial=0) / 2 + margin,
+    )
+    pairs = [(np.zeros(0, int), np.zeros(0, int))]
+    # Boxes of about one size search together, in strips that are as high as their radius can be.
+    heights = 2 ** np.ceil(np.log2(radii.clip(1)))
+    for height in np.unique(heights):
+        x, strips = centres[:, 0] - centres[:, 0].min(), (centres[:, 1] - centres[:, 1].min()) // height
+        # Every class's every strip, laid end to end along one line.
+        length = x.max() + 2 * height + 1
+        places = (rows[:, 5] * (strips.max() + 2) + strips) * length + x
+        order, searching = np.argsort(places, kind="stable"), np.flatnonzero(heights == height)
+        for step in (-length, 0, length):
+            low, high = (places[searching] + step + side * (radii[searching] + 0.01) for side in (-1, 1))
+            starts, ends = np.searchsorted(places[order], low), np.searchsorted(places[order], high, "right")
+            counts = ends - starts
+            found = np.arange(counts.sum()) + np.repeat(starts - counts.cumsum() + counts, counts)
+            first, second = np.repeat(searching, counts), order[found]
+            is_near = (np.abs(centres[first] - centres[second]).max(1, initial=0) <= radii[first]) & (first != second)
+            pairs.append((first[is_near], second[is_near]))
+    firsts, seconds = map(np.concatenate, zip(*pairs))
+    return firsts, seconds

@@ -9,9 +9,11 @@ from detr_yaml.options.parsing import Choice, Options, option
 from detr_yaml.utils import limits
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.output_folder import OutputFolder
-from detr_yaml.utils.sizes import Size
+from detr_yaml.utils.sizes import TILE_OVERLAP, Size
 
 _SMALLEST_TILE = 32
+DEFAULT_CONF = 0.25
+KEEP_DUPLICATES = 1.0  # as `iou`
 PixelRange = Literal["each_image", "top_byte"] | tuple[float, ...]
 
 
@@ -144,8 +146,9 @@ class InfoOptions(JsonOptions, VerboseOptions, ModelOptions, HardwareOptions):
 
 
 @dataclass(frozen=True)
-class CheckOptions(JsonOptions, OutputOptions, PixelOptions):
+class CheckOptions(JsonOptions, OutputOptions, PixelOptions, ImportOptions, HardwareOptions):
     data: str | None = option(None, "a data set's folder, data.yaml or file of labels; or several, with commas")
+    model: str | None = option(None, "a trained detector, with which to rank likely mistakes in the labels")
     queries: int = option(300, "the query count to compare crowded images with", 1)
 
 
@@ -158,7 +161,7 @@ class LoadingOptions(Options):
 
 @dataclass(frozen=True)
 class DetectionOptions(PixelOptions, TileOptions, LoadingOptions):
-    overlap: float = option(0.2, "the fraction by which tiles overlap", 0, 0.9)
+    overlap: float = option(TILE_OVERLAP, "the fraction by which tiles overlap", 0, 0.9)
 
 
 @dataclass(frozen=True)
@@ -306,6 +309,9 @@ class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectO
     single_cls: bool | None = option(None, "count all classes as one (default: as the model was trained)")
     batch: int | None = option(None, "images in a batch (default: 32, or 4 on a CPU)", 1, 65536)
     plots: bool = option(True, "draw curves, confusion matrices, predictions and the worst images")
+    conf: float | None = option(None, "give precision and recall at this confidence (default: where F1 peaks)", 0, 1)
+    iou: float | None = option(None, "give them with duplicates above this IoU dropped; AP stays as it is", 0, 1)
+    recall: float | None = option(None, "give them at the highest confidence that reaches this recall", 0, 1)
     save_json: bool = option(True, "write predictions.json in the data set's own ids")
     category_ids: Literal["data", "from0", "from1"] | None = option(
         None, "what a predictions file's category_id is: the data set's own id, or a class's index from 0 or from 1"
@@ -319,7 +325,13 @@ class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectO
 @dataclass(frozen=True)
 class PredictOptions(InferenceOptions, DetectionOptions):
     source: Any = option(None, "an image, a video, a folder, a glob, a camera's number, or an rtsp or http URL")
-    conf: float = option(0.25, "the lowest confidence to keep", 0, 1)
+    conf: float | None = option(None, "the lowest confidence to keep (default: as training chose, else 0.25)", 0, 1)
+    iou: float | None = option(
+        None,
+        "drop a box that overlaps a surer one of its class by more; 1 drops none (default: as training chose)",
+        0,
+        1,
+    )
     classes: tuple[str, ...] = option((), "keep only these classes, by name or number")
     max_det: int | None = option(None, "the most boxes to keep in an image (default: all)", 1)
     batch: int | None = option(None, "images in a batch (default: 16, or 1 on a CPU)", 1, 65536)
@@ -329,6 +341,9 @@ class PredictOptions(InferenceOptions, DetectionOptions):
     save_conf: bool = option(False, "end each YOLO label with its confidence")
     save_json: bool = option(False, "save predictions.json, a COCO file")
     save_crop: bool = option(False, "save each box's pixels, by class")
+    prelabel: Literal["voc", "yolo", "coco"] | None = option(
+        None, "write a data set to correct, in that format, with a list of the images that the model is least sure of"
+    )
 
 
 @dataclass(frozen=True)

@@ -135,14 +135,23 @@ def benchmark_text(result: dict[str, Any]) -> str:
     return f"{table(rows, '<<<' + '>' * 7)}\n\n{method}; saved to {result['folder']}"
 
 
+def operating_point_text(conf: float, iou: float) -> str:
+    return f"conf={conf:g}" + (f" iou={iou:g}, which drops duplicates" if iou < 1 else "")
+
+
 def metrics_text(metrics: dict[str, Any]) -> str:
     def figure(value: float) -> str:
         return "-" if value < 0 else f"{value:.4f}"
 
     keys = ("map", "map50", "precision", "recall")
-    rows: list[list[Any]] = [["class", "boxes", "AP", "AP50", "precision", "recall"]]
-    rows += [[entry["name"], entry["boxes"], *(figure(entry[key]) for key in keys)] for entry in metrics["classes"]]
-    rows.append(["all", sum(entry["boxes"] for entry in metrics["classes"]), *(figure(metrics[key]) for key in keys)])
+    rows: list[list[Any]] = [["class", "boxes", "AP", "AP50", "precision", "recall", "own conf"]]
+    rows += [
+        [entry["name"], entry["boxes"], *(figure(entry[key]) for key in keys), entry["conf"] or "-"]
+        for entry in metrics["classes"]
+    ]
+    rows.append(
+        ["all", sum(entry["boxes"] for entry in metrics["classes"]), *(figure(metrics[key]) for key in keys), ""]
+    )
     sizes = {"s": "small", "m": "medium", "l": "large"}
     average = {"AP": "map", "AP50": "map50", "AP75": "map75"}
     average |= {f"AP{letter}": f"map_{size}" for letter, size in sizes.items()}
@@ -154,13 +163,26 @@ def metrics_text(metrics: dict[str, Any]) -> str:
     size = f" at {size_text(metrics['imgsz'])} px" if metrics["imgsz"] else ""
     if metrics.get("tile"):
         size += f", in tiles of {metrics['tile']}"
-    lines = [table(rows, "<>>>>>"), "", table(means, ">" * 12), "", table(errors, "<>>"), ""]
+    lines = [table(rows, "<>>>>>>"), "", table(means, ">" * 12), "", table(errors, "<>>"), ""]
     lines.append("{images} images ({split}){0}; up to {max_det} detections a class an image".format(size, **metrics))
-    conf, f1 = metrics["best_conf"], metrics["f1"]
-    lines.append(f"precision, recall and counts are at IoU 0.5 and conf={conf}, where F1 peaks at {f1:.4f}")
+    point = operating_point_text(metrics["conf"], metrics["iou"])
+    peak = "peaks at" if metrics["conf"] == metrics["best_conf"] else "is"
+    lines.append(f"precision, recall and counts are at IoU 0.5 and {point}, where F1 {peak} {metrics['f1']:.4f}")
+    wanted = metrics["wanted_recall"]
+    lines.append(f"a class's own conf is where its {f'recall reaches {wanted:g}' if wanted else 'F1 peaks'}")
+    if stored := metrics.get("operating_point"):
+        figures = "precision {precision:.4f}, recall {recall:.4f}, F1 {f1:.4f}".format(**stored)
+        lines.append(f"`predict` works at {operating_point_text(stored['conf'], stored['iou'])}: {figures}")
     if "folder" in metrics:
         lines.append(f"saved to {metrics['folder']}")
     return "\n".join(lines)
+
+
+def suspicion_text(suspect: dict[str, Any]) -> str:
+    predicted = suspect["predicted"]["name"]
+    if suspect["kind"] == "wrong class":
+        return f"{suspect['labelled']['name']} may be {predicted}"
+    return f"{suspect['kind'].removesuffix(' box')} {predicted}"
 
 
 def dataset_text(report: dict[str, Any]) -> str:
@@ -192,6 +214,13 @@ def dataset_text(report: dict[str, Any]) -> str:
         lines += ["", f"to train on it, try {words}:{listing(advice['reasons'])}", ""]
     if report["contact_sheet"]:
         lines.append(f"labelled images: {report['contact_sheet']}")
+    lines.append(f"each image's counts: {report['images_table']}")
+    if suspects := report.get("suspects"):
+        found = [[f"{each['score']:.2f}", suspicion_text(each), each["image"]] for each in suspects[:20]]
+        lines += ["", table([["score", "likely mistake", "image"], *found], "><<")]
+        lines.append(f"the likeliest of {len(suspects)} are drawn in {report['suspects_sheet']}; --json has all")
+    elif "suspects" in report:
+        lines.append("the model finds no likely mistake")
     return "\n".join(lines)
 
 

@@ -20,6 +20,7 @@ from detr_yaml.evaluation.metrics import Detections, score
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import Hardware
 from detr_yaml.inference.deploy import Deployed
+from detr_yaml.inference.merging import are_duplicates
 from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import ModelOptions, TrainOptions, ValOptions
 from detr_yaml.utils.classes import match_classes
@@ -130,21 +131,10 @@ def _with_unlabelled(train: Split, options: TrainOptions, withheld: np.ndarray) 
     return replace(train, samples=samples, truth=samples, facts=np.concatenate([train.facts, facts[new]]))
 
 
-def _without_duplicates(found: Detections) -> Detections:
-    """A second box on one object costs a teacher little AP, but would teach the student to repeat itself."""
-    from torchvision.ops import nms
-
-    corners = torch.tensor(found.boxes, dtype=torch.float32)
-    scores, counts = torch.tensor(found.scores, dtype=torch.float32), np.bincount(found.images, minlength=1).tolist()
-    kept = torch.zeros(len(scores), dtype=torch.bool)
-    for own_corners, own_scores, own_kept in zip(corners.split(counts), scores.split(counts), kept.split(counts)):
-        own_kept[nms(own_corners, own_scores, _DUPLICATE)] = True
-    return found.take(kept.numpy())
-
-
 def _with_its_boxes(samples: Samples, labelled: int, found: Detections, class_count: int) -> Samples:
     """The images after the first `labelled` get its boxes, from the confidence at which it best fits those labels."""
-    found = _without_duplicates(found)
+    # A second box on one object, of any class, would teach the student to repeat itself.
+    found = found.take(~are_duplicates(found.boxes, found.scores, found.images, _DUPLICATE))
     fit = score(samples, found.take(found.images < labelled), class_count)
     if fit.stats["map50"] < _LEAST_AP50:
         raise _CannotLabel(f"scores an AP50 of only {fit.stats['map50']:.3f} on the labelled images")

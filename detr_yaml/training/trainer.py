@@ -14,6 +14,7 @@ from detr_yaml.data.loader import Batch, Loader, images_per_epoch, prefetched
 from detr_yaml.evaluation.detecting import SplitDetections, default_batch, detect_split
 from detr_yaml.evaluation.loss import validation_loss
 from detr_yaml.evaluation.metrics import Scores
+from detr_yaml.evaluation.operating_point import choose_operating_point, figures_at
 from detr_yaml.evaluation.plots import draw_batch
 from detr_yaml.evaluation.ultralytics import METRIC_COLUMNS
 from detr_yaml.graph import Graph
@@ -266,7 +267,8 @@ class Trainer:
         if due:
             found = self._detect_val(self.step.ema_model())
             scores = self._scored(found)
-            metrics = scores.summary(self.job.data.names)
+            metrics = scores.summary(job.data.names)
+            metrics["operating_point"] = self._choose_operating_point(found)
             if metrics["map"] > progress.best.get("map", -math.inf):
                 progress.best, progress.best_epoch, self.best_scores = metrics, epoch, scores
             losses = validation_loss(job.data.val.samples, found.predicted, len(job.data.names))
@@ -332,6 +334,13 @@ class Trainer:
         return detect_split(
             runner, job.data.val.samples, job.data.names, ValOptions(batch=batch, workers=job.workers), ranks
         )
+
+    def _choose_operating_point(self, found: SplitDetections) -> dict[str, float]:
+        """The averaged model carries it into the checkpoints."""
+        graph, truth, class_count = self.step.ema_model(), self.job.data.val.truth, len(self.job.data.names)
+        conf, iou = choose_operating_point(truth, found.predicted, class_count)
+        graph.trained_on = replace(graph.trained_on, conf=conf, iou=iou)
+        return figures_at(truth, found.predicted, class_count, conf, iou)
 
     def _scored(self, found: SplitDetections) -> Scores:
         return found.scored(self.job.data.val.truth, len(self.job.data.names))

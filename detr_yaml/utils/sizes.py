@@ -7,6 +7,7 @@ from detr_yaml.utils import limits
 from detr_yaml.utils.errors import UserError
 
 Size = int | tuple[int, int]
+TILE_OVERLAP = 0.2
 
 
 def as_size(value: Any) -> Size:
