@@ -79,7 +79,7 @@ class Outputs:
             self.video.write(result.plot())
         stem += "" if frame.number is None else f"{os.sep}{frame.number:06}"
         if options.save_txt:
-            self._write_labels(self.folder.file(f"labels/{stem}.txt"), result)
+            self.folder.file(f"labels/{stem}.txt").write_text(result.boxes.as_yolo(options.save_conf))
         if options.save_crop:
             for index, (left, top, right, bottom, _, label) in enumerate(result.boxes.data.round().int().tolist()):
                 if (crop := result.orig_img[top:bottom, left:right]).size:
@@ -87,13 +87,6 @@ class Outputs:
                     write_image(self.folder.file(name), viewable(crop))
         if options.save_json:
             self._add_to_json(frame, result)
-
-    def _write_labels(self, path: Path, result: Result) -> None:
-        boxes = result.boxes
-        with path.open("w") as file:
-            for label, box, conf in zip(boxes.cls.int().tolist(), boxes.xywhn.tolist(), boxes.conf.tolist()):
-                values = [*box, conf] if self.options.save_conf else box
-                print(label, *(f"{value:.6f}" for value in values), file=file)
 
     def _add_to_json(self, frame: Frame, result: Result) -> None:
         self.images += 1

@@ -12,11 +12,14 @@ from tqdm import tqdm
 
 from detr_yaml.data.frames import Frame, Frames
 from detr_yaml.inference.detection import Detected, Detector
+from detr_yaml.inference.merging import at_operating_point
 from detr_yaml.inference.outputs import Outputs
+from detr_yaml.inference.prelabels import REVIEW_FILE, Prelabels, doubt_of
 from detr_yaml.inference.results import Boxes, Result
 from detr_yaml.inference.runner import Runner
 from detr_yaml.inference.runtimes import is_long, open_runner
 from detr_yaml.options.commands import PredictOptions
+from detr_yaml.report.text import operating_point_text
 from detr_yaml.utils.classes import indices_of
 from detr_yaml.utils.errors import UserError, counted, listing
 from detr_yaml.utils.log import log, progress_bar, warn_once
@@ -28,6 +31,9 @@ class Prediction:
     def __init__(self, runner: Runner, frames: Frames, options: PredictOptions) -> None:
         self.frames, self.options, self.names = frames, options, runner.card.names
         self.names_by_label = dict(enumerate(self.names))
+        trained_on = runner.card.trained_on
+        self.conf = trained_on.conf if options.conf is None else options.conf
+        self.iou = trained_on.iou if options.iou is None else options.iou
         self.wanted = np.full(len(self.names), not options.classes)
         self.wanted[indices_of(options.classes, self.names, "the model")] = True
         is_tiled = runner.card.preprocessing.updated({"tile": options.tile}).tile
@@ -37,9 +43,14 @@ class Prediction:
         if options.save_conf and not options.save_txt:
             raise UserError("save_conf=true adds to YOLO labels, so it needs save_txt=true")
         saves = options.save or options.save_txt or options.save_json or options.save_crop
-        if options.name and not saves:
+        if options.prelabel and (saves or options.exist_ok):
+            raise UserError("prelabel= writes a new folder with only a data set in it: leave out save and exist_ok")
+        if options.name and not (saves or options.prelabel):
             raise UserError("name= says where to save, but nothing is to be saved")
         self.folder = options.output_folder("predict", inputs=frames.paths()) if saves else None
+        self.prelabels = options.prelabel and Prelabels(
+            options.project, options.name or "prelabels", options.prelabel, frames.paths(), self.names
+        )
 
     def __iter__(self) -> Iterator[Result]:
         """After the last result, an error names every file that failed."""
@@ -70,11 +81,15 @@ class Prediction:
                 outputs = Outputs(self.folder, self.frames.paths(), self.names, self.options)
                 stack.callback(outputs.close)
                 self.unwritten = outputs.problems
+            if self.prelabels:
+                stack.callback(self.prelabels.close)
             detections = self.detector.detect(self.frames, self._read, bgr=True, keep_images=True)
             for detected in stack.enter_context(closing(detections)):
                 result = self._result_of(detected)
                 if outputs:
                     outputs.write(detected.item, result)
+                if self.prelabels:
+                    self.prelabels.write(detected.item, result, doubt_of(detected.boxes[0][:, 4], self.conf))
                 yield result
 
     def _read(self, frame: Frame) -> np.ndarray | None:
@@ -87,7 +102,7 @@ class Prediction:
     def _result_of(self, detected: Detected) -> Result:
         frame, image, [rows], milliseconds = detected
         assert image is not None
-        rows = rows[(rows[:, 4] >= self.options.conf) & self.wanted[rows[:, 5].astype(int)]]
+        rows = at_operating_point(rows[self.wanted[rows[:, 5].astype(int)]], self.conf, self.iou)
         most = self.options.max_det
         if most and len(rows) > most:
             warn_once(f"some images have more than max_det={most} boxes, and keep only the most confident")
@@ -111,7 +126,9 @@ def predict_and_report(model: str, options: PredictOptions) -> None:
     frames = Frames(options.source, options.vid_stride, options.project)
     total, began = frames.count(), time.perf_counter()
     runner = open_runner(model, options, is_long(frames))
-    prediction = Prediction(runner, frames, replace(options, save=options.save is not False))
+    save = not options.prelabel if options.save is None else options.save
+    prediction = Prediction(runner, frames, replace(options, save=save))
+    log.info(f"keeping boxes at {operating_point_text(prediction.conf, prediction.iou)}")
     counts: Counter[str] = Counter()
     images = 0
     with suppress(KeyboardInterrupt) if frames.is_live else nullcontext():  # a signal is how a camera's run ends
@@ -122,6 +139,8 @@ def predict_and_report(model: str, options: PredictOptions) -> None:
                 tqdm.write(f"{result.path}: {_listed(found)}")
     saved = f"; saved to {prediction.folder.path}" if prediction.folder else ""
     log.info(f"{counted(images, 'image')} in {time.perf_counter() - began:.1f} s: {_listed(counts)}{saved}")
+    if prelabels := prediction.prelabels:
+        log.info(f"correct the labels in {prelabels.path}; its {REVIEW_FILE} has the least sure images first")
 
 
 def _listed(counts: Counter[str]) -> str:

@@ -1,5 +1,6 @@
 """What `predict` returns, under the names that Ultralytics' users know."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,12 +8,15 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from detr_yaml.data.pixels import viewable
 from detr_yaml.losses.boxes import to_centres
 from detr_yaml.report.pictures import captions_for, draw_boxes
-from detr_yaml.utils.opencv import write_image
+from detr_yaml.utils.errors import import_extra
+from detr_yaml.utils.log import in_notebook
+from detr_yaml.utils.opencv import cv2, write_image
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,13 @@ class Boxes:
     def xywhn(self) -> Any:
         return self._like_data(to_centres(torch.as_tensor(self.xyxyn)))
 
+    def as_yolo(self, conf: bool = False) -> str:
+        """A line for each box, which ends in its confidence if `conf`."""
+        lines = []
+        for label, box, score in zip(self.cls.tolist(), self.xywhn.tolist(), self.conf.tolist()):
+            lines.append(" ".join([str(int(label)), *(f"{value:.6f}" for value in ([*box, score] if conf else box))]))
+        return "".join(f"{line}\n" for line in lines)
+
     def cpu(self) -> Self:
         return self
 
@@ -102,6 +113,29 @@ class Result:
 
     def save(self, filename: str | Path) -> None:
         write_image(Path(filename), self.plot())
+
+    def show(self) -> None:
+        """In a notebook's cell, or else in the system's viewer."""
+        picture = Image.fromarray(self.plot()[..., ::-1])
+        if in_notebook():
+            from IPython.display import display
+
+            display(picture)
+        else:
+            picture.show()
+
+    def _repr_jpeg_(self) -> bytes:
+        """What a notebook shows for it."""
+        return cv2.imencode(".jpg", self.plot())[1].tobytes()
+
+    def to_json(self) -> str:
+        return json.dumps(self.summary(), indent=2)
+
+    def to_df(self) -> Any:
+        """A pandas table, with a row for each box."""
+        columns = ["name", "class", "confidence", "x1", "y1", "x2", "y2"]
+        rows = [entry | entry["box"] for entry in self.summary()]
+        return import_extra("pandas", "pandas", "to_df()").DataFrame(rows, columns=columns)
 
     def summary(self) -> list[dict[str, Any]]:
         entries = []

@@ -1,5 +1,8 @@
 """Hooks for loggers."""
 
+import base64
+import html
+import mimetypes
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +39,17 @@ class TrainResult:
     @property
     def last(self) -> Path:
         return self.folder / "weights" / "last.pt"
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows for it."""
+        figures = [f"{column}: {value:.4f}" for column, value in self.results_dict.items()] if self.metrics else []
+        lines = "<br>".join(map(html.escape, [str(self.best if self.finished else self.last), *figures]))
+        pictures = [
+            f'<img src="data:{mimetypes.guess_type(path)[0]};base64,{base64.b64encode(path.read_bytes()).decode()}">'
+            for path in (self.folder / "results.png", self.folder / "val_predictions.jpg")
+            if path.is_file()
+        ]
+        return "".join([f"<p>{lines}</p>", *pictures])
 
 
 class Callback:

@@ -41,10 +41,13 @@ def warn_once(message: str, example: str = "") -> None:
         log.warning(f"{message} (the first is {example})" if example else message)
 
 
+def in_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel")
+
+
 def progress_bar(items: Any = None, *, shown: bool = True, **settings: Any) -> Any:
     """A tqdm bar, in a terminal or a notebook, but not in a log file."""
     from tqdm import tqdm
 
-    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
     shown = shown and log.isEnabledFor(logging.INFO)
-    return tqdm(items, leave=False, disable=not (shown and (in_notebook or sys.stderr.isatty())), **settings)
+    return tqdm(items, leave=False, disable=not (shown and (in_notebook() or sys.stderr.isatty())), **settings)
