@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from detr_yaml.data.table import FACTS
-from detr_yaml.utils import limits
 from detr_yaml.utils.errors import UserError, first_line
+from detr_yaml.utils.limits import CHANNELS, IMAGE_PIXELS
 from detr_yaml.utils.opencv import cv2
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
@@ -31,7 +31,7 @@ _JPEG_IN_TIFF = 7  # the compression whose decoder turns YCbCr into RGB
 _ALPHA_SAMPLES = (1, 2)  # of TIFF's kinds of extra sample
 _PNG_DEPTH = 24  # the byte of its header that holds the bits of a channel
 _SAMPLE = 2048  # bytes from each end of a JPEG file that make its fingerprint
-_TOO_LARGE = f"it is past the limit of {limits.IMAGE_PIXELS:,} pixels or {limits.CHANNELS} channels"
+_TOO_LARGE = f"it is past the limit of {IMAGE_PIXELS:,} pixels or {CHANNELS} channels"
 _DECODE_ALL_FILES, _DECODE_ALL_BYTES = 2_000, 200_000_000
 
 
@@ -93,14 +93,25 @@ def _unchanged(encoded: np.ndarray) -> Decoded:
     pixels, kinds, blocks = (
         cv2.imdecodeWithMetadata(encoded, flags=cv2.IMREAD_UNCHANGED) if len(encoded) else (None, (), ())
     )
-    pixels, exif = swap_red_and_blue(_checked(pixels)), Image.Exif()
-    for kind, block in zip(np.ravel(kinds), blocks):
-        if kind == cv2.IMAGE_METADATA_EXIF:
-            exif.load(block.tobytes())
+    pixels = swap_red_and_blue(_checked(pixels))
+    exifs = [block.tobytes() for kind, block in zip(np.ravel(kinds), blocks) if kind == cv2.IMAGE_METADATA_EXIF]
     has_alpha = pixels.shape[2] == 4 and (pixels.dtype == np.uint8 or is_opacity(pixels[..., 3]))
     if pixels.shape[2] == 4 and not has_alpha and np.array_equal(pixels[..., 0], pixels[..., 2]):
         pixels = pixels[..., [0, 3]]  # OpenCV gives two channels as four
-    return _upright(pixels, has_alpha, exif.get(ORIENTATION_TAG, 1))
+    return _upright(pixels, has_alpha, _orientation_in(exifs[0]) if exifs else 1)
+
+
+def _orientation_in(exif: bytes) -> int:
+    """Read by hand, since an exported predict.py has no Pillow. EXIF is a TIFF header and entries of 12 bytes."""
+    exif = exif.removeprefix(b"Exif\0\0")
+    order: Literal["little", "big"] = "little" if exif.startswith(b"II") else "big"
+
+    def number(start: int, length: int = 2) -> int:
+        return int.from_bytes(exif[start : start + length], order)
+
+    first = number(4, 4) + 2
+    entries = range(first, first + 12 * number(first - 2), 12)
+    return next((number(entry + 8) for entry in entries if number(entry) == ORIENTATION_TAG), 1)
 
 
 def is_opacity(band: np.ndarray) -> bool:
@@ -122,7 +133,10 @@ def swap_red_and_blue(pixels: np.ndarray) -> np.ndarray:
 
 def _tiff(encoded: np.ndarray) -> Decoded:
     """Bands and pages of one size are channels alike."""
-    import tifffile
+    try:
+        import tifffile
+    except ImportError:  # only an exported predict.py can be without it
+        return _plain_tiff(encoded)
 
     with tifffile.TiffFile(io.BytesIO(encoded.data)) as file:
         series: Any = file.series[0]
@@ -130,7 +144,7 @@ def _tiff(encoded: np.ndarray) -> Decoded:
         masks = [each for each in file.series[1:] if each.keyframe.is_mask and each.shape == (height, width)]
         alike = [each for each in file.series if each.shape == series.shape and each not in masks]
         count = len(alike) * math.prod(series.shape) // (width * height)
-        if width * height > limits.IMAGE_PIXELS or count > limits.CHANNELS:
+        if width * height > IMAGE_PIXELS or count > CHANNELS:
             raise _Unsupported(_TOO_LARGE)
         if series.dtype.kind == "c":
             raise _Unsupported("its pixels are complex numbers; save their magnitude")
@@ -158,6 +172,14 @@ def _tiff(encoded: np.ndarray) -> Decoded:
     return _upright(pixels, bool(has_alpha), orientation)
 
 
+def _plain_tiff(encoded: np.ndarray) -> Decoded:
+    """OpenCV would misread further pages or bands, and knows nothing of no-data values."""
+    pages = cv2.imdecodemulti(encoded, cv2.IMREAD_UNCHANGED)[1]
+    if len(pages) != 1 or np.atleast_3d(pages[0]).shape[2] not in (1, 3):
+        raise _Unsupported("this kind of TIFF needs `pip install tifffile imagecodecs`")
+    return Decoded(swap_red_and_blue(np.atleast_3d(pages[0])))
+
+
 def _upright(pixels: np.ndarray, has_alpha: bool, orientation: int) -> Decoded:
     if orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(0, 1)
@@ -171,7 +193,7 @@ def _upright(pixels: np.ndarray, has_alpha: bool, orientation: int) -> Decoded:
 @contextmanager
 def _own_pixel_limit() -> Iterator[None]:
     """Aerial images pass Pillow's limit, which is one setting for the whole process."""
-    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, limits.IMAGE_PIXELS
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, IMAGE_PIXELS
     try:
         yield
     finally:
@@ -223,8 +245,8 @@ def _inspect(path: str, decode: bool) -> tuple[Any, ...]:
             return _decoded_facts(path, fingerprint)
         image = Image.open(file)
         width, height = image.size
-        if width * height > limits.IMAGE_PIXELS:
-            raise UserError(f"{path}: {width} x {height} is past the limit of {limits.IMAGE_PIXELS:,} pixels")
+        if width * height > IMAGE_PIXELS:
+            raise UserError(f"{path}: {width} x {height} is past the limit of {IMAGE_PIXELS:,} pixels")
         orientation = image.getexif().get(ORIENTATION_TAG, 1) if "exif" in image.info else 1
         orientation = orientation if orientation in range(1, 9) else 1
         is_grey, has_alpha = image.mode[0] in "1LI", image.has_transparency_data and image.mode[0] not in "1I"

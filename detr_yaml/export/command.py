@@ -20,6 +20,7 @@ from detr_yaml.evaluation.metrics import score
 from detr_yaml.evaluation.val import load_split_for
 from detr_yaml.export.checking import BATCHES, check_export
 from detr_yaml.export.quantising import quantise
+from detr_yaml.export.script import SCRIPT_NAME, script_for
 from detr_yaml.export.writing import card_for, write
 from detr_yaml.graph import Graph
 from detr_yaml.hardware.device import CPU
@@ -81,6 +82,8 @@ def export(graph: Graph, stem: str, options: ExportOptions) -> Path:
     name = "_".join([stem, *(kind for kind, asked in kinds.items() if asked)]) + EXPORT_SUFFIXES[options.format]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as draft:
         verdict = write_checked(graph, Path(draft, name), options, scoring_data)
+        if options.format == "onnx":
+            Path(draft, SCRIPT_NAME).write_text(script_for(name), "utf-8")
         folder = _hand_over(sorted(Path(draft).iterdir()), weights_of(graph).digest(), options)
     log.info(f"exported {folder / name}; {verdict}")
     return folder / name
@@ -102,7 +105,7 @@ def _check_options(options: ExportOptions) -> None:
 def _hand_over(drafts: list[Path], digest: str, options: ExportOptions) -> Path:
     """Beside earlier exports of the weights with that digest. None is replaced until every new file is whole."""
     names = [draft.name for draft in drafts]
-    folder = _folder_for(names, digest, options)
+    folder = _folder_for([name for name in names if name != SCRIPT_NAME], digest, options)
     folder.check(names)
     stale = set() if _holds_exports_of(folder.path, digest) else folder.listed.difference(names)
     with ExitStack() as stack:

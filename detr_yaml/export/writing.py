@@ -20,10 +20,11 @@ from detr_yaml.graph import Graph
 from detr_yaml.graph.reference import smooth_images
 from detr_yaml.inference.deploy import Deployed
 from detr_yaml.inference.detection import choose_detections
-from detr_yaml.inference.exported import METADATA_KEY, import_runtime, openvino_core
+from detr_yaml.inference.exported import import_runtime, openvino_core
 from detr_yaml.inference.runner import ModelCard
 from detr_yaml.options.commands import ExportOptions
 from detr_yaml.utils.errors import UserError, first_line, import_extra
+from detr_yaml.utils.files import METADATA_KEY
 from detr_yaml.utils.sizes import sides
 from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.utils.torch_private import BATCH_NORM

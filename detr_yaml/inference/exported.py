@@ -18,10 +18,8 @@ from detr_yaml.data.pixels import to_network_input
 from detr_yaml.hardware.device import CPU, Hardware
 from detr_yaml.inference.runner import Inputs, ModelCard, Runner
 from detr_yaml.utils.errors import UserError, import_extra
-from detr_yaml.utils.files import EXPORT_SUFFIXES
+from detr_yaml.utils.files import EXPORT_SUFFIXES, METADATA_KEY
 from detr_yaml.utils.log import warn_once
-
-METADATA_KEY = "detr_yaml"
 
 
 class Loaded(NamedTuple):

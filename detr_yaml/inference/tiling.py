@@ -7,7 +7,7 @@ import numpy as np
 
 from detr_yaml.data.tiles import LARGE
 from detr_yaml.inference.merging import merged
-from detr_yaml.options.commands import DetectionOptions
+from detr_yaml.utils.sizes import TILE_OVERLAP
 
 Region = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -15,7 +15,7 @@ Region = tuple[int, int, int, int]  # left, top, right, bottom
 @dataclass(frozen=True)
 class Tiling:
     tile: int | None = None
-    overlap: float = DetectionOptions.overlap
+    overlap: float = TILE_OVERLAP
     trained_on_tiles: bool = False
 
     def regions(self, width: int, height: int) -> list[Region]:
