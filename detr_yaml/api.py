@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from detr_yaml.data import check as checking
 from detr_yaml.data.frames import Frames
+from detr_yaml.evaluation.suspects import find_suspects
 from detr_yaml.evaluation.ultralytics import Metrics
 from detr_yaml.evaluation.val import validate, validate_file
 from detr_yaml.experiments import ablate as ablation
@@ -48,7 +49,7 @@ def _as_verbose_as_asked[**Arguments, Returned](
 @_as_verbose_as_asked
 def check(data: str | Path, **options: Any) -> dict[str, Any]:
     """What `detr-yaml check --json` prints."""
-    return checking.check(kinds.CheckOptions.parse(options | {"data": data}))
+    return checking.check(kinds.CheckOptions.parse(options | {"data": data}), find_suspects)
 
 
 @_as_verbose_as_asked

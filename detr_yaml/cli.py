@@ -75,7 +75,10 @@ def check(chosen: options.CheckOptions) -> None:
     from detr_yaml.data.check import check
     from detr_yaml.report.text import dataset_text
 
-    report = check(chosen)
+    if chosen.model:
+        from detr_yaml.evaluation.suspects import find_suspects
+
+    report = check(chosen, find_suspects if chosen.model else None)
     _show(report, chosen.json, dataset_text)
     if report["faults"]:
         raise UserError("\n".join(report["faults"]))
@@ -211,7 +214,7 @@ def _split_arguments(words: list[str], kind: type[options.Options]) -> tuple[lis
             if takes_value.get(key) and not following:
                 raise UserError(f"--{key} needs a value")
             value = queue.pop() if takes_value.get(key) or following.lower() in ("true", "false") else "true"
-        if key == "model":
+        if key == "model" and kind is not options.CheckOptions:  # for which it is optional
             operands.append(value)
         elif values.setdefault(key, value) != value:
             raise UserError(f"{key} is given twice: as {values[key]} and as {value}")

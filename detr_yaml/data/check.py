@@ -1,7 +1,10 @@
 """What a data set holds, what is wrong with it, and which options suit it."""
 
+import csv
 import itertools
 import math
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +20,8 @@ from detr_yaml.data.pixels import is_flat, read_image, viewable
 from detr_yaml.data.table import DataSet, Samples, Split
 from detr_yaml.options.commands import CheckOptions
 from detr_yaml.report import pictures
-from detr_yaml.utils.errors import UserError, counted, listing
+from detr_yaml.report.text import as_csv_text
+from detr_yaml.utils.errors import UserError, counted, first_of, listing
 from detr_yaml.utils.log import log
 from detr_yaml.utils.sizes import size_text, with_aspect
 
@@ -25,6 +29,9 @@ _STEP, _SMALLEST, _USUAL, _LARGEST = 32, 320, 640, 1024  # of imgsz
 _ENOUGH_PIXELS = 16  # for the side of an object: two cells of the finest level
 _WIDE = 1.5
 _MOST_LOOKED_AT = 1000
+_FEW_BOXES = 10
+
+FindSuspects = Callable[[DataSet, CheckOptions, Path], list[dict[str, Any]]]
 
 
 def _shared(dataset: DataSet) -> dict[tuple[str, str], list[tuple[str, str]]]:
@@ -65,7 +72,8 @@ def crowding(split: Split, queries: int, tile: int | None = None) -> str | None:
     )
 
 
-def check(options: CheckOptions) -> dict[str, Any]:
+def check(options: CheckOptions, find_suspects: FindSuspects | None = None) -> dict[str, Any]:
+    """`find_suspects` is for `model=`, and is passed in since it needs torch."""
     if not options.data:
         raise UserError("check needs data=PATH: a data set's folder, data.yaml or COCO JSON")
     dataset = load_dataset(options.data, discover(options.data))
@@ -82,8 +90,9 @@ def check(options: CheckOptions) -> dict[str, Any]:
     if preprocessing.pixel_range:
         warnings.append(range_text(preprocessing.pixel_range))
     mismatches = [_mismatch(split, preprocessing, dataset.channels) for split in dataset.splits.values()]
-    shared = _shared(dataset)
-    return {
+    shared, by_image = _shared(dataset), folder.file("images.csv")
+    _write_images_table(by_image, dataset)
+    report = {
         "data": options.data,
         "format": dataset.format,
         "channels": preprocessing.channels,
@@ -95,10 +104,46 @@ def check(options: CheckOptions) -> dict[str, Any]:
         "advice": advise(learnt.samples) if learnt.samples.counts().any() else None,
         "left_out": dataset.left_out,
         "shared": [{"splits": list(names), "images": list(map(list, pairs))} for names, pairs in shared.items()],
-        "notes": dataset.notes + dataset.doubts + list(filter(None, warnings)),
+        "notes": dataset.notes + dataset.doubts + list(filter(None, warnings)) + _scarce_classes(dataset),
         "faults": faults(dataset) + list(filter(None, mismatches)),
         "contact_sheet": str(sheet) if sheet.exists() else None,
+        "images_table": str(by_image),
     }
+    if find_suspects and options.model and not any(mismatches):
+        drawn = folder.file("suspects.jpg")
+        report["suspects"] = find_suspects(dataset, options, drawn)
+        report["suspects_sheet"] = str(drawn) if drawn.exists() else None
+    return report
+
+
+def _scarce_classes(dataset: DataSet) -> list[str]:
+    """Those with too few boxes to learn, and those that validation would not see."""
+    learnt, val, notes = next(iter(dataset.splits.values())), dataset.splits.get("val"), []
+    counts = np.bincount(learnt.samples.labels, minlength=len(dataset.names))
+    for label in np.flatnonzero((counts > 0) & (counts < _FEW_BOXES)):
+        images = np.unique(learnt.samples.owners[learnt.samples.labels == label])
+        where = listing((learnt.samples.paths[image] for image in images), 3)
+        notes.append(f"{dataset.names[label]} has only {counted(counts[label], 'box', 'boxes')} to learn from:{where}")
+    if val:
+        scored = np.bincount(val.samples.labels, minlength=len(counts)) > 0
+        lacking = {"in val, so AP says nothing of": (counts > 0) & ~scored, "to learn from for": (counts == 0) & scored}
+        for words, mask in lacking.items():
+            if mask.any():
+                notes.append(f"there is no box {words} {first_of([dataset.names[i] for i in np.flatnonzero(mask)])}")
+    return notes
+
+
+def _write_images_table(path: Path, dataset: DataSet) -> None:
+    """The images behind the counts."""
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["image", "split", "boxes", "classes"])
+        for split in dataset.splits.values():
+            samples, starts = split.samples, split.samples.starts().tolist()
+            for image, start, end in zip(samples.paths, starts, starts[1:]):
+                counts = Counter(samples.labels[start:end].tolist())
+                classes = "; ".join(f"{count} {dataset.names[label]}" for label, count in counts.items())
+                writer.writerow([as_csv_text(image), split.name, end - start, classes])
 
 
 def _mismatch(split: Split, preprocessing: Preprocessing, stated: int | None) -> str | None:
