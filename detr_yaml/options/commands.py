@@ -248,6 +248,8 @@ class RunOptions(Options):
     save_period: int = option(0, "also keep a checkpoint every N epochs", -1, incidental=True)
     plots: bool = option(True, "draw curves, a training batch and predictions", incidental=True)
     tensorboard: bool = option(False, "also log to TensorBoard, in the run's folder", incidental=True)
+    wandb: bool = option(False, "also log to Weights & Biases", incidental=True)
+    mlflow: bool = option(False, "also log to MLflow", incidental=True)
 
 
 @dataclass(frozen=True)

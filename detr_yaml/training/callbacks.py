@@ -8,9 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from detr_yaml.evaluation.ultralytics import BoxMetrics, Metrics
-from detr_yaml.utils.errors import import_extra
-
-EVENTS_SUFFIX = ".detr-yaml"  # of our TensorBoard logs, whose other parts TensorBoard chooses
 
 
 @dataclass(frozen=True)
@@ -66,23 +63,3 @@ class Callback:
 
     def on_train_end(self, result: TrainResult) -> None:
         """Also when a signal has stopped the run."""
-
-
-class TensorBoard(Callback):
-    """results.csv's columns as scalars, in the run's folder."""
-
-    def __init__(self) -> None:
-        import_extra("tensorboard", "tensorboard", "tensorboard=true")
-
-    def on_train_start(self, folder: Path, options: dict[str, Any]) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        self.writer = SummaryWriter(str(folder), filename_suffix=EVENTS_SUFFIX)
-
-    def on_epoch_end(self, row: dict[str, float]) -> None:
-        for column in row.keys() - {"epoch"}:
-            self.writer.add_scalar(column.removesuffix("(B)"), row[column], int(row["epoch"]))
-        self.writer.flush()
-
-    def on_train_end(self, result: TrainResult) -> None:
-        self.writer.close()

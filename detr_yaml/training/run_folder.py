@@ -14,14 +14,15 @@ from filelock import FileLock, Timeout
 
 from detr_yaml.evaluation.plots import RESULT_PICTURES
 from detr_yaml.evaluation.ultralytics import METRIC_COLUMNS
-from detr_yaml.training.callbacks import EVENTS_SUFFIX
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import atomic_write
 from detr_yaml.utils.log import warn_once
-from detr_yaml.utils.output_folder import OutputFolder
+from detr_yaml.utils.output_folder import OUTPUT_MARK, OutputFolder
 from detr_yaml.weights.checkpoint import save_checkpoint
 from detr_yaml.weights.identity import Identity
 
+EVENTS_SUFFIX = ".detr-yaml"  # of our TensorBoard logs, whose other parts TensorBoard chooses
+RECORD_ID_PREFIX = f"{OUTPUT_MARK}.record."  # of the file that holds a tracker's id for this run
 _FILES = (
     "weights/best.pt", "weights/last.pt", "identity.json", "args.yaml", "model.yaml", "holdout.txt", "results.csv",
     "results.png", "metrics.json", "train_batch0.jpg",
@@ -81,7 +82,8 @@ class RunFolder:
         """Of an earlier run's results, which could be taken for this one's. Other files stay."""
         self.output.check([*_FILES, *RESULT_PICTURES])
         self.output.clear()
-        self.output.remove([*_FILES, *(file.name for file in self.path.glob(f"events.*{EVENTS_SUFFIX}"))])
+        trackers = [*self.path.glob(f"events.*{EVENTS_SUFFIX}"), *self.path.glob(f"{RECORD_ID_PREFIX}*")]
+        self.output.remove([*_FILES, *(file.name for file in trackers)])
 
     def write_text(self, name: str, text: str) -> None:
         with atomic_write(self.output.file(name)) as file:

@@ -16,10 +16,11 @@ from detr_yaml.hardware import ranks as processes
 from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
 from detr_yaml.hardware.memory import is_out_of_memory, memory_bytes, workspace
 from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.training.callbacks import Callback, TensorBoard, TrainResult
+from detr_yaml.training.callbacks import Callback, TrainResult
 from detr_yaml.training.job import Job, build_model, load_data, settle
 from detr_yaml.training.request import Request
 from detr_yaml.training.run_folder import RunFolder
+from detr_yaml.training.trackers import trackers_for
 from detr_yaml.training.trainer import Trainer
 from detr_yaml.utils.errors import UserError, shell_command
 from detr_yaml.utils.log import log, verbosity
@@ -50,8 +51,7 @@ def train(
 
 def _launch(request: Request, callbacks: Sequence[Callback], started: float, neighbours: int) -> TrainResult:
     options = request.options
-    if options.tensorboard:
-        callbacks = [*callbacks, TensorBoard()]
+    callbacks = [*callbacks, *trackers_for(options)]
     devices = parse_devices(options.device)
     if processes.launched_externally():
         devices = [processes.own_device(devices, named=any(map(str.isdecimal, options.device or "")))]

@@ -82,10 +82,10 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(train, monkeypatch):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129)])
 def test_a_signal_saves_and_is_no_success(cli, tiny, shapes, monkeypatch, number, status):
-    monkeypatch.setattr("detr_yaml.training.train.TensorBoard", lambda: Signal(number, 3))
+    monkeypatch.setattr("detr_yaml.training.train.trackers_for", lambda options: [Signal(number, 3)])
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     try:
-        cli("train", tiny, f"data={shapes}", "tensorboard=true", "plots=false", status=status)
+        cli("train", tiny, f"data={shapes}", "plots=false", status=status)
     finally:
         signal.signal(signal.SIGHUP, before)
     assert torch.load("runs/train/weights/last.pt")["step"] == 4  # the step under way is finished
