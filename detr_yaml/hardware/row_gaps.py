@@ -18,6 +18,7 @@ from detr_yaml.utils.tensors import map_tensors, tensors_in
 
 _FEWEST_VALUES = 8  # a smaller tensor may be near zero by chance, so it has only to be finite
 _CANCELLED = 1e-4  # of the row's median gradient. Below this, a parameter's is zero but for rounding
+_SMALL = 0.1  # of that median. A smaller gradient has lost digits by cancelling, so it is judged as one of this size
 _NOISE_VALUES = 100_003  # a prime, so that their repeats line up with no map's rows
 
 Run = Callable[[nn.Module, Any], Any]  # calls a row on its input
@@ -73,6 +74,7 @@ class RowGaps:
         if gradients := [index for index, place in enumerate(self.sizes) if place in self.parameter_places]:
             usual = sizes[gradients].quantile(0.5, interpolation="higher")
             sizes[gradients] = torch.where(sizes[gradients] < _CANCELLED * usual, usual, sizes[gradients])
+            sizes[gradients] = sizes[gradients].maximum(_SMALL * usual)
         # What is not finite in plain fp32 is the model's own doing.
         gaps = torch.where(sizes.isfinite(), distances / (sizes + 1e-15), 0).nan_to_num(torch.inf)
         return max(zip(self.sizes, gaps.tolist()), key=lambda pair: pair[1])
