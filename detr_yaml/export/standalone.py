@@ -18,7 +18,7 @@ import numpy as np
 from detr_yaml.config.preprocessing import Preprocessing
 from detr_yaml.data.image_io import Decoded, decode, swap_red_and_blue
 from detr_yaml.data.pixels import convert_image, resized
-from detr_yaml.inference.merging import at_operating_point
+from detr_yaml.inference.merging import at_operating_point, settled_point
 from detr_yaml.inference.tiling import Tiling, in_pixels
 from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import METADATA_KEY
@@ -26,7 +26,7 @@ from detr_yaml.utils.files import METADATA_KEY
 
 class Predictor:
     def __init__(self, model: str | Path, conf: float | None = None, iou: float | None = None) -> None:
-        """`conf` and `iou` default to those that training chose."""
+        """With no `conf`, it works at the operating point that training chose."""
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
@@ -36,8 +36,7 @@ class Predictor:
         self.session = onnxruntime.InferenceSession(str(model), providers=providers)
         metadata = json.loads(self.session.get_modelmeta().custom_metadata_map[METADATA_KEY])
         self.names, self.batch = metadata["names"], metadata["batch"] or 1
-        self.conf = metadata["conf"] if conf is None else conf
-        self.iou = metadata["iou"] if iou is None else iou
+        self.conf, self.iou = settled_point((metadata["conf"], metadata["iou"]), conf, iou)
         self.preprocessing = Preprocessing(ch=metadata["channels"]).updated(metadata)
         self.tiling = Tiling(self.preprocessing.tile, trained_on_tiles=bool(self.preprocessing.tile))
 

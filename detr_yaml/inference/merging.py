@@ -45,6 +45,12 @@ def are_duplicates(corners: np.ndarray, scores: np.ndarray, groups: np.ndarray, 
     return np.array(dropped, bool)
 
 
+def settled_point(stored: tuple[float, float], conf: float | None, iou: float | None) -> tuple[float, float]:
+    """The `conf` and `iou` to use. The stored `iou` was chosen for the stored `conf`, and so goes with it."""
+    usual_conf, usual_iou = stored if conf is None else (conf, 1.0)
+    return usual_conf, usual_iou if iou is None else iou
+
+
 def at_operating_point(rows: np.ndarray, conf: float, iou: float) -> np.ndarray:
     """Those of an image's (N, 6) detections that a user gets."""
     rows = rows[rows[:, 4] >= conf]

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from detr_yaml.data.frames import Frame, Frames
 from detr_yaml.inference.detection import Detected, Detector
-from detr_yaml.inference.merging import at_operating_point
+from detr_yaml.inference.merging import at_operating_point, settled_point
 from detr_yaml.inference.outputs import Outputs
 from detr_yaml.inference.prelabels import REVIEW_FILE, Prelabels, doubt_of
 from detr_yaml.inference.results import Boxes, Result
@@ -32,8 +32,7 @@ class Prediction:
         self.frames, self.options, self.names = frames, options, runner.card.names
         self.names_by_label = dict(enumerate(self.names))
         trained_on = runner.card.trained_on
-        self.conf = trained_on.conf if options.conf is None else options.conf
-        self.iou = trained_on.iou if options.iou is None else options.iou
+        self.conf, self.iou = settled_point((trained_on.conf, trained_on.iou), options.conf, options.iou)
         self.wanted = np.full(len(self.names), not options.classes)
         self.wanted[indices_of(options.classes, self.names, "the model")] = True
         is_tiled = runner.card.preprocessing.updated({"tile": options.tile}).tile

@@ -330,7 +330,8 @@ class PredictOptions(InferenceOptions, DetectionOptions):
     conf: float | None = option(None, "the lowest confidence to keep (default: as training chose, else 0.25)", 0, 1)
     iou: float | None = option(
         None,
-        "drop a box that overlaps a surer one of its class by more; 1 drops none (default: as training chose)",
+        "drop a box that overlaps a surer one of its class by more; 1 drops none "
+        "(default: as training chose, or 1 if conf= is given)",
         0,
         1,
     )

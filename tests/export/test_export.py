@@ -78,29 +78,24 @@ def test_val_and_predict_take_exported_files(cli, trained, exported, format):
 
 
 def test_the_documented_example_runs_without_torch(trained, exported):
-    code = re.search(r"```python\n(import json[^`]*onnxruntime[^`]*)```", (ROOT / "docs/deploy.md").read_text("utf-8"))[
-        1
-    ]
+    code = re.search(r"```python\n(from predict import[^`]*)```", (ROOT / "docs/deploy.md").read_text("utf-8"))[1]
+    shutil.copy(exported.with_name("predict.py"), "predict.py")
     shutil.copy(exported, "best.onnx")
     photograph = cv2.resize(cv2.imread(str(trained[1] / "val/images/0001.jpg")), (1500, 700))
     cv2.imwrite(
         "image.jpg", cv2.add(photograph, np.random.default_rng(0).integers(60, size=(700, 1500, 3), dtype=np.uint8))
     )
-    done = subprocess.run(
-        [sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{code}"], capture_output=True, text=True
-    )
-    result = DETR(trained[0].best).predict("image.jpg", amp=False)[0]
-    expected = [
-        f"{result.names[int(label)]} {score:.2f} {np.round(box)}" for *box, score, label in result.boxes.data.tolist()
-    ]
-    assert expected and sorted(done.stdout.splitlines()) == sorted(expected), done.stderr
+    code = f"import sys; sys.modules['torch'] = None\n{code}\nprint(boxes.tolist())"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    expected = DETR(trained[0].best).predict("image.jpg", amp=False)[0].boxes.data.numpy()
+    assert len(expected) and np.array(json.loads(done.stdout)) == pytest.approx(expected, abs=0.01), done.stderr
 
 
 def test_opencv_runs_the_file_that_the_docs_name(trained):
     detector, image = DETR(trained[0].best), trained[1] / "val/images/0001.jpg"
     network = cv2.dnn.readNetFromONNX(str(detector.export(batch=1, opset=20)))
     network.setInput(cv2.dnn.blobFromImage(cv2.imread(str(image)), 1 / 255, (96, 96), swapRB=True))
-    [result] = detector.predict(image, amp=False)
+    [result] = detector.predict(image, amp=False, conf=0.25)
     assert np.sort(network.forward("scores")[0])[::-1][: len(result)] == pytest.approx(result.conf, abs=1e-3)
 
 

@@ -61,10 +61,8 @@ def test_a_step_a_validation_and_a_checkpoint(model, dtype, tiny):
         assert corners.dtype == scores.dtype == torch.float32
 
         stored = tensors_in(checkpoint_of(step.ema_model()))
-        assert {(tensor.device.type, tensor.dtype) for tensor in stored} == {
-            ("cpu", torch.float32),
-            ("cpu", torch.int64),
-        }
+        kinds = {(tensor.device.type, tensor.dtype) for tensor in stored}
+        assert kinds - {("cpu", torch.int64)} == {("cpu", torch.float32)}  # the first are batch norms' counts
 
 
 def drop_in(body, start="pass"):

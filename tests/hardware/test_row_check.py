@@ -33,8 +33,8 @@ class Spoilt(torch.autograd.Function):
     def backward(ctx, gradient):
         if ctx.fault == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
-        began = time.time()
-        while ctx.fault == "hang" and time.time() < began + 2:
+        began = time.process_time()
+        while ctx.fault == "hang" and time.process_time() < began + 2:
             pass
         return gradient * {"wrong": 1.3, "nan": torch.nan}.get(ctx.fault, 1), None
 
