@@ -148,8 +148,6 @@ def digest_of(found: Detections) -> str:
 
 def _scores(split: Split, found: SplitDetections, class_count: int, options: ValOptions) -> Scores:
     """With precision and recall where the options ask for them."""
-    if options.conf is not None and options.recall is not None:
-        raise UserError("conf= and recall= each choose the confidence: give only one")
     if options.iou is not None:
         found = found._replace(predicted=without_duplicates(found.predicted, options.iou))
     scores, conf = found.scored(split.truth, class_count), options.conf

@@ -182,7 +182,9 @@ class OptimizerOptions(Options):
 @dataclass(frozen=True)
 class LossOptions(Options):
     box_loss: Choice = option(
-        Choice("giou"), "iou, giou, diou, ciou, eiou, siou, wiou or nwd; one of these after inner_; or your own"
+        Choice("giou"),
+        "iou, giou, diou, ciou, eiou, siou, wiou, nwd, mpdiou, shape_iou, piou or piou2; "
+        "one of these after inner_ or focaler_; or your own",
     )
     class_loss: Choice | None = option(None, "mal, varifocal, focal or your own (default: mal)")
     box_gain: float = option(2.0, "the weight of box_loss", 0, 1e4)
@@ -322,6 +324,11 @@ class ValOptions(DataOptions, ClassOptions, JsonOptions, InferenceOptions, RectO
     parameters: float | None = option(None, "that model's parameter count, for tables", 0)
     gflops: float | None = option(None, "its GFLOPs, for tables", 0)
     fps: float | None = option(None, "its images a second, for tables", 1e-6)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.conf is not None and self.recall is not None:
+            raise UserError("conf= and recall= each choose the confidence: give only one")
 
 
 @dataclass(frozen=True)

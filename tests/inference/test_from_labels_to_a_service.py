@@ -65,6 +65,7 @@ def test_val_finds_the_confidence_for_a_wanted_recall(trained, cli):
     first = scored["classes"][0]
     assert DETR(run.best).val(data, conf=first["conf"])["classes"][0]["recall"] >= 0.6
     assert "recall reaches 0.6" in cli("val", run.best, f"data={data}", "recall=0.6").out
+    assert "give only one" in cli("val", run.best, f"data={data}", "recall=0.6", "conf=0.5", status=2).err
 
 
 @pytest.mark.parametrize("kind", ["voc", "yolo", "coco"])
