@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from detr_yaml.kernels import winograd
+from detr_yaml.kernels import winograd, winograd_training
 from detr_yaml.kernels.pooling import max_pool
 from detr_yaml.kernels.sampling_cpu import sample_by_gather
 from detr_yaml.losses.matcher import assign
@@ -115,6 +115,17 @@ def test_winograd_is_the_convolution(batch, size, act):
     pack(fused)
     assert winograd.suits(fused.conv) and winograd.repays(x)
     torch.testing.assert_close(fused(x), layer(x), atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("batch", "size"), [(5, (14, 14)), (37, (13, 9)), (2, (90, 131))])
+@pytest.mark.parametrize("bias", [True, False])
+def test_winograd_has_the_convolutions_gradients(batch, size, bias):
+    layer, x = winograd_training.Conv2d(64, 96, 3, padding=1, bias=bias), torch.randn(batch, 64, *size)
+    inputs, gradient = (x.requires_grad_(), *layer.parameters()), torch.randn(batch, 96, *size)
+    outputs = layer(x), torch.nn.Conv2d.forward(layer, x)
+    assert not torch.equal(*outputs)
+    for found, expected in zip(*((y, *torch.autograd.grad(y, inputs, gradient)) for y in outputs)):
+        assert (found - expected).norm() < 2e-5 * expected.norm()
 
 
 @pytest.mark.parametrize("geometry", [(3, 2, 1), (2, 1, 0), (2, 2, 0), (5, 1, 2)])
