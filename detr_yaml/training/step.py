@@ -22,11 +22,11 @@ from detr_yaml.training.flat import FlatModel
 from detr_yaml.training.groups import freeze, origins_after_training
 from detr_yaml.training.optim import Optimizer, OtherOptimizer
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
+from detr_yaml.training.quick_rows import with_quick_rows
 from detr_yaml.utils.errors import UserError, first_line
 from detr_yaml.utils.log import log
 from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.utils.torch_private import add_each
-from detr_yaml.weights.stored import batch_norms
 
 _FIRST_LOSS_SCALE = 1024.0
 _SCALE_GROWTH = 2 ** (1 / 1000)  # an fp16 loss scale doubles over a thousand finite steps, and halves on an overflow
@@ -85,12 +85,6 @@ class LossState:
         setattr(self.losses.get_submodule(prefix), name, value)
 
 
-def _ask_for_dense_gradient(norm: nn.Module, inputs: object, output: Tensor) -> None:
-    """A slice of a concatenation's gradient would send batch norm down a CPU path that is over ten times slower."""
-    if output.requires_grad and output.dim() == 4 and output.is_contiguous(memory_format=torch.channels_last):
-        output.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
-
-
 def criterion_of(graph: Graph, settings: LossSettings) -> Criterion:
     if not (make := optional_method(graph.rows[-1], "criterion", settings)):
         raise graph.spec.rows[-1].error("its `criterion` must take one argument, a LossSettings")
@@ -134,11 +128,9 @@ class Step:
         hardware.prepare(graph)
         freeze(graph, options)
         self._ema_graph = copy.deepcopy(graph).eval()
-        if hardware.is_cpu and not compiled:
-            for norm in batch_norms(graph).values():
-                norm.register_forward_hook(_ask_for_dense_gradient)
         self.flat, self.ema = FlatModel(graph, losses), FlatModel(self._ema_graph, copy.deepcopy(losses))
         self._ema_graph.origins = origins_after_training(graph, options)
+        self.quick_graph = with_quick_rows(graph, hardware, compiled)
 
         self.gradient = torch.zeros_like(self.flat.weights)
         self.gradients = self.flat.by_name(self.gradient)
@@ -156,18 +148,18 @@ class Step:
         self.skipped = self.gradient.new_zeros(2)  # steps: in all, and in a row
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
-        targets = Targets(batch.labels, batch.boxes, batch.mask, batch.normalizer)
+        graph, targets = self.quick_graph, Targets(batch.labels, batch.boxes, batch.mask, batch.normalizer)
         images = to_network_input(batch.pixels)
         if not self.hardware.channels_last:
             images = images.contiguous()
         with self.hardware.autocast():
-            maps = self.graph.head_inputs(as_channels(images, self.graph.preprocessing.ch), targets, batch.padding_mask)
+            maps = graph.head_inputs(as_channels(images, graph.preprocessing.ch), targets, batch.padding_mask)
             distilled = (
                 {"teacher": self.distillation(tensors_in(maps), images, batch.padding_mask)}
                 if self.distillation
                 else {}
             )
-            output = self.graph.last_row(maps, targets, batch.padding_mask)
+            output = graph.last_row(maps, targets, batch.padding_mask)
         terms = self.criterion(output, targets)
         if not (isinstance(terms, dict) and terms and all(isinstance(term, Tensor) for term in terms.values())):
             raise self.graph.spec.rows[-1].error(

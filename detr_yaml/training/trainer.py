@@ -237,7 +237,7 @@ class Trainer:
         lost_epoch = whole_epoch and in_a_row >= max(self.steps_per_epoch, 3) and not self.step.scales_loss
         lost_run = self.progress.complete and skipped == self.progress.step
         if in_a_row >= _MOST_SKIPPED or lost_epoch or lost_run:
-            where = first_bad_row(self.step.graph, lambda: self.step.loss_terms(batch.to(self.hardware.device)))
+            where = first_bad_row(self.step.quick_graph, lambda: self.step.loss_terms(batch.to(self.hardware.device)))
             remedy = f"lr0={self.step.optimizer.highest_lr / 10:.2g}"
             if self.hardware.dtype != torch.float32:
                 remedy = "amp=false"

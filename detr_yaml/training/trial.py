@@ -96,7 +96,7 @@ def step_capture_obstacle(graph: Graph, options: StepOptions, hardware: Hardware
     step = Step(copy.deepcopy(graph), options, hardware)
     batch = batch.to(hardware.device)
     before = step.loss_state.state_dict()
-    if obstacle := capture_obstacle(step.graph, lambda: step.accumulate(batch)):
+    if obstacle := capture_obstacle(step.quick_graph, lambda: step.accumulate(batch)):
         return obstacle
     rebound = any(value is not before.get(key) for key, value in step.loss_state.state_dict().items())
     return "the loss replaces a value that it remembers, where only a change in place is replayed" if rebound else None

@@ -15,7 +15,7 @@ from detr_yaml.training.step import Accelerated, Step
 from detr_yaml.utils.tensors import tensors_in
 from detr_yaml.utils.torch_private import watch_operations
 from detr_yaml.weights.checkpoint import checkpoint_of, save_checkpoint
-from tests.helpers import CONFIGS, TINY, built, built_from, identical, random_targets
+from tests.helpers import CONFIGS, TINY, built, built_from, identical, random_targets, randomised
 
 CPU, FULL_RATE = Hardware(torch.device("cpu")), torch.tensor([1.0, 0.5])
 
@@ -222,3 +222,18 @@ def test_the_schedule_scales_with_the_run():
     assert optim.lr_factor(options, 2000, 0.001) == 1
     assert [optim.ema_weight(options, step) for step in (1, 201, 10**7)] == pytest.approx([1, 1 / 21, 1e-4])
     assert optim.ema_weight(TrainOptions(ema_ramp=2000), 2000) == pytest.approx(1 - 0.9999 * (1 - 1 / torch.e))
+
+
+@pytest.mark.parametrize("freeze", [0, "backbone"])
+def test_quick_rows_give_the_plain_models_gradients(freeze):
+    graph, batch = randomised(built("rtdetr-nano", imgsz=128)), batch_of([2, 1, 3], 128)
+    quick, plain = (Step(copy.deepcopy(graph), TrainOptions.parse({"freeze": freeze}), CPU) for _ in range(2))
+    plain.quick_graph = plain.graph
+    for module in plain.graph.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.__class__ = torch.nn.Conv2d
+    for step in (quick, plain):
+        torch.manual_seed(0)
+        step.accumulate(batch)
+    assert (quick.quick_graph.rows[5] is not quick.graph.rows[5]) == bool(freeze)
+    assert 0 < (quick.gradient - plain.gradient).norm() < 0.02 * plain.gradient.norm()
