@@ -6,16 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from detr_yaml.losses.class_losses import Matchability
-from detr_yaml.losses.criteria import QualityCriterion
-from detr_yaml.losses.structures import LossSettings, Output, Targets, TrainingOutput
+from detr_yaml.losses.structures import Output, Targets, TrainingOutput
 from detr_yaml.nn.activations import Activation
 from detr_yaml.nn.constants import shape_constant
 from detr_yaml.nn.conv import Conv
 from detr_yaml.nn.deformable import DeformableAttention, Shapes, as_tokens
 from detr_yaml.nn.denoising import noised_queries
-from detr_yaml.nn.head import Criterion, IndexMap, check_cut, inherit_classes
-from detr_yaml.nn.rtdetr import anchor_boxes, inherit_levels, take, training_output, with_zero_output
+from detr_yaml.nn.head import IndexMap, inherit_classes
+from detr_yaml.nn.rtdetr import QualityHead, anchor_boxes, inherit_levels, take, training_output, with_zero_output
 from detr_yaml.nn.transformer import MLP, DecoderLayer, PreciseLinear
 
 _NEVER = -1e4  # the score of a cell whose anchor touches the border
@@ -40,13 +38,11 @@ def _moved(boxes: Tensor, change: Tensor) -> Tensor:
     return torch.cat([centres + change[..., :2] * sizes, sizes * change[..., 2:].exp()], -1)
 
 
-class RFDETRDecoder(nn.Module):
+class RFDETRDecoder(QualityHead):
     """Give the best cells' boxes to learned queries, by rank, and decode them with shared heads.
 
     `heads` are the self-attention's. A map with fewer cells than `queries` gives a query for each cell.
     """
-
-    one_class_per_query = False
 
     def __init__(
         self,
@@ -144,17 +140,6 @@ class RFDETRDecoder(nn.Module):
     def _read(self, content: Tensor, boxes: Tensor) -> Output:
         content = self.norm(content)
         return Output(self.score_head(content), _moved(boxes, self.bbox_head(content)))
-
-    def criterion(self, settings: LossSettings) -> Criterion:
-        return QualityCriterion(settings, settings.class_loss or Matchability())
-
-    def probabilities(self, output: Output) -> Tensor:
-        return output.logits.sigmoid()
-
-    def shorten(self, layers: int | None, queries: int | None) -> None:
-        check_cut("layers", layers, self.depth)
-        check_cut("queries", queries, self.queries)
-        self.eval_layers, self.queries = layers or self.eval_layers, queries or self.queries
 
     def fuse(self) -> nn.Module:
         del self.layers[self.eval_layers :]

@@ -108,13 +108,31 @@ def with_zero_output(mlp: MLP) -> MLP:
     return mlp
 
 
-class RTDETRDecoder(nn.Module):
+class QualityHead(nn.Module):
+    """A head with a sigmoid for each class, which learns the IoU of its box."""
+
+    one_class_per_query = False
+    depth: int
+    eval_layers: int
+    queries: int
+
+    def criterion(self, settings: LossSettings) -> Criterion:
+        return QualityCriterion(settings, settings.class_loss or Matchability())
+
+    def probabilities(self, output: Output) -> Tensor:
+        return output.logits.sigmoid()
+
+    def shorten(self, layers: int | None, queries: int | None) -> None:
+        check_cut("layers", layers, self.depth)
+        check_cut("queries", queries, self.queries)
+        self.eval_layers, self.queries = layers or self.eval_layers, queries or self.queries
+
+
+class RTDETRDecoder(QualityHead):
     """Pick the best cells of all levels as queries, and refine their boxes layer by layer.
 
     `points` may be a list with a count for each level. `eval_idx` is the layer read at inference.
     """
-
-    one_class_per_query = False
 
     def __init__(
         self,
@@ -248,17 +266,6 @@ class RTDETRDecoder(nn.Module):
         parts = zip(edges.logits.split(sizes, 2), edges.reference.split(sizes, 1))
         denoised_edges, matching_edges = (EdgeDistributions(*part, edges.offsets) for part in parts)
         return output._replace(edges=matching_edges, denoised_edges=denoised_edges)
-
-    def criterion(self, settings: LossSettings) -> Criterion:
-        return QualityCriterion(settings, settings.class_loss or Matchability())
-
-    def probabilities(self, output: Output) -> Tensor:
-        return output.logits.sigmoid()
-
-    def shorten(self, layers: int | None, queries: int | None) -> None:
-        check_cut("layers", layers, self.depth)
-        check_cut("queries", queries, self.queries)
-        self.eval_layers, self.queries = layers or self.eval_layers, queries or self.queries
 
     def fuse(self) -> nn.Module:
         """Drop the layers that are never run, and fold each level's projection into whatever reads it."""
