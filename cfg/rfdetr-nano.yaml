@@ -9,7 +9,7 @@ frozen: 0  # how many of the ViT's first blocks are not trained
 
 backbone:
   - [-1, 1, ViT, [vit_small_patch14_dinov2, [2, 5, 8, 11],
-                  {patch: 16, grid: grid, ffn_width: 1536,
+                  {patch: 16, grid: grid, ffn_width: 1536, layers: 12,
                    split: 2, global_blocks: [3, 6, 9],
                    frozen: frozen}]]                     # 0  stride 16
 

@@ -54,10 +54,12 @@ class ViT(Timm):
     With `window`, attention stays within squares of at most that many cells, in all blocks but the tapped ones.
     With `split`, the map is cut into `split` x `split` windows that each keep their own class token, as RF-DETR's is,
     and only `global_blocks` attend across them. `patch`, `grid` and `ffn_width` resize its patches, positions and MLPs.
+    With `layers`, only that many blocks are kept, and a later tap reads the last of them.
     The first `frozen` blocks are not trained, and each other learns at `layer_decay` times the rate of the next.
     """
 
     default_backbone_lr = 0.01  # five times this wrecks DINOv2's features within a hundred steps
+    keeps_first_blocks = True  # in a warm start: each block's taps and windows go by its place
 
     def __init__(
         self,
@@ -71,6 +73,7 @@ class ViT(Timm):
         patch: int = 0,
         grid: int = 0,
         ffn_width: int = 0,
+        layers: int = 0,
         frozen: int = 0,
         layer_decay: float = 0.8,
         pretrained: bool = False,
@@ -87,9 +90,10 @@ class ViT(Timm):
         if not all(hasattr(self.m, part) for part in ("patch_embed", "blocks", "pos_embed", "no_embed_class")):
             raise ValueError(refusal)
         depth = len(self.m.blocks)
-        if not taps or not all(-depth <= tap < depth for tap in taps) or min(window, frozen) < 0:
-            raise ValueError(f"taps must be blocks from 0 to {depth - 1}, and window and frozen at least 0")
-        self.taps, self.window, self.layer_decay = sorted(tap % depth for tap in taps), window, layer_decay
+        if not taps or not all(-depth <= tap < depth for tap in taps) or min(window, layers, frozen) < 0:
+            raise ValueError(f"taps must be blocks from 0 to {depth - 1}, and window, layers and frozen at least 0")
+        self.taps = sorted(min(tap % depth, (layers or depth) - 1) for tap in taps)
+        self.window, self.layer_decay = window, layer_decay
         if split < 1 or (split > 1 and (window or getattr(self.m, "rope", None))):
             raise ValueError("split must be at least 1, and above that takes neither `window` nor rotary positions")
         self.split, self.global_blocks = split, tuple(global_blocks)
@@ -162,7 +166,7 @@ class ViT(Timm):
                 tokens = self._in_windows(block, tokens, own_rope, grid)
             else:
                 tokens = _run(block, tokens, own_rope)
-            if number in self.taps:
+            for _ in range(self.taps.count(number)):
                 yield tokens[:, self.m.num_prefix_tokens :]
 
     def _tap_windows(self, tokens: Tensor, grid: Pair) -> Iterator[Tensor]:
@@ -172,7 +176,7 @@ class ViT(Timm):
         for number, block in enumerate(self.m.blocks):
             sequences = windows.flatten(1, 2) if number in self.global_blocks else windows.flatten(0, 1)
             windows = block(sequences).view_as(windows)
-            if number in self.taps:
+            for _ in range(self.taps.count(number)):
                 yield self._cells(windows, grid, counts)
 
     def _rope(self, like: Tensor, grid: Pair) -> Tensor:

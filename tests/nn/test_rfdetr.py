@@ -8,7 +8,10 @@ import torch
 import transformers
 
 from detr_yaml import DETR, UserError
+from detr_yaml.graph import build
 from detr_yaml.nn import ViT
+from detr_yaml.training.pruning.cuts import Cutter
+from detr_yaml.training.pruning.sensitivity import flops_of
 from detr_yaml.utils.classes import COCO_BY_ID
 from tests.helpers import distance, identical, randomised, stopped_and_resumed, tensors_of, write
 
@@ -73,6 +76,20 @@ def test_windows_that_do_not_divide_the_map_overlap():
     changed[..., :16, :16] = 0
     differs = (vit(images) - vit(changed)).abs().amax(1)[0] > 1e-6
     assert differs.tolist() == [[True] * 3 + [False] * 2] * 2 + [[False] * 5]
+
+
+@torch.no_grad()
+def test_a_tap_past_the_kept_layers_reads_the_last():
+    vit = with_varied_weights(ViT(3, taps=[0, 1, 5], layers=2, split=2, patch=16, grid=4))
+    first, second, third = vit(torch.rand(1, 3, 64, 64)).chunk(3, 1)
+    assert len(vit.m.blocks) == 2 and torch.equal(second, third) and not torch.equal(first, second)
+
+
+def test_prune_can_halve_the_bundled_file():
+    graph = DETR("rfdetr-nano", pretrained=False, imgsz=96).model
+    cutter = Cutter(graph)
+    cuts = [cut for cuts in cutter.choices() for cut in cuts if cut.position == 0]
+    assert flops_of(build(cutter.apply(cuts))) < 0.5 * flops_of(graph)
 
 
 def test_an_official_file_may_hold_options_but_no_code():

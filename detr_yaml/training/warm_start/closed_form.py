@@ -59,7 +59,8 @@ class _Starter:
             return run()
         if (other := self.plan.counterparts.get(position)) is None:
             return self._start_new_row(position, maps)
-        pairs = paired_modules(module, self.original.rows[other], self._most_useful)
+        choose = _cut_short if getattr(module, "keeps_first_blocks", False) else self._most_useful
+        pairs = paired_modules(module, self.original.rows[other], choose)
         run_old = functools.partial(self.original.run_row, other, self.old_maps, self.mask)
         return inherit(module, pairs, run, run_old, self.usefulness)
 
@@ -113,6 +114,10 @@ class _Starter:
             run = functools.partial(edited.run_row, last, inputs, self.mask)
             run_old = functools.partial(original.run_row, old_last, self.old_maps, self.mask)
             inherit(nn.ModuleList(pairs), pairs, run, run_old, self.usefulness)
+
+
+def _cut_short(blocks: list[nn.Module], count: int) -> list[nn.Module]:
+    return blocks[:count]
 
 
 def _first(blocks: list[nn.Module], count: int) -> list[nn.Module]:
