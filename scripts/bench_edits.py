@@ -6,7 +6,6 @@ python scripts/bench_edits.py DATA --only pruned    the runs whose names hold th
 It keeps and times its runs as bench_learning.py does.
 """
 
-import json
 import signal
 import time
 from pathlib import Path
@@ -69,14 +68,6 @@ class StopAtOnce(Callback):
             signal.raise_signal(signal.SIGINT)
 
 
-def kept(bench, name, measure):
-    """What `measure()` gives, as it was first measured; None if it is not asked for."""
-    path = bench.project / f"{name}.json"
-    if not path.is_file() and bench.arguments.only in name and not bench.arguments.show:
-        path.write_text(json.dumps(measure()))
-    return json.loads(path.read_text()) if path.is_file() else None
-
-
 def edited(bench, base, name, text):
     path = bench.project / f"{base}-{name}.yaml"
     path.write_text(f"extends: {base}.yaml\n{text}\n")
@@ -116,7 +107,7 @@ def on_coco(bench, name, imgsz):
 
 def coco_table(bench):
     results = {
-        name: kept(bench, f"coco-{name}", lambda name=name: on_coco(bench, name, (224, 800))) for name in DETR_EDITS
+        name: bench.kept(f"coco-{name}", lambda name=name: on_coco(bench, name, (224, 800))) for name in DETR_EDITS
     }
     rows = [[name, *(f"{ap:.4f}" for ap in result)] for name, result in results.items() if result]
     return table([["DETR-R50 on coco80", "AP at 224", "at 800"], *rows], "<>>")
@@ -148,7 +139,7 @@ def pruning(bench):
     rows = [["data", "parent", "pruned", "then trained", "seconds for both", "from scratch, in as many"]]
     for data in DATA_SETS:
         weights, start = parent(bench, data)
-        if not (pruned := start and kept(bench, f"pruned-{data}", lambda w=weights, d=data: prune(bench, w, d))):
+        if not (pruned := start and bench.kept(f"pruned-{data}", lambda w=weights, d=data: prune(bench, w, d))):
             continue
         if trained := bench.run(f"pruned-{data}-trained", pruned["model"], data, epochs=PARENT_EPOCHS // 4, **NANO):
             seconds = pruned["seconds"] + trained["seconds"]
@@ -180,7 +171,7 @@ def fairness(bench):
     weights, _ = parent(bench, "raccoon")
     starts = {"whole": False, "backbone": True}
     results = [
-        kept(bench, f"fair-{name}", lambda only=only: ablation(bench, weights, only)) for name, only in starts.items()
+        bench.kept(f"fair-{name}", lambda only=only: ablation(bench, weights, only)) for name, only in starts.items()
     ]
     return "\n\n".join(f"{name}\n{comparison_text(result)}" for name, result in zip(starts, results) if result)
 

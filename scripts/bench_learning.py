@@ -103,6 +103,13 @@ class Bench:
                 return None
         return json.loads(kept.read_text()) if kept.is_file() else None
 
+    def kept(self, name, measure):
+        """What `measure()` gives, as it was first measured; None if it is not asked for."""
+        path = self.project / f"{name}.json"
+        if not path.is_file() and self.arguments.only in name and not self.arguments.show:
+            path.write_text(json.dumps(measure()))
+        return json.loads(path.read_text()) if path.is_file() else None
+
     def long_runs(self):
         rows = [["recipe", "steps", "seconds", "last AP", "best AP"]]
         for recipe, options in LONG_RECIPES.items():
