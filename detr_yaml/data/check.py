@@ -3,7 +3,7 @@
 import csv
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -137,13 +137,16 @@ def _write_images_table(path: Path, dataset: DataSet) -> None:
     """The images behind the counts."""
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["image", "split", "boxes", "classes"])
+        writer.writerow(["image", "split", "boxes", "classes", "repairs"])
         for split in dataset.splits.values():
             samples, starts = split.samples, split.samples.starts().tolist()
+            repairs = defaultdict(list)
+            for (image, what), count in split.repaired.items():
+                repairs[image].append(f"{count} {what}")
             for image, start, end in zip(samples.paths, starts, starts[1:]):
                 counts = Counter(samples.labels[start:end].tolist())
                 classes = "; ".join(f"{count} {dataset.names[label]}" for label, count in counts.items())
-                writer.writerow([as_csv_text(image), split.name, end - start, classes])
+                writer.writerow([as_csv_text(image), split.name, end - start, classes, "; ".join(repairs[image])])
 
 
 def _mismatch(split: Split, preprocessing: Preprocessing, stated: int | None) -> str | None:

@@ -17,7 +17,7 @@ from detr_yaml.data.formats.pairing import by_folder
 from detr_yaml.data.hold_out import hold_out
 from detr_yaml.data.paths import UNSPLIT, image_ids
 from detr_yaml.data.repair import other_convention, place_boxes, repair
-from detr_yaml.data.table import Annotations, DataSet, Samples, Split
+from detr_yaml.data.table import Annotations, DataSet, Repairs, Samples, Split
 from detr_yaml.options.commands import ClassOptions
 from detr_yaml.utils import limits
 from detr_yaml.utils.classes import clean_name, indices_of, look_alikes
@@ -133,12 +133,12 @@ def _joined(parts: list[Split]) -> Split:
     ids = parts[0].category_ids
     if any(part.category_ids != ids for part in parts):
         ids = list(range(len(ids)))
-    facts, repairs = np.concatenate([part.facts for part in parts]), sum((p.repairs for p in parts), Counter[str]())
+    facts, repairs = np.concatenate([part.facts for part in parts]), sum((p.repaired for p in parts), Repairs())
     return Split(parts[0].name, samples, truth, ids, facts, repairs, [each for p in parts for each in p.problems])
 
 
 def _split(name: str, annotations: Annotations, facts: np.ndarray, names: list[str]) -> Split:
-    repairs = Counter(annotations.skipped)
+    repairs = Repairs((annotations.paths[image], what) for image, what in annotations.skipped)
     classes = {name: index for index, name in enumerate(names)}
     written = place_boxes(annotations, facts, repairs)
     categories = [(identifier, clean_name(name)) for identifier, name in annotations.categories]

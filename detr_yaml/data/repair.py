@@ -1,11 +1,10 @@
 """From annotations as written to samples that are safe to train on, counting every change."""
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
-from detr_yaml.data.table import Annotations, Samples
+from detr_yaml.data.table import Annotations, Repairs, Samples
 from detr_yaml.utils import limits
 
 _ROUNDING = 0.51  # pixels by which a box may pass the edge without being counted as overhanging
@@ -30,7 +29,7 @@ def other_convention(boxes: np.ndarray, sizes: np.ndarray, had_sides: bool) -> s
     return None
 
 
-def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[str]) -> Samples:
+def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Repairs) -> Samples:
     """Boxes in the pixels of the upright image. An image whose size cannot be squared with its label's is a problem."""
     table = annotations.boxes[np.argsort(annotations.boxes[:, 0], kind="stable")]
     owners, boxes, areas = table[:, 0].astype(np.int32), table[:, 2:6].copy(), table[:, 7].copy()
@@ -39,19 +38,19 @@ def place_boxes(annotations: Annotations, facts: np.ndarray, repairs: Counter[st
     starts = np.searchsorted(owners, np.arange(len(actual) + 1))
     if annotations.normalised:
         boxes *= np.tile(actual[owners], 2)
-    if is_reversed := int((boxes[:, :2] > boxes[:, 2:]).any(1).sum()):
+    if (is_reversed := (boxes[:, :2] > boxes[:, 2:]).any(1)).any():
         boxes = np.sort(boxes.reshape(-1, 2, 2), 1).reshape(-1, 4)
         areas = np.abs(areas)
-        repairs["boxes with reversed corners turned round"] += is_reversed
+        repairs.update((paths[image], "boxes with reversed corners turned round") for image in owners[is_reversed])
     for image in np.flatnonzero((stated > 0).all(1) & (actual > 0).all(1) & (stated != actual).any(1)).tolist():
         own = slice(starts[image], starts[image + 1])
         fractions, ratios = boxes[own] / np.tile(stated[image], 2), actual[image] / stated[image]
         if facts["orientation"][image] >= 5 and (stated[image] == actual[image, ::-1]).all():
             fractions = _turn_upright(fractions, facts["orientation"][image])
-            repairs["images labelled before their EXIF rotation (boxes turned)"] += 1
+            repairs[paths[image], "images labelled before their EXIF rotation (boxes turned)"] += 1
         elif abs(ratios[0] / ratios[1] - 1) < 0.02:
             areas[own] *= ratios.prod()
-            repairs["images whose size disagrees with their annotation's (boxes scaled)"] += 1
+            repairs[paths[image], "images whose size disagrees with their annotation's (boxes scaled)"] += 1
         else:
             found, said = (f"{width:g} x {height:g}" for width, height in (actual[image], stated[image]))
             problems[image] = f"{paths[image]}: its size is {found}, but its annotation says {said}"
@@ -72,7 +71,7 @@ def _turn_upright(fractions: np.ndarray, orientation: int) -> np.ndarray:
     return fractions
 
 
-def repair(samples: Samples, repairs: Counter[str]) -> Samples:
+def repair(samples: Samples, repairs: Repairs) -> Samples:
     clipped = samples.boxes.clip(0, np.tile(samples.sizes[samples.owners], 2))
     solid = (clipped[:, 2:] - clipped[:, :2] > 1e-6).all(1)
     overhanging = solid & (np.abs(clipped - samples.boxes) > _ROUNDING).any(1)
@@ -91,5 +90,5 @@ def repair(samples: Samples, repairs: Counter[str]) -> Samples:
         "duplicate boxes dropped": duplicate & solid,
         "overhanging boxes clipped": overhanging,
     }
-    repairs.update({what: int(mask.sum()) for what, mask in counts.items() if mask.any()})
+    repairs.update((samples.paths[image], what) for what, mask in counts.items() for image in samples.owners[mask])
     return replace(samples, boxes=clipped, areas=areas).keep_boxes(solid & ~duplicate)

@@ -99,8 +99,11 @@ class Annotations:
     normalised: bool = False
     scored_as_written: bool = False  # a benchmark's figures depend on its labels, faults included
     problems: dict[int, str] = field(default_factory=dict)  # by image
-    skipped: Counter[str] = field(default_factory=Counter)  # what the files hold and no box keeps
+    skipped: list[tuple[int, str]] = field(default_factory=list)  # an image, and what it has that no box keeps
     without_a_file: int = 0  # images that count as backgrounds only because no label file was found
+
+
+Repairs = Counter[tuple[str, str]]  # by an image's path and what was done to it
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,16 @@ class Split:
     truth: Samples  # what AP is scored against
     category_ids: list[Any]  # by class; None for a class that this split does not list
     facts: np.ndarray  # (N,) of FACTS
-    repairs: Counter[str]
+    repaired: Repairs
     problems: list[str]  # the images that had to be left out, and why
+
+    @property
+    def repairs(self) -> Counter[str]:
+        """Over all images."""
+        totals = Counter[str]()
+        for (_, what), count in self.repaired.items():
+            totals[what] += count
+        return totals
 
     @property
     def fingerprints(self) -> np.ndarray:

@@ -214,7 +214,7 @@ def dataset_text(report: dict[str, Any]) -> str:
         lines += ["", f"to train on it, try {words}:{listing(advice['reasons'])}", ""]
     if report["contact_sheet"]:
         lines.append(f"labelled images: {report['contact_sheet']}")
-    lines.append(f"each image's counts: {report['images_table']}")
+    lines.append(f"each image's counts and repairs: {report['images_table']}")
     if suspects := report.get("suspects"):
         found = [[f"{each['score']:.2f}", suspicion_text(each), each["image"]] for each in suspects[:20]]
         lines += ["", table([["score", "likely mistake", "image"], *found], "><<")]

@@ -202,6 +202,7 @@ def test_repairs_are_counted():
     split = yolo(YOLO + "0 0.3 0.3 0.4 0.4\n1 .5 .5 0 .2\n1 .9 .5 .4 .2").splits["train"]
     assert split.repairs == {"zero-area boxes dropped": 1, "duplicate boxes dropped": 1, "overhanging boxes clipped": 1}
     assert split.samples.boxes[2].round().tolist() == [56, 24, 80, 36]
+    assert {path for path, _ in split.repaired} == {split.samples.paths[0]}
 
 
 @pytest.mark.parametrize(

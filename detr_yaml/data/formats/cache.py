@@ -37,7 +37,7 @@ def _collector_paused() -> Iterator[None]:
 def read_split(reader: Reader) -> tuple[Annotations, np.ndarray]:
     """A split's annotations, and what `inspect_images` finds of its images."""
     files = reader.files()
-    key = hashlib.sha256(ascii((__version__, reader)).encode())
+    key = hashlib.sha256(ascii((__version__, reader, [each.type for each in fields(Annotations)])).encode())
     key.update(_checksums_of(files))
     name = hashlib.sha256(ascii((reader.format, files[:1], len(files))).encode()).hexdigest()[:24]
     path = cache_folder() / f"{name}.npz"

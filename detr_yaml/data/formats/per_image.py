@@ -72,9 +72,9 @@ class FileForEachImage(ABC):
 
 def annotations_of(paths: list[str], labelled: list[Labels], problems: dict[int, str]) -> Annotations:
     names = sorted({str(name).strip() for labels in labelled for name, _ in labels.boxes})
-    classes, values, skipped = {name: index for index, name in enumerate(names)}, array("d"), Counter[str]()
+    classes, values, skipped = {name: index for index, name in enumerate(names)}, array("d"), []
     for index, labels in enumerate(labelled):
-        skipped.update(labels.skipped)
+        skipped += [(index, what) for what in labels.skipped.elements()]
         for name, corners in labels.boxes:
             if not str(name).strip():
                 raise UserError(f"a box of {paths[index]} has no class")

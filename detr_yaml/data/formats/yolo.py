@@ -42,7 +42,7 @@ class YoloReader:
                 except ValueError as error:
                     raise Location(str(file), number, line).error(str(error)) from None
                 if len(words) == 6 or (len(words) > 6 and boxes_first):
-                    result.skipped[_what_follows(words)] += 1
+                    result.skipped.append((position, _what_follows(words)))
         result.boxes = boxes = np.frombuffer(values).reshape(-1, 8).copy()
         names = self.names or {index: str(index) for index in range(int(boxes[:, 1].max(initial=0)) + 1)}
         result.categories = sorted(names.items())
