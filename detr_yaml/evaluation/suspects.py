@@ -1,5 +1,7 @@
-"""`check model=`: labels that a detector is sure are wrong. An image ranks by its worst one, however many it has."""
+"""`check model=`: labels that a detector is sure are wrong. An image ranks by its worst of each kind."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,19 +33,26 @@ def find_suspects(dataset: DataSet, options: CheckOptions, sheet: Path) -> list[
     running = ValOptions(imports=options.imports, pixel_range=options.pixel_range, **hardware)
     runner, found = open_runner(options.model, running), list[tuple[Suspect, Split, int]]()
     for split in (split for split in dataset.splits.values() if split.samples.counts().any()):
-        detections = detect_split(runner, split.samples, dataset.names, running).for_ap
-        worst: dict[int, Suspect] = {}
+        detections = detect_split(runner, split.samples, dataset.names, running).predicted
+        by_image = defaultdict[int, list[Suspect]](list)
         for image, mistake in _mistakes(
             split.samples, detections.take(detections.scores >= _LEAST_SCORE), dataset.names
         ):
-            if mistake["score"] > worst.get(image, {"score": 0})["score"]:
-                worst[image] = {"image": split.samples.paths[image], "split": split.name} | mistake
-        found += [(suspect, split, image) for image, suspect in worst.items()]
+            by_image[image].append(mistake)
+        for image, mistakes in by_image.items():
+            found.append(({"image": split.samples.paths[image], "split": split.name} | _worst(mistakes), split, image))
     found.sort(key=lambda each: -each[0]["score"])
     preprocessing = runner.card.preprocessing.updated({"pixel_range": options.pixel_range})
     if cells := [_cell(*each, dataset.names, preprocessing) for each in found[:_MOST_DRAWN]]:
         pictures.save_sheet(sheet, cells, dataset.names)
     return [suspect for suspect, _, _ in found]
+
+
+def _worst(mistakes: list[Suspect]) -> Suspect:
+    """With the chance of any kind as its score: a set that lacks boxes everywhere must not hide the other kinds."""
+    ranked = sorted(mistakes, key=lambda mistake: mistake["score"])
+    by_kind = {mistake["kind"]: mistake["score"] for mistake in ranked}
+    return ranked[-1] | {"score": round(1 - math.prod(1 - score for score in by_kind.values()), 4)}
 
 
 def _mistakes(truth: Samples, found: Detections, names: list[str]) -> Iterator[tuple[int, Suspect]]:
