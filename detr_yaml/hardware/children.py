@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from tqdm import tqdm
 
 from detr_yaml.utils.errors import UserError
 
@@ -115,6 +116,7 @@ def _end_with(parent: int) -> None:
 
 def _main() -> None:
     threading.Thread(target=_end_with, args=(int(sys.argv[1]),), daemon=True).start()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which the abrupt exit below would leak
     status = 1
     try:
         function, arguments = pickle.load(sys.stdin.buffer)
