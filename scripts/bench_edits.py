@@ -6,6 +6,7 @@ python scripts/bench_edits.py DATA --only pruned    the runs whose names hold th
 It keeps and times its runs as bench_learning.py does.
 """
 
+import functools
 import signal
 import time
 from pathlib import Path
@@ -47,6 +48,8 @@ replace:
 DATA_SETS = ("raccoon", "bccd")
 NANO = {"imgsz": 160, "batch": 8, "val_period": 1000}  # validated only at the end
 PARENT_EPOCHS = 150
+# On BCCD, by the parent's data and how much of it is loaded. A backbone's further epoch stands for the warm start.
+ABLATION_EPOCHS = {("bccd", "whole"): 4, ("bccd", "backbone"): 5, ("raccoon", "whole"): 8}
 # RepC3 under other names, so that no weights fit it.
 REDRAWN = """\
 import torch
@@ -156,24 +159,23 @@ def pruning(bench):
     return table(rows, "<>>>>>")
 
 
-def ablation(bench, weights, backbone_only):
-    """Ten epochs take as long as eight and a warm start."""
+def ablation(bench, name, weights, epochs, backbone_only):
     Path(bench.project, "redrawn.py").write_text(REDRAWN)
     variant = edited(
         bench, "rtdetr-nano", "redrawn", "imports: [redrawn.py]\nreplace: {19: [-1, 3, Redrawn, [256, 0.5]]}"
     )
-    options = {"pretrained": weights, "backbone_only": backbone_only, "epochs": 10 if backbone_only else 8, **NANO}
-    options |= {"project": bench.project, "name": f"ablate-{backbone_only}", "device": bench.arguments.device}
+    options = {"pretrained": weights, "backbone_only": backbone_only, "epochs": epochs, **NANO}
+    options |= {"project": bench.project, "name": name, "device": bench.arguments.device}
     return detr_yaml.ablate("rtdetr-nano", variant, data=bench.arguments.data / "bccd", plots=False, **options)
 
 
 def fairness(bench):
-    weights, _ = parent(bench, "raccoon")
-    starts = {"whole": False, "backbone": True}
-    results = [
-        bench.kept(f"fair-{name}", lambda only=only: ablation(bench, weights, only)) for name, only in starts.items()
-    ]
-    return "\n\n".join(f"{name}\n{comparison_text(result)}" for name, result in zip(starts, results) if result)
+    texts = []
+    for (data, start), epochs in ABLATION_EPOCHS.items():
+        name, (weights, _) = f"fair-{data}-{start}", parent(bench, data)
+        if result := bench.kept(name, functools.partial(ablation, bench, name, weights, epochs, start == "backbone")):
+            texts.append(f"{name}\n{comparison_text(result)}")
+    return "\n\n".join(texts)
 
 
 def main():
