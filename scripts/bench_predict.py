@@ -1,18 +1,22 @@
 """Prediction latency beside Ultralytics and transformers: one network and one image, all taking turns in one process.
 
 python scripts/bench_predict.py              image in, boxes out
+python scripts/bench_predict.py --size rfdetr-nano --imgsz 384     beside the rfdetr package
 python scripts/bench_predict.py --exported   each one's ONNX file on ONNX Runtime and on OpenVINO
 python scripts/bench_predict.py --models     the bundled models, in PyTorch and on ONNX Runtime
+python scripts/bench_predict.py --script     an export's predict.py, beside `predict` on the same file
 python scripts/bench_predict.py --int8       INT8 exports, beside fp32 ones and Ultralytics'
 """
 
 import argparse
 import contextlib
 import functools
+import runpy
 import tempfile
 from pathlib import Path
 from unittest import mock
 
+import cv2
 import numpy as np
 import peers
 import torch
@@ -26,9 +30,10 @@ from detr_yaml.utils.torch_private import cpu_has_bf16
 MODELS = ("dfine-s", "dfine-n", "dfine-m", "rtdetr-nano", "rtdetr-r18", "rtdetr-dinov2-s")
 
 
-def report(title, calls):
-    times = time_in_turn(list(calls.values()), seconds=2, fewest=20)
-    medians = np.median(times, 1)
+def report(title, calls, in_turn=True):
+    groups = [list(calls.values())] if in_turn else [[call] for call in calls.values()]
+    times = [own for group in groups for own in time_in_turn(group, seconds=2, fewest=20)]
+    medians = list(map(np.median, times))
     best = min((median for name, median in zip(calls, medians) if name.startswith("detr-yaml")), default=medians[0])
     rows = [
         [name, f"{median:.1f}", f"{np.percentile(own, 95):.1f}", f"{median / best:.2f}"]
@@ -52,6 +57,17 @@ def varied(model):
     return model
 
 
+def rfdetr_calls(image, imgsz, device):
+    from rfdetr import RFDETRNano
+
+    calls = {}
+    for dtype in ("float32", "float16") if device == "cuda" else ("float32",):
+        model = RFDETRNano(pretrain_weights=None, resolution=imgsz, device=device)
+        model.inference(dtype=dtype, compile_backend="torchscript" if hasattr(torch.jit, "trace") else "inductor")
+        calls[f"rfdetr optimised, {dtype}"] = functools.partial(model.predict, image, include_source_image=False)
+    return calls
+
+
 def as_if_trained(name, imgsz):
     detector = DETR(name, pretrained=False, imgsz=imgsz)
     varied(detector.model).load_state_dict(detector.model.state_dict())
@@ -64,12 +80,16 @@ def end_to_end(size, imgsz, device, folder):
     image = peers.photo(np.random.default_rng(0))
     variants = {"detr-yaml": {}, "detr-yaml amp=false": {"amp": False}}
     variants |= {"detr-yaml captured": {"kernels": True, "cuda_graph": True}} if device == "cuda" else {}
+    variants |= {"detr-yaml captured, amp=false": {"cuda_graph": True, "amp": False}} if device == "cuda" else {}
     calls = {
         name: functools.partial(
             DETR(peers.our_name(size), pretrained=False, imgsz=imgsz).predict, image, device=device, **settings
         )
         for name, settings in variants.items()
     }
+    if size == "rfdetr-nano":
+        report(f"{size} at {imgsz} on {device}", calls | rfdetr_calls(image, imgsz, device))
+        return
     if not size.startswith("dfine"):
         calls["ultralytics"] = ultralytics_call(peers.ultralytics_model(size, folder), image, imgsz, device)
     processor = RTDetrImageProcessor(size={"height": imgsz, "width": imgsz})
@@ -142,6 +162,22 @@ def models(imgsz, folder):
         )
 
 
+def script(folder):
+    random = np.random.default_rng(0)
+    cv2.imwrite("small.jpg", peers.photo(random))
+    cv2.imwrite("large.jpg", peers.photo(random, 4000, 3000))
+    cv2.imwrite("tiled.jpg", peers.photo(random, 1600, 1200))
+    cv2.imwrite("deep.png", peers.photo(random, 1280, 960).astype(np.uint16) * 16)
+    settings = {"small.jpg": "", "large.jpg": "", "tiled.jpg": "tile: 480", "deep.png": "pixel_range: [0, 4095]"}
+    for image, setting in settings.items():
+        Path("model.yaml").write_text(f"extends: rtdetr-nano.yaml\n{setting}\n")
+        exported = Path(as_if_trained("model.yaml", 320).export(project=folder))
+        predictor = runpy.run_path(str(exported.with_name("predict.py")))["Predictor"](exported)
+        calls = {"detr-yaml predict": DETR(exported).predict, "predict.py": predictor}
+        # One after the other, since the script's idle threads spin on, and would slow the next call.
+        report(image, {name: functools.partial(call, image) for name, call in calls.items()}, in_turn=False)
+
+
 def int8(size, imgsz, folder):
     """Speed alone: the weights are random."""
     from ultralytics import RTDETR
@@ -167,11 +203,12 @@ def int8(size, imgsz, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--size", default="r18", choices=["r18", "r50", "dfine-s"])
+    parser.add_argument("--size", default="r18", choices=["r18", "r50", "dfine-s", "rfdetr-nano"])
     parser.add_argument("--imgsz", type=int, default=640)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     parser.add_argument("--exported", action="store_true")
     parser.add_argument("--models", action="store_true")
+    parser.add_argument("--script", action="store_true")
     parser.add_argument("--int8", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # Ultralytics exports to where it runs
@@ -179,6 +216,8 @@ def main():
             exported(arguments.size, arguments.imgsz, folder)
         elif arguments.models:
             models(arguments.imgsz, folder)
+        elif arguments.script:
+            script(folder)
         elif arguments.int8:
             int8(arguments.size, arguments.imgsz, folder)
         else:

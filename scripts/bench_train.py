@@ -3,6 +3,7 @@
 python scripts/bench_train.py                      every case
 python scripts/bench_train.py r18:640:4:sparse     model:imgsz:batch:labels
 python scripts/bench_train.py dfine-s:640:4:sparse --only ...
+python scripts/bench_train.py rfdetr-nano:384:4:sparse     beside the rfdetr package
 python scripts/bench_train.py --data PATH          on a YOLO set's photographs, in place of generated images
 python scripts/bench_train.py --loader             the loaders alone, on one core
 """
@@ -124,6 +125,15 @@ def transformers(job, clock, tuned=False):
         clock.tick()
 
 
+def rfdetr(job, clock):
+    """At one size, as ours is. Its default draws sizes that are larger on average."""
+    from rfdetr import RFDETRNano
+
+    model = RFDETRNano(pretrain_weights=None, resolution=job["imgsz"], device=job["device"])
+    options = {"batch_size": job["batch"], "multi_scale": False, "num_workers": 8 * (job["device"] == "cuda")}
+    peers.train_rfdetr(model, job["data"], Path(job["project"], "rfdetr"), clock.tick, **options)
+
+
 CONTENDERS = {
     "detr-yaml": (ours, {}),
     "detr-yaml amp=false": (ours, {"amp": False}),
@@ -134,6 +144,7 @@ CONTENDERS = {
     "ultralytics compiled": (ultralytics, {"tuned": True, "compile": True}),
     "transformers": (transformers, {}),
     "transformers tuned": (transformers, {"tuned": True}),
+    "rfdetr": (rfdetr, {}),
 }
 
 
@@ -239,7 +250,8 @@ def main():
             if arguments.device == "cuda" or not {"kernels", "compile"} & set(settings)
         ]
         for case in arguments.cases or CASES[arguments.device]:
-            run_case(case, arguments.only or names, arguments.device, arguments.laps, arguments.data)
+            able = [name for name in names if name.startswith("detr-yaml") or (name == "rfdetr") == ("rfdetr" in case)]
+            run_case(case, arguments.only or able, arguments.device, arguments.laps, arguments.data)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Our models as Ultralytics and transformers build them, and data for benchmarks. Neither is a dependency."""
+"""Our models as Ultralytics, transformers and rfdetr build them, and data for benchmarks. None is a dependency."""
 
 import itertools
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -18,7 +19,7 @@ os.environ |= {"YOLO_OFFLINE": "1", "YOLO_VERBOSE": "false", "YOLO_AUTOINSTALL":
 
 
 def our_name(size):
-    return size if size.startswith("dfine") else f"rtdetr-{size}"
+    return size if size.startswith(("dfine", "rfdetr")) else f"rtdetr-{size}"
 
 
 def ultralytics_model(size, folder):
@@ -108,6 +109,21 @@ def transformers_dfine(num_labels=80):
         num_labels=num_labels,
     )
     return transformers.DFineForObjectDetection(config)
+
+
+def train_rfdetr(model, data, folder, on_step_end=None, **options):
+    """`data` is a YOLO set's data.yaml."""
+    import pytorch_lightning
+    import rfdetr.training
+
+    def with_callback(*arguments, build=rfdetr.training.build_trainer, **settings):
+        trainer = build(*arguments, **settings)
+        trainer.callbacks.append(pytorch_lightning.callbacks.LambdaCallback(on_train_batch_end=on_step_end))
+        return trainer
+
+    with mock.patch("rfdetr.training.build_trainer", with_callback):
+        options |= {"dataset_dir": str(Path(data).parent), "output_dir": str(folder), "tensorboard": False}
+        model.train(eval_interval=1000, **options)
 
 
 def photo(random, width=640, height=480):
