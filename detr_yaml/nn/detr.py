@@ -84,7 +84,7 @@ class DETREncoder(nn.Module):
         tokens, position = map(to_tokens, maps)
         visible = _visible(maps[0], padding_mask)
         for layer in self.layers:
-            tokens = layer.encode(tokens, position, visible)  # type: ignore[operator]
+            tokens = layer(tokens, position, visible)
         return to_map(tokens, maps[0])
 
 

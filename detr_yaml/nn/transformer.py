@@ -124,7 +124,7 @@ class EncoderLayer(nn.Module):
     def feed_forward(self, tokens: Tensor) -> Tensor:
         return self.dropout(self.fc2(self.dropout(self.act(self.fc1(tokens)))))
 
-    def encode(self, tokens: Tensor, position: Tensor, visible: Tensor | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, position: Tensor, visible: Tensor | None = None) -> Tensor:
         return self._with_residuals(
             tokens, functools.partial(self.attend, position=position, visible=visible), self.feed_forward
         )
@@ -177,7 +177,7 @@ class AIFI(EncoderLayer):
             tokens = usual(tokens)
         return to_tokens(self.get_submodule(slot)(to_map(tokens, like))) if slot in self._modules else tokens
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         """(B, C, H, W) -> (B, C, H, W)."""
         _, channels, height, width = x.shape
         attend = functools.partial(self.attend, position=sine_grid(x, height, width, channels), visible=None)

@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from detr_yaml import DETR, Callback
-from tests.helpers import TINY, identical, stopped_and_resumed, tensors_of, write
+from detr_yaml.hardware.device import Hardware
+from detr_yaml.training.warm_start.fit import Images
+from detr_yaml.training.warm_start.usefulness import Usefulness
+from tests.helpers import TINY, built_from, identical, stopped_and_resumed, tensors_of, write
 
 HEAD = "RTDETRDecoder, [nc, 64, 20, 4, 4, 2, 128, {denoising: 20}]"
 GATE = """
@@ -67,6 +70,21 @@ def ap_of(detector, trained):
 def test_an_edit_keeps_the_accuracy(edit, trained):
     least = 0.4 if edit == "new backbone" else 0.7  # that needs more than the 27 steps that one epoch allows
     assert ap_of(warmed(edited(EDITS[edit]), trained), trained) > least * trained[0].metrics["map"]
+
+
+def test_a_shallower_encoder_keeps_the_layers_that_matter():
+    rows = [
+        "[-1, 1, Conv, [32, 16, 16, 0]]",
+        "[-1, 1, SinePosition, []]",
+        "[[0, 1], 3, DETREncoder, [64, 4]]",
+        "[[2, 1], 1, DETRDecoder, [nc, 10, 4, 1, 64]]",
+    ]
+    graph = built_from(f"nc: 2\nbackbone: [{rows[0]}]\nhead: [{', '.join(rows[1:])}]", imgsz=64).eval()
+    first, idle, last = graph.rows[2].layers
+    for parameter in (*idle.ma.out_proj.parameters(), *idle.fc2.parameters()):
+        parameter.data.zero_()
+    usefulness = Usefulness(graph, Images(torch.rand(4, 3, 64, 64), None), 4, Hardware(torch.device("cpu")))
+    assert usefulness.blocks([first, idle, last], 2) == [first, last]
 
 
 def test_without_it_the_accuracy_is_lost(trained):
