@@ -25,6 +25,8 @@ DETR_EDITS = {
     "c2f": "insert_after: {3: [-1, 1, C2f, [512]]}",
     "light": "replace: {5: [[-1, 1, SCDown, [512, 3, 2]], [-1, 1, C2f, [512, true]], [-1, 1, Conv, [2048, 1]]]}",
     "part": "swap: {5.cv2: GSConv}",
+    "encoder": "replace: {8: [[features, positions], 3, DETREncoder, [2048, 8]]}",
+    "backbone": "backbone: [[-1, 1, resnet18, [True]]]",
 }
 NANO_EDITS = {
     "c2f": "swap: {RepC3: C2f}",
