@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from detr_yaml.losses.criteria import SoftmaxCriterion
 from detr_yaml.losses.structures import LossSettings, Output, Targets, TrainingOutput
 from detr_yaml.nn.head import Criterion, IndexMap, check_cut, inherit_classes
-from detr_yaml.nn.transformer import MLP, Attention, DecoderLayer, EncoderLayer, PreciseLinear, to_map, to_tokens
+from detr_yaml.nn.transformer import (
+    MLP,
+    Attention,
+    DecoderLayer,
+    PreciseLinear,
+    SequenceEncoderLayer,
+    to_map,
+    to_tokens,
+)
 
 
 def _on_image(x: Tensor, padding_mask: Tensor | None) -> Tensor:
@@ -76,7 +84,7 @@ class DETREncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            EncoderLayer(in_channels[0], ffn_width, heads, dropout, "relu") for _ in range(repeats)
+            SequenceEncoderLayer(in_channels[0], ffn_width, heads, dropout, "relu") for _ in range(repeats)
         )
         _spread_weights(self)
 

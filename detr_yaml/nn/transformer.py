@@ -124,11 +124,6 @@ class EncoderLayer(nn.Module):
     def feed_forward(self, tokens: Tensor) -> Tensor:
         return self.dropout(self.fc2(self.dropout(self.act(self.fc1(tokens)))))
 
-    def forward(self, tokens: Tensor, position: Tensor, visible: Tensor | None = None) -> Tensor:
-        return self._with_residuals(
-            tokens, functools.partial(self.attend, position=position, visible=visible), self.feed_forward
-        )
-
     def _with_residuals(self, tokens: Tensor, *steps: Callable[[Tensor], Tensor]) -> Tensor:
         for step, norm in zip(steps, (self.norm1, self.norm2)):
             tokens = tokens + step(norm(tokens)) if self.normalize_before else norm(tokens + step(tokens))
@@ -177,13 +172,21 @@ class AIFI(EncoderLayer):
             tokens = usual(tokens)
         return to_tokens(self.get_submodule(slot)(to_map(tokens, like))) if slot in self._modules else tokens
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor) -> Tensor:
         """(B, C, H, W) -> (B, C, H, W)."""
         _, channels, height, width = x.shape
         attend = functools.partial(self.attend, position=sine_grid(x, height, width, channels), visible=None)
         attention = functools.partial(self._through, "attention", attend, x)
         ffn = functools.partial(self._through, "ffn", self.feed_forward, x)
         return to_map(self._with_residuals(to_tokens(x), attention, ffn), x)
+
+
+class SequenceEncoderLayer(EncoderLayer):
+    """Over (B, N, C) tokens whose positions are given."""
+
+    def forward(self, tokens: Tensor, position: Tensor, visible: Tensor | None = None) -> Tensor:
+        attend = functools.partial(self.attend, position=position, visible=visible)
+        return self._with_residuals(tokens, attend, self.feed_forward)
 
 
 class DecoderLayer(nn.Module):
