@@ -8,6 +8,7 @@ import torch
 from detr_yaml import DETR
 from detr_yaml.data.loader import Batch
 from detr_yaml.hardware.device import Hardware
+from detr_yaml.kernels import winograd
 from detr_yaml.options.commands import TrainOptions
 from detr_yaml.options.parsing import Choice
 from detr_yaml.training import optim
@@ -225,7 +226,8 @@ def test_the_schedule_scales_with_the_run():
 
 
 @pytest.mark.parametrize("freeze", [0, "backbone"])
-def test_quick_rows_give_the_plain_models_gradients(freeze):
+def test_quick_rows_give_the_plain_models_gradients(freeze, monkeypatch):
+    monkeypatch.setattr(winograd, "FEWEST_CHANNELS", 32)  # with AVX-512 it is more than this model has
     graph, batch = randomised(built("rtdetr-nano", imgsz=128)), batch_of([2, 1, 3], 128)
     quick, plain = (Step(copy.deepcopy(graph), TrainOptions.parse({"freeze": freeze}), CPU) for _ in range(2))
     plain.quick_graph = plain.graph
