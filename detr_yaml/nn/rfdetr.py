@@ -13,7 +13,15 @@ from detr_yaml.nn.conv import Conv
 from detr_yaml.nn.deformable import DeformableAttention, Shapes, as_tokens
 from detr_yaml.nn.denoising import noised_queries
 from detr_yaml.nn.head import IndexMap, inherit_classes
-from detr_yaml.nn.rtdetr import QualityHead, anchor_boxes, inherit_levels, take, training_output, with_zero_output
+from detr_yaml.nn.rtdetr import (
+    QualityHead,
+    anchor_boxes,
+    inherit_levels,
+    inherit_proposal_sizes,
+    take,
+    training_output,
+    with_zero_output,
+)
 from detr_yaml.nn.transformer import MLP, DecoderLayer, PreciseLinear
 
 _NEVER = -1e4  # the score of a cell whose anchor touches the border
@@ -157,4 +165,5 @@ class RFDETRDecoder(QualityHead):
                     tensors[key] = tensors[key][torch.arange(self.queries).clamp(max=len(tensors[key]) - 1)]
         by_class = {key: value for key, value in own.items() if "score_head" in key or "class_embed" in key}
         by_level = inherit_levels(tensors, own, index_map, self.sampling_heads, self.points)
+        by_level |= inherit_proposal_sizes(tensors, index_map, torch.log)
         return by_level | inherit_classes(tensors, by_class, index_map)

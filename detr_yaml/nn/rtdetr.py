@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ from detr_yaml.nn.head import Criterion, IndexMap, check_cut, inherit_classes, p
 from detr_yaml.nn.transformer import MLP, DecoderLayer, PreciseLinear
 
 _FAR = 1e4  # stands for an infinite logit: its sigmoid is exactly 1, and every runtime can add to it
+_NEW_LEVEL_LOGIT = -2.0  # of its attention, so that queries go on reading what they were trained on
 
 
 @shape_constant
@@ -43,13 +45,17 @@ def as_on_the_image(change: Tensor, shapes: Shapes) -> Tensor:
     return torch.cat([change[..., :2] / _elongation(change, *shapes[0]), change[..., 2:]], -1)
 
 
+def _anchor_side(level: int) -> float:
+    return 0.05 * 2**level
+
+
 def anchor_boxes(device: torch.device, shapes: Shapes) -> Tensor:
     """(cells, 4): a square at each cell's centre; zeros where it touches the border."""
     levels = []
     for level, (height, width) in enumerate(shapes):
         centres = [(torch.arange(cells, device=device) + 0.5) / cells for cells in (width, height)]
         x, y = torch.meshgrid(*centres, indexing="xy")
-        sides = [torch.full_like(x, 0.05 * 2**level * (min(shapes[0]) / cells)) for cells in shapes[0][::-1]]
+        sides = [torch.full_like(x, _anchor_side(level) * (min(shapes[0]) / cells)) for cells in shapes[0][::-1]]
         levels.append(torch.stack([x, y, *sides], -1).flatten(0, 1))
     anchors = torch.cat(levels)
     return anchors * ((anchors[:, :2] > 0.01).all(1, keepdim=True) & (anchors < 0.99).all(1, keepdim=True))
@@ -96,10 +102,28 @@ def inherit_levels(
     for key, fresh in own.items():
         if key in tensors and ("sampling_offsets" in key or "attention_weights" in key):
             by_level = fresh.view(heads, len(points), -1)
+            if key.endswith("attention_weights.bias"):
+                by_level = torch.full_like(by_level, _NEW_LEVEL_LOGIT)
             if tensors[key].numel() == by_level[:, 0].numel() * index_map.stored_inputs:
                 stored = tensors[key].reshape(heads, index_map.stored_inputs, -1)
                 result[key] = pick(stored, by_level, index_map.inputs, dim=1).view_as(fresh)
     return result
+
+
+def inherit_proposal_sizes(
+    tensors: dict[str, Tensor], index_map: IndexMap, encode: Callable[[Tensor], Tensor]
+) -> dict[str, Tensor]:
+    """Anchors grow with their level's position, so one more level in front would double every proposal.
+
+    The proposals' bias takes that back. It is added to `encode(size)`.
+    """
+    key = "enc_bbox_head.layers.2.bias"
+    moves = [(old, new) for new, old in enumerate(index_map.inputs) if old is not None]
+    if key not in tensors or all(old == new for old, new in moves):
+        return {}
+    old_sides, new_sides = encode(torch.tensor([list(map(_anchor_side, move)) for move in moves]).clamp(max=0.99)).T
+    change = (old_sides - new_sides).median().item()
+    return {key: tensors[key] + tensors[key].new_tensor([0, 0, change, change])}
 
 
 def with_zero_output(mlp: MLP) -> MLP:
@@ -288,6 +312,7 @@ class RTDETRDecoder(QualityHead):
         own = self.state_dict()
         by_class = {key: value for key, value in own.items() if "score_head" in key or "class_embed" in key}
         result = inherit_levels(tensors, own, index_map, self.heads, self.points)
+        result |= inherit_proposal_sizes(tensors, index_map, torch.logit)
         result |= inherit_classes(tensors, by_class, index_map)
         # D-FINE's has no such projections, so they start by changing nothing.
         return _identities(own) | result if "up" in tensors else result

@@ -36,6 +36,7 @@ EDITS = {
     "deeper": "replace: {3: [-1, 1, Blocks, [64, BasicBlock, 3, 4]], 7: [-1, 2, RepC3, [64, 0.5]]}",
     "narrower head": f"replace: {{8: [[7, 4], 1, {HEAD.replace('128', '64')}]}}",
     "added level": f"replace: {{8: [[4, 1, Conv, [64, 3, 2]], [[7, 4, -1], 1, {HEAD}]]}}",
+    "finer level": f"replace: {{8: [[7, 1, nn.Upsample, [None, 2]], [-1, 1, Conv, [64]], [[-1, 7, 4], 1, {HEAD}]]}}",
     "other activation": "activation: nn.ReLU()",
     "new backbone": "replace: {2: [[-1, 1, Conv, [48, 3, 2]], [-1, 1, C3, [48]]], 3: [-1, 1, Conv, [64, 3, 2]]}",
 }

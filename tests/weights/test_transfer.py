@@ -9,7 +9,7 @@ from detr_yaml.graph.model import TrainedOn
 from detr_yaml.options.commands import ModelOptions
 from detr_yaml.weights.checkpoint import checkpoint_of, save_checkpoint
 from detr_yaml.weights.source import ModelSource
-from tests.helpers import ROOT, TINY, built, built_from, identical, randomised, write
+from tests.helpers import ROOT, TINY, built, built_from, identical, random_targets, randomised, write
 
 
 def saved(graph, name="saved.pt", names=None):
@@ -73,6 +73,19 @@ def test_the_decoder_keeps_its_levels_when_one_is_added(r18):
     assert torch.equal(offsets[0], offsets[1][:, 1:])
     statuses = {report.row.index: report.status for report in detector.report.rows}
     assert [statuses[row] for row in (19, 20, 28, 34)] == ["loaded", "new", "moved", "partial"]
+
+
+@pytest.mark.parametrize("head", ["RTDETRDecoder", "DFINEDecoder", "RFDETRDecoder"])
+def test_proposals_keep_their_size_when_a_level_is_put_in_front(head):
+    rows = "backbone: [[-1, 1, Conv, [32, 4, 4, 0]], [-1, 1, Conv, [32, 3, 2]], [-1, 1, Conv, [32, 3, 2]]]"
+    model = f"nc: 3\nimgsz: 64\n{rows}\nhead: [[LEVELS, 1, {head}, [nc, {{hidden: 32, queries: 336, layers: 1}}]]]"
+    weights = saved(built_from(model.replace("LEVELS", "[1, 2]").replace("336", "80")))
+    edited = DETR(write("m.yaml", model.replace("LEVELS", "[0, 1, 2]")), pretrained=weights).model.train()
+    edited.head.denoising = 0
+    proposals = edited(torch.rand(1, 3, 64, 64), random_targets([1])).layers.boxes[-1, 0]
+    sides, counts = proposals[:, 2].detach().round(decimals=3).unique(return_counts=True)
+    assert counts.tolist() == [16**2, 8**2, 4**2]
+    assert sides[1:].tolist() == pytest.approx([0.05, 0.1], rel=0.07)
 
 
 @pytest.mark.parametrize(
