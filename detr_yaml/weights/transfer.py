@@ -100,12 +100,15 @@ def load_weights(graph: Graph, readings: list[Weights], *, same_rows: bool, back
             "hint: name other weights with pretrained=PATH, or start from random ones with pretrained=false"
         )
 
+    # As after a change to the stem's stride: the same levels, under other numbers.
+    is_rescaled = sum(stored.stride not in (None, own[i].stride) for i, stored in pairs.items()) > len(pairs) / 2
     reports = []
     for i, target in enumerate(own):
         position = graph.position_of(target.index)
         row = graph.spec.rows[position]
         if i in pairs:
-            reports.append(_load_row(graph, position, target, weights, pairs[i]))
+            index_map = _index_map(graph, target, weights, pairs[i], is_rescaled)
+            reports.append(_load_row(graph, position, target, weights, pairs[i], index_map))
         else:
             reports.append(RowReport(row, "new", None, 0, sum(t.numel() for t in target.tensors.values())))
     used = {stored.index for stored in pairs.values()}
@@ -113,7 +116,7 @@ def load_weights(graph: Graph, readings: list[Weights], *, same_rows: bool, back
     return TransferReport(weights.origin, reports, unused)
 
 
-def _index_map(graph: Graph, target: StoredRow, weights: Weights, stored: StoredRow) -> IndexMap:
+def _index_map(graph: Graph, target: StoredRow, weights: Weights, stored: StoredRow, is_rescaled: bool) -> IndexMap:
     stored_names = weights.trained_on.names or [str(index) for index in range(weights.nc or 0)]
     classes = (
         match_classes(graph.names, stored_names, bool(weights.trained_on.names and graph.trained_on.names))
@@ -121,17 +124,20 @@ def _index_map(graph: Graph, target: StoredRow, weights: Weights, stored: Stored
         else []
     )
     strides = target.input_strides or []
-    count = len(stored.input_strides or strides)
-    if count == len(strides) or stored.input_strides is None:
-        inputs: list[int | None] = list(range(count))
-    else:
-        inputs = [stored.input_strides.index(s) if s in stored.input_strides else None for s in strides]
-    return IndexMap(classes, len(stored_names), inputs, count, weights.raw_input)
+    stored_strides = stored.input_strides or strides
+    inputs = [stored_strides.index(stride) if stride in stored_strides else None for stride in strides]
+    are_distinct = all(len(set(each)) == len(each) for each in (strides, stored_strides))
+    strides_decide = are_distinct and not is_rescaled and not set(strides).isdisjoint(stored_strides)
+    if len(strides) == len(stored_strides) and not strides_decide:
+        inputs = list(range(len(strides)))
+    return IndexMap(classes, len(stored_names), inputs, len(stored_strides), weights.raw_input)
 
 
 @torch.no_grad()
-def _load_row(graph: Graph, position: int, target: StoredRow, weights: Weights, stored: StoredRow) -> RowReport:
-    row, module, index_map = graph.spec.rows[position], graph.rows[position], _index_map(graph, target, weights, stored)
+def _load_row(
+    graph: Graph, position: int, target: StoredRow, weights: Weights, stored: StoredRow, index_map: IndexMap
+) -> RowReport:
+    row, module = graph.spec.rows[position], graph.rows[position]
     inherit = optional_method(module, "inherit", stored.tensors, index_map)
     tensors = inherit() if inherit else stored.tensors
     fitting = {key for key, own in target.tensors.items() if key in tensors and tensors[key].shape == own.shape}

@@ -75,6 +75,26 @@ def test_the_decoder_keeps_its_levels_when_one_is_added(r18):
     assert [statuses[row] for row in (19, 20, 28, 34)] == ["loaded", "new", "moved", "partial"]
 
 
+@pytest.mark.parametrize(
+    ("edit", "sources"),
+    [
+        ("26: [[19, 1, nn.Upsample, [None, 2]], [[-1, 19, 22], 1, RTDETRDecoder, [nc, {layers: 3}]]]", [None, 0, 1]),
+        ("26: [[25, 22, 19], 1, RTDETRDecoder, [nc, {layers: 3}]]", [2, 1, 0]),
+        ("3: [-1, 1, nn.MaxPool2d, [3, 1, 1]]", [0, 1, 2]),
+    ],
+    ids=["P2 for P5", "reversed", "every stride halved"],
+)
+def test_as_many_levels_at_other_strides_keep_their_projections(r18, edit, sources):
+    old, files = r18
+    model = write("m.yaml", f"extends: rtdetr-r18.yaml\nreplace: {{{edit}}}")
+    stored = [projection.state_dict() for projection in old.head.input_proj]
+    found = [
+        next((level for level, each in enumerate(stored) if identical(each, projection.state_dict())), None)
+        for projection in DETR(model, imgsz=128, pretrained=files["ours"]).model.head.input_proj
+    ]
+    assert found == sources
+
+
 @pytest.mark.parametrize("head", ["RTDETRDecoder", "DFINEDecoder", "RFDETRDecoder"])
 def test_proposals_keep_their_size_when_a_level_is_put_in_front(head):
     rows = "backbone: [[-1, 1, Conv, [32, 4, 4, 0]], [-1, 1, Conv, [32, 3, 2]], [-1, 1, Conv, [32, 3, 2]]]"
