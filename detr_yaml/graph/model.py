@@ -21,9 +21,15 @@ from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.tensors import map_tensors, tensors_in
 from detr_yaml.utils.torch_private import has_forward_hooks
 
-# Where a tensor's values came from: nowhere, a backbone trained for another task, a trained detector, or a
-# detector that was trained here at Muon's high rates.
-Origin = Literal["new", "backbone", "detector", "muon"]
+# Where a tensor's values came from.
+Origin = Literal[
+    "new",
+    "backbone",  # trained for another task
+    "detector",
+    "muon",  # a detector that was trained here, at Muon's high rates
+    "scratch",  # such a one that never had pretrained values, and so knows only its own data
+    "unrelated",  # a "scratch" one that knows none of this model's classes
+]
 CONTEXT = ("targets", "padding_mask")  # given to any module whose `forward` has a parameter of that name
 
 

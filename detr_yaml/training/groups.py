@@ -15,17 +15,28 @@ from detr_yaml.utils.errors import UserError
 from detr_yaml.weights.stored import batch_norms
 
 # A published detector was trained at low rates, and a rate that suits new values would undo what it knows. One that
-# Muon trained at high rates takes them again. docs/benchmarks.md has the measurements.
+# Muon trained at high rates takes them again. One that knows only other data has nothing general to protect, and
+# learns as new values do. docs/benchmarks.md has the measurements.
 DEFAULT_LR: dict[str, dict[Origin, float]] = {
-    "muon": {"new": 2e-3, "backbone": 2e-3, "detector": 1e-4, "muon": 1e-3},
-    "adamw": {"new": 4e-4, "backbone": 4e-4, "detector": 1e-4, "muon": 1e-4},
+    "muon": {"new": 2e-3, "backbone": 2e-3, "detector": 1e-4, "muon": 1e-3, "scratch": 1e-3, "unrelated": 2e-3},
+    "adamw": {"new": 4e-4, "backbone": 4e-4, "detector": 1e-4, "muon": 1e-4, "scratch": 1e-4, "unrelated": 4e-4},
 }
-DEFAULT_BACKBONE_LR: dict[Origin, float] = {"new": 1.0, "backbone": 0.25, "detector": 0.2, "muon": 0.1}
+DEFAULT_BACKBONE_LR: dict[Origin, float] = {
+    "new": 1.0,
+    "backbone": 0.25,
+    "detector": 0.2,
+    "muon": 0.1,
+    "scratch": 0.1,
+    "unrelated": 1.0,
+}
+_TRAINED_WITH_MUON = ("muon", "scratch", "unrelated")
 _ORIGIN_WORDS = {
     "new": "new",
     "backbone": "a pretrained backbone",
     "detector": "a trained detector",
     "muon": "a detector trained with Muon",
+    "scratch": "a detector trained from scratch",
+    "unrelated": "a detector of other classes",
 }
 
 
@@ -65,18 +76,25 @@ def groups_of(graph: Graph, position: int) -> dict[str, Group]:
     for key, _ in module.named_parameters():
         origin = graph.origin_of(name := f"rows.{position}.{key}")
         # Slowing the early layers protects what they know, and new ones know nothing.
-        own = () if origin == "new" else (scales.get(key, 1.0), getattr(module, "default_backbone_lr", 0.0))
+        is_protected = origin not in ("new", "unrelated")
+        own = (scales.get(key, 1.0), getattr(module, "default_backbone_lr", 0.0)) if is_protected else ()
         groups[name] = Group(row.section, origin, *own)
     return groups
 
 
 def origins_after_training(graph: Graph, options: OptimizerOptions) -> dict[str, Origin]:
     """What the next run from this one's checkpoints will go by."""
+
+    def at_a_high_rate(origin: Origin) -> bool:
+        return uses_muon(options) and _lr0(origin, options) >= DEFAULT_LR["muon"]["muon"]
+
+    parameters = dict(graph.named_parameters())
     origins: dict[str, Origin] = dict.fromkeys(graph.state_dict(), "detector")
-    for name, parameter in graph.named_parameters():
+    if at_a_high_rate("new") and set(map(graph.origin_of, parameters)) <= {"new", "scratch", "unrelated"}:
+        return origins | dict.fromkeys(parameters, "scratch")
+    for name, parameter in parameters.items():
         origin = graph.origin_of(name)
-        at_a_high_rate = uses_muon(options) and _lr0(origin, options) >= DEFAULT_LR["muon"]["muon"]
-        if origin == "muon" or (parameter.requires_grad and at_a_high_rate):
+        if origin in _TRAINED_WITH_MUON or (parameter.requires_grad and at_a_high_rate(origin)):
             origins[name] = "muon"
     return origins
 
@@ -94,7 +112,7 @@ def freeze(graph: Graph, options: StepOptions) -> None:
         freeze_norm = options.freeze_norm
         if freeze_norm is None:
             # Detectors are often trained on frozen statistics, and then a batch's own would wreck their features.
-            freeze_norm = all(graph.origin_of(name) in ("detector", "muon") for name in parameters.keys() - gates)
+            freeze_norm = set(map(graph.origin_of, parameters.keys() - gates)) <= {"detector", "muon", "scratch"}
         if is_frozen or (row.section == "backbone" and freeze_norm):
             for norm in batch_norms(module).values():
                 norm.eval().requires_grad_(False)

@@ -142,11 +142,14 @@ def _load_row(
     tensors = inherit() if inherit else stored.tensors
     fitting = {key for key, own in target.tensors.items() if key in tensors and tensors[key].shape == own.shape}
     has_new_classes = hasattr(module, "nc") and None in index_map.classes
+    has_only_new_classes = set(index_map.classes) == {None}
     stored_keys = {id(tensor): key for key, tensor in stored.tensors.items()}
     for key in fitting:
         target.tensors[key].copy_(tensors[key])
         stored_key = stored_keys.get(id(tensors[key]), key)  # `inherit` may have renamed it
         origin = stored.origins.get(stored_key, "backbone" if weights.nc is None else "detector")
+        if origin == "scratch" and has_only_new_classes:
+            origin = "unrelated"
         is_by_class = tensors[key] is not stored.tensors.get(key) and tensors[key].shape[:1] in _class_sizes(index_map)
         graph.origins[f"rows.{position}.{key}"] = (
             "new" if (has_new_classes and is_by_class) or key == stored.widened else origin

@@ -178,13 +178,13 @@ def test_a_rows_rate_and_norms_follow_from_where_its_values_came_from(cli, tiny,
     new, head = (DEFAULT_LR["muon"]["new"], False), (DEFAULT_LR["muon"]["muon"], False)
     backbone = (pytest.approx(head[0] * DEFAULT_BACKBONE_LR["muon"]), True)
     assert rates(cli("train", tiny, *quick).err) == {("0-3", "new"): new, ("4-8", "new"): new}
-    assert rates(cli("train", tiny, start, *quick).err) == {("0-3", "Muon"): backbone, ("4-8", "Muon"): head}
+    assert rates(cli("train", tiny, start, *quick).err) == {("0-3", "scratch"): backbone, ("4-8", "scratch"): head}
     # The inserted row has most of the model's values, and the loaded ones are treated just the same.
     write("big.yaml", f"extends: {tiny}\ninsert_after: {{1: [[-1, 1, Conv, [1024, 3]], [-1, 1, Conv, [32, 3]]]}}")
     assert rates(cli("train", "big.yaml", start, *quick, "warm_start=false").err) == {
-        ("0-1,4-5", "Muon"): backbone,
+        ("0-1,4-5", "scratch"): backbone,
         ("2-3", "new"): new,
-        ("6-10", "Muon"): head,
+        ("6-10", "scratch"): head,
     }
     before, after = tensors_of(trained[0].best), tensors_of("runs/train3/weights/last.pt")
     assert torch.equal(before["0.bn.running_mean"], after["0.bn.running_mean"])
@@ -219,8 +219,22 @@ def test_a_pretrained_backbone_with_no_batch_norm_learns_slowly_under_a_new_head
     assert re.search(rf"backbone +a pretrained backbone +[\d,]+ +{rate}\n", printed)
 
 
-def test_new_classes_learn_at_the_rate_of_new_rows(cli, trained):
-    printed = cli("train", trained[0].best, f"data={write_blocks('blocks')}", "epochs=1", "plots=false").err
+def test_a_detector_that_knows_only_other_classes_learns_as_a_new_one(cli, trained):
+    quick, new = [f"data={write_blocks('blocks')}", "epochs=1", "plots=false"], (DEFAULT_LR["muon"]["new"], False)
+    groups = rates(cli("train", trained[0].best, *quick).err)
+    assert groups == {("0-3", "classes"): new, ("4-8", "classes"): new, ("8", "new"): new}
+    assert set(rates(cli("train", "runs/train/weights/best.pt", *quick).err)) == {
+        ("0-3", "scratch"),
+        ("4-8", "scratch"),
+    }
+
+
+def test_new_classes_learn_quickly_and_a_pretrained_backbone_stays_protected(cli, tiny, shapes, trained):
+    torch.save(DETR(trained[0].best).model.state_dict(), "theirs.pt")
+    quick = ["epochs=1", "plots=false"]
+    cli("train", tiny, "pretrained=theirs.pt", "backbone_only=true", "lr0=0.002", f"data={shapes}", *quick)
+    printed = cli("train", tiny, "pretrained=runs/train/weights/best.pt", f"data={write_blocks('blocks')}", *quick).err
+    assert rates(printed)["0-3", "Muon"] == (pytest.approx(1e-4), True)
     assert rates(printed)["8", "new"] == (DEFAULT_LR["muon"]["new"], False)
     assert re.search(r"8 +head +new +582 ", printed)  # three score heads and the denoising embedding
 
