@@ -73,6 +73,15 @@ def test_an_edit_keeps_the_accuracy(edit, trained):
     assert ap_of(warmed(edited(EDITS[edit]), trained), trained) > least * trained[0].metrics["map"]
 
 
+@pytest.mark.parametrize(("further_edit", "is_short"), [("", True), (EDITS["swapped"], False)])
+def test_only_an_edit_that_just_adds_levels_has_the_short_fit(further_edit, is_short, trained, monkeypatch, caplog):
+    monkeypatch.setattr("detr_yaml.training.warm_start.command._SHARE_FOR_ADDED_LEVELS", 0)
+    with caplog.at_level(logging.INFO, "detr_yaml"):
+        warmed(edited(f"{EDITS['finer level']}\n{further_edit}"), trained)
+    assert "warm start: fitted to" in caplog.text
+    assert (" in 0 steps" in caplog.text) == is_short
+
+
 def test_a_shallower_encoder_keeps_the_layers_that_matter():
     rows = [
         "[-1, 1, Conv, [32, 16, 16, 0]]",

@@ -31,6 +31,7 @@ from detr_yaml.utils.log import log
 from detr_yaml.weights.stored import batch_norms
 
 _SHARE = 1 / 3  # of the whole run, at most
+_SHARE_FOR_ADDED_LEVELS = 0.1  # their target is only a stand-in, so the labels teach them more
 _SECONDS_THAT_RANKS_WAIT = 20 * 60  # torch gives up on a silent rank after 30 minutes
 
 
@@ -43,7 +44,7 @@ def warm_start(job: Job, graph: Graph, ranks: Ranks) -> None:
         job.hardware.seed(seed)
         try:
             prepare_checked(edit.original, job.hardware)
-            fitted = fit_edit(edit, images, images.usefulness(edit.original), _allowance(job, graph, ranks))
+            fitted = fit_edit(edit, images, images.usefulness(edit.original), _allowance(job, edit, ranks))
         except Exception as error:
             if not (graph.drop_ins or edit.original.drop_ins):
                 raise
@@ -85,12 +86,19 @@ def covers_the_edit(job: Job, graph: Graph) -> bool:
     return rebuilt is None or head.loaded == head.values or has_the_same_head(graph, rebuilt[0])
 
 
-def _allowance(job: Job, graph: Graph, ranks: Ranks) -> Allowance:
+def _only_adds_levels(edit: Edit) -> bool:
+    """Whether the head reads a further stride, and all of the original's other rows are still there."""
+    own, old = ({shape.stride for shape in graph.traces[-1].inputs} for graph in (edit.edited, edit.original))
+    return own > old and not edit.report.unused and all(row.status != "partial" for row in edit.report.rows[:-1])
+
+
+def _allowance(job: Job, edit: Edit, ranks: Ranks) -> Allowance:
     """The other ranks wait, so only one rank's part of the run counts."""
+    graph, share = edit.edited, _SHARE_FOR_ADDED_LEVELS if _only_adds_levels(edit) else _SHARE
     steps = job.epochs * images_per_epoch(job.samples, job.preprocessing.tile) / job.batch
     training = steps * step_flops(graph, [step.position for step in graph.steps], job.batch // ranks.count)
-    seconds = min(_SHARE * 3600 * job.hours, _SECONDS_THAT_RANKS_WAIT if ranks.count > 1 else math.inf)
-    return Allowance(training * _SHARE / (1 - _SHARE), seconds)
+    seconds = min(share * 3600 * job.hours, _SECONDS_THAT_RANKS_WAIT if ranks.count > 1 else math.inf)
+    return Allowance(training * share / (1 - share), seconds)
 
 
 def fit_edit(
