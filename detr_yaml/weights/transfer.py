@@ -127,7 +127,8 @@ def _index_map(graph: Graph, target: StoredRow, weights: Weights, stored: Stored
     stored_strides = stored.input_strides or strides
     inputs = [stored_strides.index(stride) if stride in stored_strides else None for stride in strides]
     are_distinct = all(len(set(each)) == len(each) for each in (strides, stored_strides))
-    strides_decide = are_distinct and not is_rescaled and not set(strides).isdisjoint(stored_strides)
+    are_comparable = stored.parents is not None and not is_rescaled  # with no wiring, stored strides are a guess
+    strides_decide = are_distinct and are_comparable and not set(strides).isdisjoint(stored_strides)
     if len(strides) == len(stored_strides) and not strides_decide:
         inputs = list(range(len(strides)))
     return IndexMap(classes, len(stored_names), inputs, len(stored_strides), weights.raw_input)
