@@ -16,7 +16,7 @@ from bench_learning import Bench, parse_arguments, scores
 import detr_yaml
 from detr_yaml.options.commands import TrainingDataOptions
 from detr_yaml.report.text import table
-from detr_yaml.training.job import load_data
+from detr_yaml.training.splits import load_data
 
 EPOCHS = {"raccoon": 20, "aquarium": 10}
 BATCH, CELLS = 8, 20

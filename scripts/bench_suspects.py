@@ -17,7 +17,7 @@ from bench_learning import Bench, parse_arguments
 import detr_yaml
 from detr_yaml.options.commands import TrainingDataOptions
 from detr_yaml.report.text import table
-from detr_yaml.training.job import load_data
+from detr_yaml.training.splits import load_data
 
 EPOCHS = {"aquarium": 8, "bccd": 5}
 WAYS = ("class", "missing", "misplaced")

@@ -12,8 +12,9 @@ from detr_yaml.config import load_spec
 from detr_yaml.graph import build
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.losses.structures import Targets
-from detr_yaml.training.job import load_data, settle
+from detr_yaml.training.job import settle
 from detr_yaml.training.request import merge_options
+from detr_yaml.training.splits import load_data
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted([*ROOT.glob("cfg/*.yaml"), *ROOT.glob("models/*.yaml")])

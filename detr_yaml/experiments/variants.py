@@ -15,9 +15,10 @@ from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.options.commands import LossOptions, TrainingDataOptions
 from detr_yaml.options.merging import Layer, as_layer
 from detr_yaml.options.parsing import plain_text
-from detr_yaml.training.job import Job, TrainingData, load_data, settle
+from detr_yaml.training.job import Job, settle
 from detr_yaml.training.parts import Parts
 from detr_yaml.training.request import Request, merge_options
+from detr_yaml.training.splits import TrainingData, load_data
 from detr_yaml.training.step import criterion_of
 from detr_yaml.training.warm_start.command import covers_the_edit
 from detr_yaml.utils import limits

@@ -10,20 +10,17 @@ import numpy as np
 import torch
 
 from detr_yaml.config.preprocessing import Preprocessing
-from detr_yaml.data.check import crowding, usual_aspect, validate_dataset
-from detr_yaml.data.dataset import chosen_names, load_dataset, select_classes
+from detr_yaml.data.check import crowding, usual_aspect
+from detr_yaml.data.dataset import load_dataset
 from detr_yaml.data.depth import check_channels, measure_range, range_text
 from detr_yaml.data.formats.discovery import discover
-from detr_yaml.data.hold_out import Record, hold_out, record_of
-from detr_yaml.data.loader import Loader, cached_bytes, images_per_epoch, multi_scale_sizes
-from detr_yaml.data.paths import UNSPLIT
-from detr_yaml.data.table import Samples, Split
+from detr_yaml.data.loader import cached_bytes, multi_scale_sizes
+from detr_yaml.data.table import Samples
 from detr_yaml.data.transforms import check_box_format
 from detr_yaml.graph import Graph, build
-from detr_yaml.graph.model import Form, TrainedOn, copy_of
+from detr_yaml.graph.model import Form, copy_of
 from detr_yaml.graph.registry import code_digest
-from detr_yaml.hardware.cuda import fast_path
-from detr_yaml.hardware.device import Hardware, choose_hardware, has_triton
+from detr_yaml.hardware.device import Hardware, choose_hardware
 from detr_yaml.hardware.memory import memory_bytes
 from detr_yaml.hardware.ranks import Ranks, launched_externally
 from detr_yaml.hardware.row_check import check_rows
@@ -34,10 +31,9 @@ from detr_yaml.options.commands import (
     RunOptions,
     ScheduleOptions,
     StepOptions,
-    TrainingDataOptions,
     TrainOptions,
 )
-from detr_yaml.training import optim, trial
+from detr_yaml.training import optim
 from detr_yaml.training.advice import name_dropped_classes, repeat_advice
 from detr_yaml.training.batch_size import settle_batch
 from detr_yaml.training.distillation import Teacher, pseudo_label
@@ -45,8 +41,10 @@ from detr_yaml.training.groups import freeze
 from detr_yaml.training.mistakes import check_drop_ins
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.request import DATA_PATHS, Request, cannot_resume
+from detr_yaml.training.run_length import wants_compile, with_fast_path
+from detr_yaml.training.splits import TrainingData
 from detr_yaml.training.step import criterion_of
-from detr_yaml.utils.errors import UserError, counted, first_of
+from detr_yaml.utils.errors import UserError
 from detr_yaml.utils.files import digest, sources_in
 from detr_yaml.utils.log import log
 from detr_yaml.utils.sizes import refuse_rect_with, sides, size_text, with_aspect
@@ -55,21 +53,9 @@ from detr_yaml.weights.source import ModelSource, check_usable
 from detr_yaml.weights.transfer import TransferReport
 
 DEFAULT_EPOCHS = 72
-_STEPS_TO_REPAY_A_TRIAL, _HOURS_TO_REPAY_A_TRIAL = 1_000, 0.05
-_IMAGES_TO_REPAY_COMPILING, _HOURS_TO_REPAY_COMPILING = 1_000_000, 1.0
 # A checkpoint's `train:` keeps neither paths nor what suits only one machine.
 _NOT_KEPT = {"backbone_only", "exist_ok", "device", "workers", "cache", "compile", "cuda_graph", "kernels"}
 _NOT_KEPT |= {option.name for option in TrainOptions.described() if option.metadata["path"]}
-
-
-@dataclass(frozen=True)
-class TrainingData:
-    names: list[str]
-    train: Split
-    val: Split
-    trained_on: TrainedOn  # what the model will remember of it
-    channels: int | None  # as the data set states them
-    unmerged_names: list[str]  # `names`, or with single_cls those that its one class stands for
 
 
 @dataclass(frozen=True)
@@ -121,36 +107,6 @@ class Job:
             yield from (source.path, *(weights.origin for weights in source.weights))
         yield from filter(None, [self.record.arguments["cfg"]])
         yield from (*self.samples.paths, *self.data.val.samples.paths)
-
-
-def load_data(
-    options: TrainingDataOptions, held_out_before: Record | None = None, resumed: bool = False
-) -> TrainingData:
-    assert options.data is not None
-    layout = discover(options.data)
-    learnt = next((name for name in ("train", UNSPLIT, layout.pointed_at) if name in layout.readers), None)
-    if learnt is None:
-        raise UserError(f"{options.data} has no training split, only {', '.join(layout.readers)}")
-    if learnt == UNSPLIT and "val" in layout.readers:
-        learnt = "train"  # what is left of it after the hold-out
-    whole = load_dataset(options.data, layout, {learnt, "val"})
-    dataset = select_classes(whole, options)
-    validate_dataset(dataset, options.skip_bad)
-    train, val, held_out = dataset.splits[learnt], dataset.splits.get("val"), None
-    if val is None or val is train:
-        train, val = hold_out(train, held_out_before, exactly=resumed)
-        held_out = record_of(val)
-        log.info(
-            f"{options.data} has no val split: holding out {len(held_out)} images, listed in the run's holdout.txt"
-        )
-    if options.fraction < 1:
-        order = np.random.default_rng(0).permutation(len(train.samples))
-        train = train.keep_images("train", order < max(round(len(order) * options.fraction), 1))
-        log.info(f"fraction={options.fraction}: training on {len(train.samples)} images")
-    chosen = chosen_names(whole.names, options)
-    log.info(f"{counted(len(chosen), 'class', 'classes')}{' as one' if options.single_cls else ''}: {first_of(chosen)}")
-    trained_on = TrainedOn(dataset.names, chosen if options.classes else [], bool(options.single_cls), held_out)
-    return TrainingData(dataset.names, train, val, trained_on, dataset.channels, chosen)
 
 
 def build_model(
@@ -230,9 +186,9 @@ def settle(
         hours=options.time or math.inf,
         batch=batch,
         val_period=options.val_period or (0 if options.time else 1),
-        hardware=_with_fast_path(graph, options, data, hardware, batch),
+        hardware=with_fast_path(graph, options, data, hardware, batch),
         forms=graph.forms,
-        compiled=_wants_compile(graph, options, data, hardware) if options.compile is None else options.compile,
+        compiled=wants_compile(graph, options, data, hardware) if options.compile is None else options.compile,
         workers=hardware.spare_cores(processes) if options.workers is None else options.workers,
         cache=bool(fits) if options.cache is None else bool(options.cache),
         record=RunRecord(options.part(OutputOptions), request.own_folder, arguments, request.given),
@@ -341,47 +297,6 @@ def _safe_forms(graph: Graph, options: TrainOptions, hardware: Hardware, ranks: 
     if launched_externally():  # each rank has tried its own device, and all must lay their weights out alike
         found = [forms for own in ranks.all_gather(found) for forms in own]
     return {position: Form.safest([forms[position] for forms in found]) for position in graph.forms}
-
-
-def _lasts(options: TrainOptions, data: TrainingData, images: float, hours: float) -> bool:
-    """Whether the run is at least that long, by whichever of `epochs` and `time` it has."""
-    per_epoch = images_per_epoch(data.train.samples, options.tile)
-    return (options.epochs or math.inf) * per_epoch >= images and (options.time or math.inf) >= hours
-
-
-def _with_fast_path(
-    graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware, batch: int
-) -> Hardware:
-    kernels, cuda_graph = options.kernels, options.cuda_graph
-    if cuda_graph:
-        if kernels is False or not has_triton():
-            raise UserError(
-                "cuda_graph=true needs the Triton kernels in training: matching on the host cannot be captured"
-            )
-        kernels = True
-    is_long = _lasts(options, data, _STEPS_TO_REPAY_A_TRIAL * batch, _HOURS_TO_REPAY_A_TRIAL)
-    if options.deterministic or not is_long:  # a trial's timings could choose differently for two such runs
-        kernels, cuda_graph = bool(kernels), bool(cuda_graph)
-    # With `keep_aspect`, nearly every batch has a shape of its own. And no trial shows that a teacher repeats itself.
-    if graph.preprocessing.varies_in_shape or options.teacher:
-        cuda_graph = bool(cuda_graph)
-    chosen = fast_path.choose(trial.TRIAL, hardware, kernels, cuda_graph)
-    if chosen.cuda_graph:
-        example = Loader(
-            data.train.samples, AugmentOptions(), graph.preprocessing, 2, size_step=graph.size_step, static=True
-        ).make(0)
-        with chosen.active():
-            obstacle = trial.step_capture_obstacle(graph, options.part(StepOptions), chosen, example)
-        if obstacle:
-            log.warning(f"training without a CUDA graph: {obstacle}")
-            return fast_path.choose(trial.TRIAL, hardware, kernels, cuda_graph=False)
-    return chosen
-
-
-def _wants_compile(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware) -> bool:
-    one_shape = not (options.multi_scale or graph.preprocessing.varies_in_shape)
-    is_long = _lasts(options, data, _IMAGES_TO_REPAY_COMPILING, _HOURS_TO_REPAY_COMPILING)
-    return hardware.is_cuda and has_triton() and one_shape and is_long and not options.deterministic
 
 
 def _check_smallest_size(graph: Graph) -> None:

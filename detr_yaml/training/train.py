@@ -17,9 +17,10 @@ from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
 from detr_yaml.hardware.memory import is_out_of_memory, memory_bytes, workspace
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.training.callbacks import Callback, TrainResult
-from detr_yaml.training.job import Job, build_model, load_data, settle
+from detr_yaml.training.job import Job, build_model, settle
 from detr_yaml.training.request import Request
 from detr_yaml.training.run_folder import RunFolder
+from detr_yaml.training.splits import load_data
 from detr_yaml.training.trackers import trackers_for
 from detr_yaml.training.trainer import Trainer
 from detr_yaml.utils.errors import UserError, shell_command

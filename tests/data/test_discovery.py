@@ -10,7 +10,7 @@ from PIL import Image
 
 from detr_yaml import UserError, check
 from detr_yaml.options.commands import TrainOptions
-from detr_yaml.training.job import load_data
+from detr_yaml.training.splits import load_data
 from detr_yaml.utils.classes import match_classes
 from tests.data.test_readers import BOXES, NAMES, YOLO, boxes_of, coco, lay_out, load, voc, yolo
 from tests.helpers import write, write_coco

@@ -13,7 +13,7 @@ from detr_yaml.hardware.cuda.fast_path import Measurement, Trial
 from detr_yaml.hardware.device import Hardware, has_triton
 from detr_yaml.inference import runtimes
 from detr_yaml.inference import trial as prediction
-from detr_yaml.training import job
+from detr_yaml.training import job, run_length
 from detr_yaml.training import trial as training
 from tests.hardware import stand_ins
 from tests.helpers import job_of
@@ -107,7 +107,7 @@ def test_a_busy_gpu_leaves_no_verdict(gpu):
 )
 def test_a_long_run_switches_the_fast_path_on(in_process, tiny, shapes, monkeypatch, settings, obstacle, path):
     monkeypatch.setattr(job, "choose_hardware", lambda options, device: GPU)
-    monkeypatch.setattr(job, "has_triton", lambda: True)
+    monkeypatch.setattr(run_length, "has_triton", lambda: True)
     monkeypatch.setattr(job, "check_rows", lambda graph, hardware: graph.forms)
     monkeypatch.setattr("torch.cuda.device", mock.MagicMock())
     monkeypatch.setattr(training, "TRIAL", replace(training.TRIAL, measure=stand_ins.right))

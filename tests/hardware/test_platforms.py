@@ -20,7 +20,8 @@ from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import HardwareOptions, StepOptions
 from detr_yaml.training import muon
 from detr_yaml.training.batch_size import settle_batch
-from detr_yaml.training.job import load_data, settle
+from detr_yaml.training.job import settle
+from detr_yaml.training.splits import load_data
 from detr_yaml.training.step import Step
 from detr_yaml.training.trial import random_batch
 from detr_yaml.utils import torch_private

@@ -10,7 +10,7 @@ from torchvision.ops import box_iou
 
 from detr_yaml import DETR, UserError
 from detr_yaml.options.commands import TrainOptions
-from detr_yaml.training.job import load_data
+from detr_yaml.training.splits import load_data
 from tests.helpers import TINY, identical, job_of, stopped_and_resumed, tensors_of, write
 
 DETR_HEAD = "head:\n  - [-1, 1, SinePosition, []]\n  - [[3, 4], 1, DETRDecoder, [nc, 10, 4, 2, 64]]"

@@ -14,9 +14,9 @@ from detr_yaml.hardware.device import choose_hardware
 from detr_yaml.hardware.row_check import check_rows, prepare_checked
 from detr_yaml.options.commands import AugmentOptions, PruneOptions, TrainingDataOptions
 from detr_yaml.report.text import table
-from detr_yaml.training.job import load_data
 from detr_yaml.training.pruning.cuts import Cut, Cutter
 from detr_yaml.training.pruning.sensitivity import Trials, fewest_cuts, flops_of
+from detr_yaml.training.splits import load_data
 from detr_yaml.training.warm_start.command import fit_edit, take
 from detr_yaml.training.warm_start.descent import Allowance
 from detr_yaml.training.warm_start.images import ImageSource
