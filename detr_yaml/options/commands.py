@@ -291,7 +291,10 @@ class TrainOptions(
     unlabelled: str | None = option(None, "a folder of further images, for the teacher to label", path=True)
     resume: bool = option(False, "continue the run whose last.pt is given as MODEL", incidental=True)
     val_period: int | None = option(
-        None, "validate every N epochs (default: 1 or, with `time`, as often as costs a twentieth of it)", 1
+        None,
+        "validate every N epochs (default: about every 2,000 images, and at least 12 times; "
+        "with `time`, as often as costs a twentieth of it)",
+        1,
     )
     cache: bool | Literal["ram"] | None = option(
         None, "keep decoded images in memory (default: if they fit in a quarter of it)", incidental=True

@@ -41,7 +41,7 @@ from detr_yaml.training.groups import freeze
 from detr_yaml.training.mistakes import check_drop_ins
 from detr_yaml.training.parts import OWN_OPTIMIZERS, Parts
 from detr_yaml.training.request import DATA_PATHS, Request, cannot_resume
-from detr_yaml.training.run_length import wants_compile, with_fast_path
+from detr_yaml.training.run_length import default_val_period, wants_compile, with_fast_path
 from detr_yaml.training.splits import TrainingData
 from detr_yaml.training.step import criterion_of
 from detr_yaml.utils.errors import UserError
@@ -185,7 +185,7 @@ def settle(
         epochs=options.epochs or math.inf,
         hours=options.time or math.inf,
         batch=batch,
-        val_period=options.val_period or (0 if options.time else 1),
+        val_period=options.val_period or default_val_period(options, data),
         hardware=with_fast_path(graph, options, data, hardware, batch),
         forms=graph.forms,
         compiled=wants_compile(graph, options, data, hardware) if options.compile is None else options.compile,

@@ -14,12 +14,23 @@ from detr_yaml.utils.log import log
 
 _STEPS_TO_REPAY_A_TRIAL, _HOURS_TO_REPAY_A_TRIAL = 1_000, 0.05
 _IMAGES_TO_REPAY_COMPILING, _HOURS_TO_REPAY_COMPILING = 1_000_000, 1.0
+_IMAGES_TO_REPAY_VALIDATING, _FEWEST_VALIDATIONS = 2_000, 12
 
 
 def _lasts(options: TrainOptions, data: TrainingData, images: float, hours: float) -> bool:
     """Whether the run is at least that long, by whichever of `epochs` and `time` it has."""
     per_epoch = images_per_epoch(data.train.samples, options.tile)
     return (options.epochs or math.inf) * per_epoch >= images and (options.time or math.inf) >= hours
+
+
+def default_val_period(options: TrainOptions, data: TrainingData) -> int:
+    """0 validates as often as the hours allow. On a GPU, validating and saving take longer than a small set's epoch."""
+    if options.time or not options.epochs:
+        return 0
+    if options.patience:
+        return 1
+    worth_it = math.ceil(_IMAGES_TO_REPAY_VALIDATING / images_per_epoch(data.train.samples, options.tile))
+    return max(min(worth_it, options.epochs // _FEWEST_VALIDATIONS), 1)
 
 
 def with_fast_path(graph: Graph, options: TrainOptions, data: TrainingData, hardware: Hardware, batch: int) -> Hardware:

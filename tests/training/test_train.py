@@ -21,7 +21,7 @@ from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training.advice import say_if_still_rising
 from detr_yaml.training.groups import DEFAULT_BACKBONE_LR, DEFAULT_LR
 from detr_yaml.training.step import Step
-from tests.helpers import ROOT, TINY, identical, tensors_of, write, write_blocks, write_still_model
+from tests.helpers import ROOT, TINY, identical, job_of, tensors_of, write, write_blocks, write_still_model
 
 
 def history(run):
@@ -81,6 +81,24 @@ def test_patience_save_period_and_val_period(train):
     assert len(history(run)) < 20
     assert [bool(row["metrics/mAP50(B)"]) for row in history(run)[:2]] == [False, True]
     assert DETR(run.last.with_name("epoch2.pt")).names[0] == "circle"
+
+
+def test_a_long_run_of_short_epochs_is_validated_a_dozen_times(train):
+    rows = history(train(epochs=25, fraction=0.1, freeze=8))
+    assert [int(row["epoch"]) for row in rows if row["metrics/mAP50(B)"]] == [*range(2, 25, 2), 25]
+
+
+@pytest.mark.parametrize(
+    ("settings", "period"),
+    [
+        ({"epochs": 23}, 1),
+        ({"epochs": 72}, 6),
+        ({"epochs": 72, "patience": 5}, 1),
+        ({"epochs": 72, "val_period": 1}, 1),
+    ],
+)
+def test_how_often_a_small_set_is_validated(tiny, shapes, settings, period):
+    assert job_of(tiny, data=shapes, **settings).val_period == period
 
 
 def test_a_time_budget_fits_the_whole_schedule(train, monkeypatch):
