@@ -16,6 +16,10 @@ decay: 0
 ema: 0.9999
 ema_ramp: 2000
 class_loss: varifocal
+cls_gain: 1
+iou_aware_matching: false
+pack_denoising: false
+detach_queries: true
 
 photometric: 0.5
 channel_shuffle: 0.5

@@ -93,6 +93,9 @@ class QualityCriterion:
     @torch.no_grad()
     def match(self, layers: Output, targets: Targets) -> Tensor:
         settings, p = self.settings, of_target_class(layers.logits, targets).sigmoid()
+        if settings.iou_aware_matching:
+            giou = iou_and_giou(layers.boxes[:, :, None], targets.boxes[None, :, :, None])[1]
+            p = p * ((1 + giou) / 2).clamp(min=0).sqrt()
         focal = 0.75 * p**2 * (1 - p + 1e-8).log() - 0.25 * (1 - p) ** 2 * (p + 1e-8).log()
         cost = self.cls_cost * focal + box_cost(layers.boxes, targets, settings)
         return assign(cost, targets.mask, triton=settings.triton)

@@ -31,7 +31,7 @@ class DenoisingPlan(NamedTuple):
     """Which box each of S positive queries was made from. Their S negatives follow them."""
 
     targets: Targets  # (B, S)
-    live: Tensor  # (2 S) false for the slots left over after the last whole group
+    live: Tensor  # (2 S) or (B, 2 S): false for the slots that no loss reads
 
 
 class TrainingOutput(NamedTuple):
@@ -58,4 +58,7 @@ class LossSettings:
     giou_cost: float = 2.0
     l1_cost: float = 5.0
     cls_cost: float | None = None
+    iou_aware_matching: bool = False
+    pack_denoising: bool = False
+    detach_queries: bool = True
     triton: bool = False  # match on the device

@@ -11,7 +11,6 @@ from detr_yaml.nn.activations import Activation
 from detr_yaml.nn.constants import shape_constant
 from detr_yaml.nn.conv import Conv
 from detr_yaml.nn.deformable import DeformableAttention, Shapes, as_tokens
-from detr_yaml.nn.denoising import noised_queries
 from detr_yaml.nn.head import IndexMap, inherit_classes
 from detr_yaml.nn.rtdetr import (
     QualityHead,
@@ -117,9 +116,7 @@ class RFDETRDecoder(QualityHead):
 
         visible = plan = None
         if self.denoising:
-            labels, noised_logits, visible, plan = noised_queries(
-                targets, self.nc, count, self.denoising, self.label_noise, self.box_noise
-            )
+            labels, noised_logits, visible, plan = self.noised(targets, count)
             content = torch.cat([self.denoising_class_embed(labels), content], 1)
             boxes = torch.cat([noised_logits.sigmoid(), boxes], 1)
         contents = torch.stack(list(self._decode(content, boxes, visible, memory, shapes, self.depth)))

@@ -16,7 +16,7 @@ from detr_yaml.nn.activations import Activation
 from detr_yaml.nn.constants import shape_constant
 from detr_yaml.nn.conv import Conv
 from detr_yaml.nn.deformable import DeformableAttention, Memory, Shapes, as_tokens
-from detr_yaml.nn.denoising import noised_queries
+from detr_yaml.nn.denoising import NoisedQueries, noised_queries
 from detr_yaml.nn.folding import PerLevel, linear_part
 from detr_yaml.nn.head import Criterion, IndexMap, check_cut, inherit_classes, pick
 from detr_yaml.nn.transformer import MLP, DecoderLayer, PreciseLinear
@@ -136,9 +136,21 @@ class QualityHead(nn.Module):
     """A head with a sigmoid for each class, which learns the IoU of its box."""
 
     one_class_per_query = False
+    nc: int
     depth: int
     eval_layers: int
     queries: int
+    denoising: int
+    label_noise: float
+    box_noise: float
+    packs_denoising, detaches_queries = False, True
+
+    def train_by(self, settings: LossSettings) -> None:
+        self.packs_denoising, self.detaches_queries = settings.pack_denoising, settings.detach_queries
+
+    def noised(self, targets: Targets, queries: int) -> NoisedQueries:
+        noise = self.label_noise, self.box_noise
+        return noised_queries(targets, self.nc, queries, self.denoising, *noise, self.packs_denoising)
 
     def criterion(self, settings: LossSettings) -> Criterion:
         return QualityCriterion(settings, settings.class_loss or Matchability())
@@ -272,12 +284,10 @@ class RTDETRDecoder(QualityHead):
         self, content: Tensor, box_logits: Tensor, targets: Targets, memory: Memory, shapes: Shapes
     ) -> TrainingOutput:
         proposals = Output(self.enc_score_head(content), box_logits.sigmoid())
-        content, box_logits = content.detach(), box_logits.detach()
+        content, box_logits = content.detach() if self.detaches_queries else content, box_logits.detach()
         visible = plan = None
         if self.denoising:
-            labels, noised_logits, visible, plan = noised_queries(
-                targets, self.nc, self.queries, self.denoising, self.label_noise, self.box_noise
-            )
+            labels, noised_logits, visible, plan = self.noised(targets, self.queries)
             content = torch.cat([self.denoising_class_embed(labels), content], 1)
             box_logits = torch.cat([noised_logits, box_logits], 1)
 

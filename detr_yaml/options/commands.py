@@ -193,6 +193,9 @@ class LossOptions(Options):
     giou_cost: float = option(2.0, "the weight of GIoU in matching", 0, 1e4)
     l1_cost: float = option(5.0, "the weight of the L1 distance in matching", 0, 1e4)
     cls_cost: float | None = option(None, "the weight of the class in matching (default: 2, or 1 for DETR)", 0, 1e4)
+    iou_aware_matching: bool = option(False, "in matching, a class's probability counts as far as the boxes overlap")
+    pack_denoising: bool = option(False, "each image fills all denoising slots with its own boxes, so that fewer serve")
+    detach_queries: bool = option(True, "keep the decoder's gradient from the cells that its queries start as")
 
 
 @dataclass(frozen=True)

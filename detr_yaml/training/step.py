@@ -113,6 +113,8 @@ class Step:
         parts = Parts(graph.spec.imports)
         settings = parts.loss_settings(options.part(LossOptions), hardware.kernels)
         self.criterion = criterion_of(graph, settings)
+        if train_by := optional_method(graph.rows[-1], "train_by", settings):
+            train_by()
         self.distillation = (
             FeatureDistillation(graph, teacher, options.teacher_gain, hardware)
             if teacher and options.teacher_gain

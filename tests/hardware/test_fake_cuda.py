@@ -43,7 +43,7 @@ def test_a_step_a_validation_and_a_checkpoint(model, dtype, tiny):
     batch, hardware = batch_for(graph), Hardware(CUDA, dtype, kernels=dtype == torch.bfloat16 and has_triton())
     convolved = []
     with fake_cuda():
-        step = Step(graph, StepOptions(), hardware)
+        step = Step(graph, StepOptions.parse(graph.spec.train), hardware)
         first = next(
             each for each in graph.modules() if isinstance(each, torch.nn.Conv2d) and each.weight.requires_grad
         )

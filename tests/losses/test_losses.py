@@ -31,6 +31,16 @@ def prediction(layers, images, queries, classes):
     return Output(torch.randn(layers, images, queries, classes), torch.rand(layers, images, queries, 4) * 0.5 + 0.1)
 
 
+@pytest.mark.parametrize(("is_aware", "query"), [(False, 0), (True, 1)])
+def test_iou_aware_matching_discounts_a_sure_query_with_a_poor_box(is_aware, query):
+    targets = random_targets([1], nc=1)
+    targets.boxes[:] = 0.2
+    boxes = torch.tensor([[0.27, 0.27, 0.2, 0.2], [0.2, 0.2, 0.2, 0.2]])
+    layers = Output(torch.tensor([3.0, 0.5]).view(1, 1, 2, 1), boxes[None, None])
+    criterion = QualityCriterion(LossSettings(iou_aware_matching=is_aware), Matchability())
+    assert criterion.match(layers, targets)[0, 0, 0] == query
+
+
 def test_softmax_loss_against_a_plain_loop():
     targets, layers = random_targets([4, 0, 2]), prediction(1, 3, 10, 4)
     classes = torch.full((3, 10), 3)

@@ -25,6 +25,20 @@ def test_denoising_is_capped_at_the_query_count_and_off_with_no_boxes():
     assert not noised_queries(random_targets([0, 0]), 3, 300, 100, 0.5, 1.0).plan.live.any()
 
 
+def test_packed_slots_repeat_each_images_own_boxes():
+    targets = random_targets([3, 0, 20], slots=20)
+    labels, _, visible, plan = noised_queries(targets, 3, 10, 8, 0.5, 1.0, packed=True)
+    assert torch.equal(plan.targets.boxes[0], targets.boxes[0, [0, 1, 2, 0, 1, 2, 0, 1]])
+    assert torch.equal(plan.targets.labels[2], targets.labels[2, :8])
+    assert plan.live.sum(1).tolist() == [16, 0, 16]
+    assert plan.targets.normalizer == 16
+    assert torch.equal(labels == 3, ~plan.live)
+    assert visible[0, 0, 4, :16].nonzero().flatten().tolist() == [3, 4, 5, 11, 12, 13]
+    assert visible[2, 0, :16].all()
+    assert not visible[..., 16:, :16].any()
+    assert visible[..., 16:].all()
+
+
 def test_noise():
     targets = random_targets([1] * 40, nc=1)
     targets.boxes[:] = torch.tensor([0.5, 0.5, 0.2, 0.1])

@@ -20,6 +20,7 @@ from detr_yaml.inference.runner import TorchRunner
 from detr_yaml.options.commands import TrainOptions
 from detr_yaml.training.advice import say_if_still_rising
 from detr_yaml.training.groups import DEFAULT_BACKBONE_LR, DEFAULT_LR
+from detr_yaml.training.request import merge_options
 from detr_yaml.training.step import Step
 from tests.helpers import ROOT, TINY, identical, job_of, tensors_of, write, write_blocks, write_still_model
 
@@ -99,6 +100,16 @@ def test_a_long_run_of_short_epochs_is_validated_a_dozen_times(train):
 )
 def test_how_often_a_small_set_is_validated(tiny, shapes, settings, period):
     assert job_of(tiny, data=shapes, **settings).val_period == period
+
+
+@pytest.mark.parametrize("option", [{"pack_denoising": True}, {"detach_queries": False}, {"iou_aware_matching": True}])
+def test_a_heads_option_reaches_it_from_the_model_file_and_the_papers_recipe_undoes_it(train, tiny, option):
+    model = write("m.yaml", f"extends: {tiny}\ntrain: {option}")
+    costs = {"giou_cost": 0, "l1_cost": 0}  # with them, so short a run matches the same queries either way
+    assert not identical(tensors_of(train(**costs).last), tensors_of(train(model, **costs).last))
+    for recipe in ("rtdetr", "rtdetr-r50"):
+        step = merge_options(model, {"cfg": f"recipes/{recipe}.yaml"}).options
+        assert all(getattr(step, name) != value for name, value in option.items())
 
 
 def test_a_time_budget_fits_the_whole_schedule(train, monkeypatch):
