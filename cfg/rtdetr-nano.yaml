@@ -11,4 +11,6 @@ replace:
   6: [-1, 1, Blocks, [128, BasicBlock, 2, 4]]
   7: [-1, 1, Blocks, [256, BasicBlock, 1, 5]]
   9: [-1, 1, AIFI, [384, 4]]
-  26: [[19, 22, 25], 1, RTDETRDecoder, [nc, {hidden: 128, queries: 100, heads: 4, layers: 2, ffn_width: 512}]]
+  26: [[19, 22, 25], 1, RTDETRDecoder, [nc, {hidden: 128, queries: 100, heads: 4, layers: 2, ffn_width: 512, denoising: 16}]]
+
+train: {cls_gain: 2.5, iou_aware_matching: true, pack_denoising: true, detach_queries: false}
