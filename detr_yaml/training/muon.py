@@ -11,7 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-MOMENTUM = 0.95
+# The usual values are 0.95 and 0.2, which is the size of a typical AdamW update (Liu et al., 2025). A third of that
+# memory with twice that step moves the weights about as far, and learns sooner: see docs/benchmarks.md.
+MOMENTUM, UPDATE_RMS = 0.85, 0.4
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # the steepest quintic that stays near 1
 _ITERATIONS = 5
 
@@ -54,8 +56,8 @@ class Matrices:
 
     @property
     def scale(self) -> float:
-        """To the size of a typical AdamW update (Liu et al., 2025), so that one rate serves both."""
-        return -0.2 * math.sqrt(max(self.weights.shape[1:]))
+        """From singular values of 1 to an update of `UPDATE_RMS`, so that one rate serves every shape."""
+        return -UPDATE_RMS * math.sqrt(max(self.weights.shape[1:]))
 
 
 class GramBatch:

@@ -74,7 +74,8 @@ def test_muon_equals_torchs_on_each_block(tiny, block):
     hidden = {name: graph.get_parameter(name) for name, kind in step.flat.kinds.items() if kind.shape != (0, 0)}
     starts = {name: [part.clone() for part in blocks(weight)] for name, weight in hidden.items()}
     theirs = {name: [part.clone().requires_grad_() for part in parts] for name, parts in starts.items()}
-    optimizer = torch.optim.Muon(tensors_in(theirs), 0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+    # Its update is half the size of ours, and its decay goes by the rate too.
+    optimizer = torch.optim.Muon(tensors_in(theirs), 0.02, 0.25, momentum=0.85, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         for name, parts in theirs.items():
             for part, gradient in zip(parts, blocks(step.gradients[name].normal_())):
@@ -97,7 +98,7 @@ def test_muon_is_stable_on_gradients_of_low_rank_whatever_precision_the_program_
         step.update(FULL_RATE)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert 0.6 < torch.linalg.matrix_norm(step.flat.parameters[name] - before, 2) / (0.2 * 8) < 1.3
+    assert 0.6 < torch.linalg.matrix_norm(step.flat.parameters[name] - before, 2) / (0.4 * 8) < 1.3
 
 
 @pytest.mark.parametrize("model", ["rtdetr-r18", "detr-r50"])
