@@ -19,4 +19,6 @@ head:
   - [[-1, detail], 1, Concat, [1]]              # 8
   - p3: [-1, 1, C2f, [128]]                     # 9  stride 8
 
-  - [[p3, p4, p5], 1, RTDETRDecoder, [nc, {hidden: 128, heads: 4, layers: 3, ffn_width: 512}]]  # 10
+  - [[p3, p4, p5], 1, RTDETRDecoder, [nc, {hidden: 128, heads: 4, layers: 3, ffn_width: 512, denoising: 16}]]  # 10
+
+train: {cls_gain: 2.5, iou_aware_matching: true, pack_denoising: true, detach_queries: false}
