@@ -36,7 +36,6 @@ replace:
   23: [[16, 19, 22], 1, RTDETRDecoder, [nc, {hidden: 128, queries: 100, heads: 4, layers: 2, ffn_width: 512}]]
 """,
     "inserted.yaml": "extends: slim.yaml\ninsert_after:\n  11: [-1, 1, C2f, [256]]\n",
-    "dinov2-trained.yaml": "extends: rtdetr-dinov2-s.yaml\nfrozen: 0\n",
 }
 COCO = "coco80/annotations/instances_val2017.json"
 LONG = {"epochs": 27, "batch": 4, "imgsz": 224, "val_period": 3}  # 3,024 steps of aquarium
