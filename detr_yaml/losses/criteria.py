@@ -93,11 +93,11 @@ class QualityCriterion:
     @torch.no_grad()
     def match(self, layers: Output, targets: Targets) -> Tensor:
         settings, p = self.settings, of_target_class(layers.logits, targets).sigmoid()
+        of_boxes, giou = box_cost(layers.boxes, targets, settings)
         if settings.iou_aware_matching:
-            giou = iou_and_giou(layers.boxes[:, :, None], targets.boxes[None, :, :, None])[1]
             p = p * ((1 + giou) / 2).clamp(min=0).sqrt()
         focal = 0.75 * p**2 * (1 - p + 1e-8).log() - 0.25 * (1 - p) ** 2 * (p + 1e-8).log()
-        cost = self.cls_cost * focal + box_cost(layers.boxes, targets, settings)
+        cost = self.cls_cost * focal + of_boxes
         return assign(cost, targets.mask, triton=settings.triton)
 
     def terms(self, layers: Output, matches: Matches, targets: Targets, live: Tensor | None = None) -> Terms:
@@ -139,7 +139,7 @@ class SoftmaxCriterion:
         (logits, boxes), settings = output.layers, self.settings
         with torch.no_grad():
             probability = of_target_class(logits.softmax(-1), targets)
-            cost = box_cost(boxes, targets, settings).sub(probability, alpha=self.cls_cost)
+            cost = box_cost(boxes, targets, settings)[0].sub(probability, alpha=self.cls_cost)
             matches = Matches(assign(cost, targets.mask, triton=settings.triton))
         terms, _ = box_terms(boxes, matches, targets, settings)
 

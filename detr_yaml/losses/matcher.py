@@ -14,11 +14,12 @@ def of_target_class(values: Tensor, targets: Targets) -> Tensor:
     return values.transpose(2, 3).gather(2, targets.labels[None, :, :, None].expand(layers, -1, -1, queries))
 
 
-def box_cost(boxes: Tensor, targets: Targets, settings: LossSettings) -> Tensor:
-    """(L, B, Q, 4) -> (L, B, M, Q)."""
+def box_cost(boxes: Tensor, targets: Targets, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    """(L, B, Q, 4) -> the cost and the GIoU of each pair, as (L, B, M, Q)."""
     predicted, wanted = boxes[:, :, None], targets.boxes[None, :, :, None]
     distance = sum((a - b).abs() for a, b in zip(coordinates(predicted), coordinates(wanted)))
-    return settings.l1_cost * distance - settings.giou_cost * iou_and_giou(predicted, wanted)[1]
+    giou = iou_and_giou(predicted, wanted)[1]
+    return settings.l1_cost * distance - settings.giou_cost * giou, giou
 
 
 def assign(cost: Tensor, mask: Tensor, *, triton: bool = False) -> Tensor:
