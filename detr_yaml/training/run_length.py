@@ -24,7 +24,7 @@ def _lasts(options: TrainOptions, data: TrainingData, images: float, hours: floa
 
 
 def default_val_period(options: TrainOptions, data: TrainingData) -> int:
-    """0 validates as often as the hours allow. On a GPU, validating and saving take longer than a small set's epoch."""
+    """0 validates as often as the hours allow. Validating and saving have fixed costs, which weigh on a short epoch."""
     if options.time or not options.epochs:
         return 0
     if options.patience:
