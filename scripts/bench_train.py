@@ -25,6 +25,7 @@ import peers
 import torch
 
 from detr_yaml.report.text import table
+from detr_yaml.utils.torch_private import cpu_has_bf16
 
 BOXES = {"sparse": 7, "crowded": 100}
 CASES = {
@@ -106,6 +107,7 @@ def transformers(job, clock, tuned=False):
     model = peers.transformers_model(job["size"]).to(device, memory_format=layout).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=tuned or None)
     torch.backends.cudnn.benchmark = tuned
+    in_bf16 = tuned and (device == "cuda" or cpu_has_bf16())  # elsewhere it is emulated
     for samples in torch.utils.data.DataLoader(
         Images(), job["batch"], collate_fn=list, num_workers=8 * (device == "cuda")
     ):
@@ -116,7 +118,7 @@ def transformers(job, clock, tuned=False):
         labels = [
             {"class_labels": rows[:, 0].long().to(device), "boxes": rows[:, 1:].to(device)} for _, rows in samples
         ]
-        with torch.autocast(device, torch.bfloat16, enabled=tuned):
+        with torch.autocast(device, torch.bfloat16, enabled=in_bf16):
             loss = model(images, labels=labels).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
