@@ -1,6 +1,7 @@
 """Our models as Ultralytics, transformers and rfdetr build them, and data for benchmarks. None is a dependency."""
 
 import itertools
+import json
 import os
 import shutil
 from pathlib import Path
@@ -55,7 +56,7 @@ def ultralytics_model(size, folder):
             args[5] = trace.arguments["layers"]
         head.append([list(row.sources) if row.takes_list else row.sources[0], row.repeats, row.module, args])
     path = Path(folder, f"rtdetr-{size}vd.yaml")
-    path.write_text(yaml.safe_dump({"nc": 80, "backbone": backbone, "head": head}))
+    path.write_text(json.dumps({"nc": 80, "backbone": backbone, "head": head}))  # it refuses YAML's aliases
     return RTDETR(str(path))
 
 
