@@ -13,6 +13,7 @@ import contextlib
 import json
 import os
 import resource
+import signal
 import statistics
 import subprocess
 import sys
@@ -42,7 +43,7 @@ class Clock:
     """Told of each step's end. Waits for the device only every `stride` steps, so as not to hold a fast loop back."""
 
     def __init__(self, job):
-        self.job, self.steps, self.marks = job, 0, []
+        self.job, self.steps, self.laps, self.lap_began = job, 0, [], job["began"]
         self.warm_up, self.stride = (24, 8) if job["device"] == "cuda" else (2, 1)
 
     def tick(self, *_):
@@ -50,17 +51,20 @@ class Clock:
         if self.steps == 1 or (self.steps >= self.warm_up and self.steps % self.stride == 0):
             if self.job["device"] == "cuda":
                 torch.cuda.synchronize()
-            self.marks.append(time.time())
-        if len(self.marks) >= 2 + self.job["laps"]:
-            raise Enough
+            self.laps.append(time.time() - self.lap_began)
+            if len(self.laps) == 2 + self.job["laps"]:
+                raise Enough
+            if self.job["device"] == "cpu":  # on a GPU, loaders in other processes would get ahead meanwhile
+                signal.raise_signal(signal.SIGSTOP)
+            self.lap_began = time.time()
 
     def result(self):
-        laps = [after - before for before, after in zip(self.marks[1:], self.marks[2:])]
+        start, _, *laps = self.laps
         on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         return {
             "speed": self.stride * self.job["batch"] / statistics.median(laps),
             "memory": torch.cuda.max_memory_reserved() if self.job["device"] == "cuda" else on_host,
-            "start": self.marks[0] - self.job["began"],
+            "start": start,
         }
 
 
@@ -150,9 +154,34 @@ CONTENDERS = {
 }
 
 
+def take_turns(jobs, folder):
+    """A CPU's speed drifts within a minute, so there each process stops after a step, until the others have had one."""
+
+    def has_stopped(process):
+        return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
+
+    processes, results = {}, {}
+    for name, job in jobs.items():
+        with Path(folder, f"{name}.log").open("w") as log:
+            command = [sys.executable, __file__, "--job", json.dumps(job | {"began": time.time()})]
+            processes[name] = subprocess.Popen(command, stdout=log, stderr=log)
+        has_stopped(processes[name])
+    waiting = list(processes.values())
+    while waiting:
+        process = waiting.pop(0)
+        process.send_signal(signal.SIGCONT)
+        if process.returncode is None and has_stopped(process):
+            waiting.append(process)
+    for name, process in processes.items():
+        if process.wait():
+            print(f"{name} failed:\n{Path(folder, f'{name}.log').read_text()[-1500:]}")
+        else:
+            results[name] = json.loads(Path(folder, f"{name}.json").read_text())
+    return results
+
+
 def run_case(case, names, device, laps, real_data):
     size, imgsz, batch, labels = case.split(":")
-    results = {}
     with tempfile.TemporaryDirectory() as folder:
         steps = 32 + 8 * laps if device == "cuda" else 4 + laps  # all within one epoch
         data, images = Path(folder, "data"), int(batch) * steps
@@ -161,14 +190,9 @@ def run_case(case, names, device, laps, real_data):
             if real_data
             else peers.write_dataset(data, images, BOXES[labels])
         )
-        for name in names:
-            job = {"name": name, "size": size, "imgsz": int(imgsz), "batch": int(batch), "laps": laps, "device": device}
-            job |= {"data": str(data), "project": folder, "began": time.time()}
-            done = subprocess.run([sys.executable, __file__, "--job", json.dumps(job)], capture_output=True, text=True)
-            if done.returncode:
-                print(f"{name} failed:\n{done.stderr[-1500:]}")
-            else:
-                results[name] = json.loads(done.stdout.splitlines()[-1])
+        job = {"size": size, "imgsz": int(imgsz), "batch": int(batch), "laps": laps, "device": device}
+        job |= {"data": str(data), "project": folder}
+        results = take_turns({name: job | {"name": name} for name in names}, folder)
     fastest = max((result["speed"] for name, result in results.items() if name.startswith("detr-yaml")), default=0)
     rows = [[case, "images/s", "ours / it", "peak GB", "first step, s"]]
     rows += [
@@ -242,7 +266,7 @@ def main():
         os.chdir(job["project"])
         with contextlib.suppress(Enough):
             function(job, clock, **settings)
-        print("\n" + json.dumps(clock.result()))
+        Path(f"{job['name']}.json").write_text(json.dumps(clock.result()))
     elif arguments.loader:
         compare_loaders()
     else:
