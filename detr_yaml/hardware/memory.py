@@ -4,7 +4,7 @@ import ctypes
 import math
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 _GLIBC = platform.libc_ver()[0] == "glibc"
 _HEAP_BLOCK = 120 << 10  # glibc takes blocks of this size from its heap, whatever its settings
+_TRAINING_BYTES_PER_PIXEL = 6000  # R50 takes about that in fp32
 
 
 def memory_bytes() -> int:
@@ -52,6 +53,11 @@ def workspace(size: int) -> Iterator[None]:
     finally:
         libc.free(fence)
         return_freed_memory()
+
+
+def training_workspace(device: torch.device, pixels: int) -> AbstractContextManager[None]:
+    """For batches of that many pixels."""
+    return workspace(min(_TRAINING_BYTES_PER_PIXEL * pixels, memory_bytes() // 2) if device.type == "cpu" else 0)
 
 
 def _spare_address_space() -> float:

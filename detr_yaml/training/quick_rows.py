@@ -18,14 +18,19 @@ def with_quick_rows(graph: Graph, hardware: Hardware, compiled: bool) -> Graph:
     if hardware.is_cpu and compiled:
         return quick
     _deploy_frozen_rows(quick, hardware)
+    use_quick_layers(graph, hardware)
+    return quick
+
+
+def use_quick_layers(graph: Graph, hardware: Hardware) -> None:
+    """In place. Such a graph can no longer be fused."""
     if hardware.is_cpu:
-        for norm in batch_norms(quick).values():
+        for norm in batch_norms(graph).values():
             norm.register_forward_hook(_ask_for_dense_gradient)
     if hardware.is_cpu and hardware.dtype == torch.float32:
         for module in graph.modules():
             if type(module) is nn.Conv2d and winograd_training.suits(module):
                 module.__class__ = winograd_training.Conv2d
-    return quick
 
 
 def _deploy_frozen_rows(graph: Graph, hardware: Hardware) -> None:

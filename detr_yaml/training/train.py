@@ -14,7 +14,7 @@ from detr_yaml.data.demo import write_demo
 from detr_yaml.graph import Graph
 from detr_yaml.hardware import ranks as processes
 from detr_yaml.hardware.device import Hardware, choose_hardware, parse_devices
-from detr_yaml.hardware.memory import is_out_of_memory, memory_bytes, workspace
+from detr_yaml.hardware.memory import is_out_of_memory, training_workspace
 from detr_yaml.hardware.ranks import Ranks
 from detr_yaml.training.callbacks import Callback, TrainResult
 from detr_yaml.training.job import Job, build_model, settle
@@ -29,7 +29,6 @@ from detr_yaml.utils.opencv import cv2
 from detr_yaml.utils.sizes import scaled, sides, size_text
 from detr_yaml.weights.source import ModelSource
 
-_WORKSPACE_BYTES_PER_PIXEL = 6000  # of a batch. R50 takes about that in fp32
 
 
 def train(
@@ -97,20 +96,14 @@ def _run(job: Job, graph: Graph, ranks: Ranks, started: float, callbacks: Sequen
     # Timing cuDNN's algorithms pays only where shapes recur. `_process_settings` puts this back.
     has_one_shape = not (job.augment.multi_scale or job.preprocessing.varies_in_shape)
     torch.backends.cudnn.benchmark = has_one_shape and not job.run.deterministic
+    pixels = job.batch // ranks.count * math.prod(sides(job.preprocessing.imgsz))
     try:
-        with workspace(_workspace_bytes(job, ranks)):
+        with training_workspace(job.hardware.device, pixels):
             return Trainer(job, graph, ranks, started, callbacks).run()
     except (MemoryError, RuntimeError) as error:
         if explained := _explained(error, job, ranks):
             raise explained from None
         raise
-
-
-def _workspace_bytes(job: Job, ranks: Ranks) -> int:
-    if not job.hardware.is_cpu:
-        return 0
-    pixels = job.batch // ranks.count * math.prod(sides(job.preprocessing.imgsz))
-    return min(_WORKSPACE_BYTES_PER_PIXEL * pixels, memory_bytes() // 2)
 
 
 def _explained(error: Exception, job: Job, ranks: Ranks) -> UserError | None:

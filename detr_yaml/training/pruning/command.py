@@ -11,6 +11,7 @@ from detr_yaml.data.depth import check_channels
 from detr_yaml.graph import Graph, build
 from detr_yaml.graph.model import copy_of
 from detr_yaml.hardware.device import choose_hardware
+from detr_yaml.hardware.memory import training_workspace
 from detr_yaml.hardware.row_check import check_rows, prepare_checked
 from detr_yaml.options.commands import AugmentOptions, PruneOptions, TrainingDataOptions
 from detr_yaml.report.text import table
@@ -47,7 +48,11 @@ def prune(graph: Graph, path: str, options: PruneOptions) -> Path:
     batch = 4 if hardware.is_cpu else 16
     images = ImageSource(data.train.samples, graph, hardware, batch, AugmentOptions(), workers=hardware.spare_cores())
 
-    with hardware.active(), torch.random.fork_rng([hardware.device] if hardware.is_cuda else []):
+    with (
+        hardware.active(),
+        training_workspace(hardware.device, _TRIAL_PIXELS),
+        torch.random.fork_rng([hardware.device] if hardware.is_cuda else []),
+    ):
         torch.manual_seed(0)
         weights, original = replace(weights_of(copy_of(graph).cpu()), origin=path), copy_of(graph).cpu()
         whole = load_weights(original, [weights], same_rows=True, backbone_only=False)

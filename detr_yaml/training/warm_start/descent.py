@@ -95,6 +95,7 @@ def descend(fit: Fit, sample: Images, batches: Iterator[Images], allowance: Allo
     if max(before) < _CLOSE_ENOUGH or not (steps and allowance.seconds > 0 and can_learn):
         return Outcome(0, before, before)
 
+    fit.use_quick_forms()
     started = {name: tensor.clone() for name, tensor in modules.state_dict().items()}
     descent, norms, is_far_off, taken = Descent(fit), batch_norms(modules).values(), max(before) > _FAR_OFF, 0
     for example in progress_bar(_examples(fit, batches, steps, reuse), desc="warm start", total=steps, unit="step"):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detr_yaml.hardware.device import Hardware
+from detr_yaml.training.quick_rows import use_quick_layers, with_quick_rows
 from detr_yaml.training.warm_start.plan import Edit, Meeting, Plan, projections_of
 
 Maps = dict[int, Any]  # by their numbers
@@ -47,6 +48,12 @@ class Fit:
         read |= {meeting.number for meeting in plan.meetings if meeting.levels}
         self.given = {own: theirs for own, theirs in plan.given.items() if own in read}
         self.original_numbers = {*self.given.values(), *(meeting.original_number for meeting in plan.meetings)}
+        self._quick_original = self.original
+
+    def use_quick_forms(self) -> None:
+        """For many steps. The closed form cannot follow this, since it reads the layers as they were built."""
+        self._quick_original = with_quick_rows(self.original, self.hardware, compiled=False)
+        use_quick_layers(self.edited, self.hardware)
 
     def fitted_modules(self) -> nn.ModuleList:
         projections = [self.projections[level] for level in self.plan.fitted_levels]
@@ -55,7 +62,7 @@ class Fit:
     @torch.no_grad()
     def example(self, images: Images) -> Example:
         with self.hardware.autocast():
-            maps = self.original.maps(images.pixels, self.original_numbers, None, images.padding_mask)
+            maps = self._quick_original.maps(images.pixels, self.original_numbers, None, images.padding_mask)
             targets = [maps[meeting.original_number] for meeting in self.plan.meetings]
             for index, meeting in enumerate(self.plan.meetings):
                 if meeting.levels:
