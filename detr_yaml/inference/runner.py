@@ -1,5 +1,6 @@
 """A batch of resized images in, and every query's box and probabilities out."""
 
+import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -26,6 +27,7 @@ from detr_yaml.utils.sizes import sides, size_text
 
 _REUSED_BYTES_PER_PIXEL = 1024
 _MOST_REUSED_BYTES = 2**29
+_PIXELS_TO_BUSY_A_CPU = 640**2  # with fewer, each operation's fixed costs outweigh its arithmetic
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,12 @@ class Runner(ABC):
 
     def default_batch(self, on_cpu: int, on_gpu: int) -> int:
         """Padding changes a result a little, so images that keep their shape go one at a time."""
-        return 1 if self.card.preprocessing.varies_in_shape else on_cpu if self.hardware.is_cpu else on_gpu
+        if self.card.preprocessing.varies_in_shape:
+            return 1
+        if not self.hardware.is_cpu:
+            return on_gpu
+        enough = _PIXELS_TO_BUSY_A_CPU // math.prod(sides(self.card.preprocessing.imgsz))
+        return min(max(enough, on_cpu), on_gpu)
 
     @abstractmethod
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:

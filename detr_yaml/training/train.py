@@ -30,7 +30,6 @@ from detr_yaml.utils.sizes import scaled, sides, size_text
 from detr_yaml.weights.source import ModelSource
 
 
-
 def train(
     request: Request, callbacks: Sequence[Callback] = (), started: float | None = None, neighbours: int = 1
 ) -> TrainResult:

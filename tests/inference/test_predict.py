@@ -106,7 +106,7 @@ def test_val_and_predict_feed_the_same_tensor_with_exif_applied(detector, monkey
         TorchRunner, "__call__", lambda runner, inputs: seen.append(inputs.pixels) or call(runner, inputs)
     )
     detector.val(data="set", plots=False)
-    results = detector.predict(["set/val/images/a.jpg", Image.open("set/val/images/a.jpg")])
+    results = detector.predict(["set/val/images/a.jpg", Image.open("set/val/images/a.jpg")], batch=1)
     assert torch.equal(seen[0], seen[1])
     assert [result.orig_shape for result in results] == [(700, 300)] * 2
 
@@ -265,6 +265,14 @@ def test_large_photographs_are_not_held_by_the_batch(detector, monkeypatch):
     assert sum(1 for _ in detector.predict("set/val/images", batch=12, workers=0, stream=True)) == 12
     assert max(most) <= 5
     assert threads == {False}
+
+
+@pytest.mark.parametrize(("imgsz", "batches"), [(64, [16, 8]), (320, [4] * 6), (640, [1] * 24)])
+def test_a_cpu_takes_as_many_images_at_once_as_keep_it_busy(trained, image, monkeypatch, imgsz, batches):
+    seen, run = [], TorchRunner.__call__
+    monkeypatch.setattr(TorchRunner, "__call__", lambda self, x: seen.append(len(x.pixels)) or run(self, x))
+    assert len(DETR(trained[0].best, imgsz=imgsz).predict(image.parent, device="cpu")) == 24
+    assert seen == batches
 
 
 def test_a_batch_that_does_not_fit_is_run_in_parts(detector, trained, monkeypatch):
