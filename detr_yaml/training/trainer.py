@@ -5,24 +5,18 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from detr_yaml.data.loader import Batch, Loader, images_per_epoch, prefetched
-from detr_yaml.evaluation.detecting import SplitDetections, default_batch, detect_split
-from detr_yaml.evaluation.loss import validation_loss
 from detr_yaml.evaluation.metrics import Scores
-from detr_yaml.evaluation.operating_point import choose_operating_point, figures_at
 from detr_yaml.evaluation.plots import draw_batch
 from detr_yaml.evaluation.ultralytics import METRIC_COLUMNS
 from detr_yaml.graph import Graph
-from detr_yaml.graph.registry import Registry
 from detr_yaml.hardware.memory import return_freed_memory
 from detr_yaml.hardware.ranks import Ranks
-from detr_yaml.inference.runner import TorchRunner
-from detr_yaml.options.commands import ModelOptions, ValOptions
+from detr_yaml.options.commands import ModelOptions
 from detr_yaml.options.parsing import options_text
 from detr_yaml.training import optim
 from detr_yaml.training.advice import duration_text, say_if_still_rising
@@ -36,8 +30,9 @@ from detr_yaml.training.recorder import Recorder
 from detr_yaml.training.request import INHERITED
 from detr_yaml.training.run_folder import loss_column, loss_columns
 from detr_yaml.training.step import Accelerated, Step
+from detr_yaml.training.validation import Validator
 from detr_yaml.training.warm_start.command import warm_start
-from detr_yaml.utils.errors import UserError, first_line, shell_command
+from detr_yaml.utils.errors import UserError, shell_command
 from detr_yaml.utils.log import log, progress_bar
 from detr_yaml.utils.signals import stop_requests
 from detr_yaml.utils.sizes import size_text
@@ -90,7 +85,8 @@ class Trainer:
             self.step.load_state_dict(state)
         ranks.all_reduce_sum([0.0])  # NCCL would wait for ever for a rank that has died before its first use
         ranks.broadcast(self.step.tensors())
-        self._dry_run_validation()
+        self.validator = Validator(job, ranks)
+        self.validator.dry_run(self.step.ema_model())
 
         self.began = started - self.progress.seconds  # when the run would have begun, had it never paused
         deadline = self.began + 3600 * job.hours
@@ -265,13 +261,9 @@ class Trainer:
         if skipped := row["train/skipped_steps"]:
             line += f", {skipped:.0f} non-finite steps skipped so far"
         if due:
-            found = self._detect_val(self.step.ema_model())
-            scores = self._scored(found)
-            metrics = scores.summary(job.data.names)
-            metrics["operating_point"] = self._choose_operating_point(found)
+            scores, metrics, losses = self.validator.validate(self.step.ema_model())
             if metrics["map"] > progress.best.get("map", -math.inf):
                 progress.best, progress.best_epoch, self.best_scores = metrics, epoch, scores
-            losses = validation_loss(job.data.val.samples, found.predicted, len(job.data.names))
             row |= {loss_column(term, "val"): value for term, value in losses.items()}
             row |= {column: metrics[key] for column, key in METRIC_COLUMNS.items()}
             line += f", AP {metrics['map']:.4f}, AP50 {metrics['map50']:.4f}"
@@ -300,9 +292,6 @@ class Trainer:
         affordable = progress.overhead + progress.last_overhead <= _OVERHEAD_FRACTION * (time.time() - self.began)
         return self.ranks.all_gather(affordable)[0]
 
-    def _runner(self, graph: Graph) -> TorchRunner:
-        return TorchRunner(graph, replace(self.hardware, cuda_graph=False))
-
     def _dry_run_transform(self) -> None:
         for number in range(_DRY_RUN_BATCHES):
             first, second = self.loader.make(number), self.loader.make(number)
@@ -312,38 +301,6 @@ class Trainer:
                     "neither repeated nor resumed exactly; take them from its `random` argument"
                 )
                 return
-
-    def _dry_run_validation(self) -> None:
-        """Whatever it would trip on shows now, and not after an epoch."""
-        graph = self.step.ema_model()
-        try:
-            runner = self._runner(graph)
-            runner(runner.prepare([runner.card.blank_image()]))
-        except Exception as error:
-            if isinstance(error, UserError) or not graph.drop_ins:
-                raise
-            where = "".join(f"\n  {line}" for line in Registry(graph.spec.imports).blame(error))
-            raise UserError(
-                f"this model could not be validated, so it is not trained: {first_line(error)}{where}"
-            ) from error
-
-    def _detect_val(self, graph: Graph, alone: bool = False) -> SplitDetections:
-        job, runner = self.job, self._runner(graph)
-        batch = min(default_batch(runner), job.batch // self.ranks.count)  # it then fits wherever training does
-        ranks = Ranks() if alone else self.ranks
-        return detect_split(
-            runner, job.data.val.samples, job.data.names, ValOptions(batch=batch, workers=job.workers), ranks
-        )
-
-    def _choose_operating_point(self, found: SplitDetections) -> dict[str, float]:
-        """The averaged model carries it into the checkpoints."""
-        graph, truth, class_count = self.step.ema_model(), self.job.data.val.truth, len(self.job.data.names)
-        conf, iou = choose_operating_point(truth, found.predicted, class_count)
-        graph.trained_on = replace(graph.trained_on, conf=conf, iou=iou)
-        return figures_at(truth, found.predicted, class_count, conf, iou)
-
-    def _scored(self, found: SplitDetections) -> Scores:
-        return found.scored(self.job.data.val.truth, len(self.job.data.names))
 
     def _save(self) -> None:
         self.saved_at = time.time()
@@ -376,9 +333,7 @@ class Trainer:
             best = self.recorder.folder.best
             if self.job.run.plots and self.best_scores is None:  # the best epoch came before the run was resumed
                 imports = ModelOptions(imports=tuple(map(str, self.step.graph.spec.imports)))
-                self.best_scores = self._scored(
-                    self._detect_val(ModelSource.open(best, imports).build()[0], alone=True)
-                )
+                self.best_scores = self.validator.score_alone(ModelSource.open(best, imports).build()[0])
             self.recorder.finish(self.best_scores if self.job.run.plots else None)
             figures = "AP {map:.4f}, AP50 {map50:.4f} (max_det {max_det})".format(**progress.best)
             log.info(f"done in {time.time() - self.began:.0f} s; {best} is epoch {progress.best_epoch}: {figures}")

@@ -290,7 +290,7 @@ def test_validation_takes_no_larger_batch_than_training(train, monkeypatch):
 
 def test_a_failure_in_validation_loses_no_epoch(train, trained):
     with (
-        mock.patch("detr_yaml.training.trainer.detect_split", side_effect=RuntimeError("lost")),
+        mock.patch("detr_yaml.training.validation.detect_split", side_effect=RuntimeError("lost")),
         pytest.raises(RuntimeError),
     ):
         train(trained[0].best)
