@@ -164,7 +164,7 @@ def test_a_tiled_model_is_timed_on_all_tiles_of_an_image(train, shapes, cli, mon
     monkeypatch.setattr("detr_yaml.inference.timing.time_in_turn", lambda calls: [[count(call)] for call in calls])
 
     def count(call):
-        return len(call()) / 2  # it gives two tensors for each crop
+        return sum(map(len, call())) / 2  # it gives two tensors for each batch of crops
 
     result = json.loads(cli("compare", *(run.folder for run in runs), "--json").out)
     size = cv2.imread(str(shapes / "val/images/0000.jpg")).shape[1::-1]
