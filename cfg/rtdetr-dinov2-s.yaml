@@ -1,7 +1,7 @@
 # For small data sets: DINOv2-S's features, a light pyramid and a narrow decoder.
 nc: 80
 pretrained: timm/vit_small_patch14_dinov2.lvd142m  # self-supervised
-frozen: 9  # all of its blocks. 0 trains them too: half the steps, each twice as slow on a CPU
+frozen: 0  # how many of its nine blocks are not trained. 9 halves a step's time on a CPU, but needs more steps
 
 backbone:
   - [-1, 1, ViT, [vit_small_patch14_dinov2, [2, 4, 6, 8], {frozen: frozen}]]  # 0  stride 16

@@ -58,7 +58,7 @@ class ViT(Timm):
     The first `frozen` blocks are not trained, and each other learns at `layer_decay` times the rate of the next.
     """
 
-    default_backbone_lr = 0.01  # its features are general, and a new head's rate would undo them
+    default_backbone_lr = 0.03  # its features are general, and a new head's rate would undo them
     keeps_first_blocks = True  # in a warm start: each block's taps and windows go by its place
 
     def __init__(

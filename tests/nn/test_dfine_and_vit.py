@@ -83,11 +83,11 @@ def test_hard_batches_are_finite_and_distributions_are_fp32(tiny, boxes):
 
 def test_a_vits_rates_fall_towards_its_input_and_its_embeddings_do_not_decay():
     torch.save(timm.create_model("vit_small_patch14_dinov2").state_dict(), "vit.pth")
-    graph = DETR(write("m.yaml", "extends: rtdetr-dinov2-s.yaml\nfrozen: 0"), imgsz=128, pretrained="vit.pth").model
+    graph = DETR("rtdetr-dinov2-s", imgsz=128, pretrained="vit.pth").model
     kinds = Step(graph, StepOptions(), Hardware(torch.device("cpu"))).flat.kinds
     keys = ("blocks.8.attn.qkv.weight", "blocks.7.attn.qkv.weight", "pos_embed")
     rates = [peak_lr(kinds[f"rows.0.m.{key}"].group, StepOptions()) for key in keys]
-    assert rates == pytest.approx([2e-5, 2e-5 * 0.8, 2e-5 * 0.8**9])
+    assert rates == pytest.approx([6e-5, 6e-5 * 0.8, 6e-5 * 0.8**9])
     assert (kinds["rows.0.m.pos_embed"].role, kinds["rows.0.m.patch_embed.proj.weight"].role) == (
         Role.VECTOR,
         Role.EDGE,

@@ -236,7 +236,7 @@ def test_a_detector_from_elsewhere_gets_low_rates_in_every_later_run_too(cli, ti
 @pytest.mark.parametrize(
     ("name", "row", "rate"),
     [
-        ("test_vit", "ViT, [test_vit]", "5.2e-06 to 2e-05"),  # six blocks, each at 0.8 of the next
+        ("test_vit", "ViT, [test_vit]", "1.6e-05 to 6e-05"),  # six blocks, each at 0.8 of the next
         ("test_convnext", "test_convnext, [False]", "0.0005"),
     ],
 )
