@@ -1,5 +1,6 @@
 # For small data sets: DINOv2-S's features, a light pyramid and a narrow decoder.
 nc: 80
+imgsz: 448  # attention grows with the square of the area: at 640 a step takes over twice as long on a CPU
 pretrained: timm/vit_small_patch14_dinov2.lvd142m  # self-supervised
 frozen: 0  # how many of its nine blocks are not trained. 9 halves a step's time on a CPU, but needs more steps
 
